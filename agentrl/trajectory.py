@@ -1,0 +1,124 @@
+"""The record of one episode: its conversation, and the exact tokens that the engine saw and sampled."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import TYPE_CHECKING, Literal
+
+from agentrl.errors import ConfigError
+from agentrl.messages import Message, text_of
+
+if TYPE_CHECKING:
+    from tensordict import TensorDict
+    from torch import Tensor
+
+
+class StopReason(StrEnum):
+    DONE = "done"
+    """The agent answered, or the env ended the episode."""
+    MAX_TURNS = "max_turns"
+    MAX_NEW_TOKENS = "max_new_tokens"
+    """The last reply was cut at the per-turn limit."""
+    MAX_TOKENS = "max_tokens"
+    """The conversation reached the episode's token limit."""
+    TIMEOUT = "timeout"
+    ERROR = "error"
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Image:
+    """One picture after the model's processor. Episodes that show the same picture share one of these."""
+
+    digest: str
+    """A hash of the picture, equal in every process."""
+    inputs: dict[str, Tensor]
+    """What the processor gives for this picture alone, such as `pixel_values`, without the text inputs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PlacedImage:
+    """`ids[start:end]` is what the processor expanded this image's placeholder to."""
+
+    start: int
+    end: int
+    image: Image
+
+
+@dataclass(kw_only=True)
+class Segment:
+    """One token sequence. The lists have one length; where `mask` is 0 the others hold 0.0, -1 and 1.0."""
+
+    ids: list[int] = field(default_factory=list)
+    mask: list[int] = field(default_factory=list)
+    """1 on tokens sampled in exactly this context. A sampled token has mask 1 in one segment only."""
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    """The policy version that sampled each token."""
+    temperatures: list[float] = field(default_factory=list)
+    """The temperature that each logprob was taken at."""
+    images: list[PlacedImage] = field(default_factory=list)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    """One model reply: `segments[segment].ids[start:end]`, and the reward given for that reply alone."""
+
+    segment: int
+    start: int
+    end: int
+    reward: float | None = None
+
+
+@dataclass(kw_only=True)
+class Trajectory:
+    messages: list[Message]
+    """The conversation as the agent last saw it, as plain JSON. Images are `image_url` parts with data URLs."""
+    segments: list[Segment]
+    """One, unless the history was rewritten."""
+    turns: list[Turn]
+    stop_reason: StopReason
+    reward: float | None = None
+    """None means that no valid reward was given. It never stands for 0."""
+    counters: dict[str, int] = field(default_factory=dict)
+    """Events such as `tool_calls`, `tool_errors` and `forks`. Training logs the mean of each."""
+    error: str | None = None
+
+    @property
+    def num_turns(self) -> int:
+        return len(self.turns)
+
+    @property
+    def final_answer(self) -> str | None:
+        """The text of the model's last reply; None if there was none, or it was a tool call."""
+        reply = next((message for message in reversed(self.messages) if message["role"] == "assistant"), None)
+        if not self.turns or reply is None or reply.get("tool_calls"):
+            return None
+        return text_of(reply).strip()
+
+    def to_tensordict(self, padding: Literal["left", "right"] | None = None, pad_id: int = 0) -> TensorDict:
+        """One row per segment, ragged unless `padding` is given. The prompt ends at the first sampled token."""
+        import torch
+        from tensordict import TensorDict
+
+        if padding not in (None, "left", "right"):
+            raise ConfigError(f"padding must be 'left', 'right' or None, not {padding!r}")
+
+        def column(rows: list[list[int]], fill: int) -> Tensor:
+            tensors = [torch.tensor(row, dtype=torch.long) for row in rows]
+            if not tensors:
+                return torch.empty(0, 0, dtype=torch.long)
+            if padding is None:
+                return torch.nested.as_nested_tensor(tensors, layout=torch.jagged)
+            return torch.nn.utils.rnn.pad_sequence(tensors, True, fill, padding)
+
+        split = [(s, s.mask.index(1) if 1 in s.mask else len(s.ids)) for s in self.segments]
+        columns = {
+            "input_ids": column([s.ids for s, _ in split], pad_id),
+            "attention_mask": column([[1] * len(s.ids) for s, _ in split], 0),
+            "prompt_ids": column([s.ids[:cut] for s, cut in split], pad_id),
+            "response_ids": column([s.ids[cut:] for s, cut in split], pad_id),
+            "response_mask": column([s.mask[cut:] for s, cut in split], 0),
+            "num_turns": torch.full((len(split),), self.num_turns),
+        }
+        return TensorDict(columns, batch_size=[len(split)])

@@ -1,0 +1,151 @@
+"""Call a user's function, sync or async, from the event loop, with a deadline that holds whatever the function does."""
+
+import asyncio
+import contextlib
+import contextvars
+import ctypes
+import inspect
+import os
+import queue
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+_IDLE_SECONDS = 60.0
+
+
+class DeadlineExceeded(TimeoutError):
+    """The deadline passed. A TimeoutError that the function itself raises is never one of these."""
+
+
+class _Interrupt(BaseException):
+    """Raised inside a thread whose call is overdue. `except Exception` does not stop it."""
+
+
+def is_async(fn: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+async def call(fn: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
+    """Return `fn(*args)`, or raise what it raised, or raise DeadlineExceeded after `timeout` seconds.
+
+    An async function runs on this loop and is cancelled at the deadline. A sync one runs on a daemon thread, so it
+    holds up neither the loop, nor other calls, nor the process's exit. At the deadline it is interrupted as Ctrl-C
+    would, as soon as it next runs Python code. Pass keyword arguments with `functools.partial`.
+    """
+    deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
+    result = fn(*args) if is_async(fn) else await _Job(fn, args, deadline, timeout).start()
+    if not inspect.isawaitable(result):
+        return result
+    # In a task of its own, so that a function which swallows its cancellation cannot outstay the deadline.
+    task = asyncio.ensure_future(_contain(result))
+    try:
+        await asyncio.wait([task], timeout=None if deadline is None else deadline - task.get_loop().time())
+    finally:
+        overdue = task.cancel()
+    if overdue:
+        raise _overdue(timeout)
+    if task.cancelled():
+        raise RuntimeError("the function raised CancelledError")
+    return task.result()
+
+
+async def _contain(awaitable: Awaitable[Any]) -> Any:
+    try:
+        return await awaitable
+    except SystemExit as error:
+        raise _ordinary(error) from error
+
+
+def _overdue(timeout: float | None) -> DeadlineExceeded:
+    return DeadlineExceeded(f"no result after {timeout:g} s")
+
+
+def _ordinary(error: BaseException) -> Exception:
+    """SystemExit would stop the event loop, and a future cannot carry StopIteration."""
+    if isinstance(error, Exception) and not isinstance(error, StopIteration):
+        return error
+    wrapped = RuntimeError(f"the function raised {error!r}").with_traceback(error.__traceback__)
+    wrapped.__cause__ = error
+    return wrapped
+
+
+class _Job:
+    """One sync call. If its caller is cancelled it runs on, up to its deadline, so its state is not left half made."""
+
+    def __init__(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], deadline: float | None, timeout: float | None
+    ) -> None:
+        self._fn, self._args, self._context = fn, args, contextvars.copy_context()
+        self._loop = asyncio.get_running_loop()
+        self._outcome: asyncio.Future[Any] = self._loop.create_future()
+        # Held while an interrupt is sent, so that the thread cannot end and its id be reused meanwhile.
+        self._lock = threading.Lock()
+        self._ended = False  # set by whichever comes first: the result or the deadline
+        self._thread: int | None = None
+        self._timer = None if deadline is None else self._loop.call_at(deadline, self._expire, timeout)
+
+    def start(self) -> "asyncio.Future[Any]":
+        try:
+            inbox = _idle.pop()
+        except IndexError:
+            inbox = queue.SimpleQueue()
+            threading.Thread(target=_serve, args=(inbox,), name="agentrl-call", daemon=True).start()
+        inbox.put(self)
+        return self._outcome
+
+    def run(self, inbox: "queue.SimpleQueue[_Job]") -> bool:
+        """False if the deadline came first: an interrupt may still be on its way, so the thread cannot be reused."""
+        with self._lock:
+            if self._ended:
+                return False
+            self._thread = threading.get_ident()
+        result, error = None, None
+        try:
+            result = self._context.run(self._fn, *self._args)
+        except BaseException as raised:
+            error = _ordinary(raised)
+        with self._lock:
+            if self._ended:
+                return False
+            self._ended = True
+        _idle.append(inbox)
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(self._settle, result, error)
+        return True
+
+    def _expire(self, timeout: float | None) -> None:
+        with self._lock:
+            if self._ended:
+                return
+            self._ended = True
+            if self._thread is not None:
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(_Interrupt))
+        self._settle(None, _overdue(timeout))
+
+    def _settle(self, result: Any, error: Exception | None) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+        if self._outcome.done():
+            return
+        if error is None:
+            self._outcome.set_result(result)
+        else:
+            self._outcome.set_exception(error)
+
+
+_idle: list["queue.SimpleQueue[_Job]"] = []
+"""The inboxes of waiting threads. Whoever takes one out of the list owns that thread."""
+os.register_at_fork(after_in_child=_idle.clear)
+
+
+def _serve(inbox: "queue.SimpleQueue[_Job]") -> None:
+    with contextlib.suppress(_Interrupt):
+        while True:
+            try:
+                if not inbox.get(timeout=_IDLE_SECONDS).run(inbox):
+                    return
+            except queue.Empty:
+                with contextlib.suppress(ValueError):  # a caller has just taken this thread
+                    _idle.remove(inbox)
+                    return

@@ -1,0 +1,85 @@
+"""Drive a user's env from the event loop, and check what it returns."""
+
+import asyncio
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+from agentrl.calling import call
+from agentrl.envs.protocol import Observation, Step
+from agentrl.errors import ConfigError
+from agentrl.messages import Message, Task, opening_messages
+from agentrl.tools.definition import Tool, as_tools
+from agentrl.tools.results import to_content
+
+
+def check_factory(factory: Any) -> None:
+    if not callable(factory):
+        raise ConfigError(
+            f"env must be a class or a function that makes one, as each episode gets its own; got {factory!r}"
+        )
+    if inspect.isclass(factory):
+        _check_methods(factory)
+    try:
+        inspect.signature(factory).bind()
+    except TypeError as error:
+        raise ConfigError(f"env is called with no arguments ({error}); give them with functools.partial") from error
+
+
+def declared_tools(factory: Any) -> list[Tool]:
+    """The tools that an env's class lists, which are known without making an env."""
+    tools = getattr(getattr(factory, "func", factory), "tools", ())
+    return as_tools(tools) if isinstance(tools, list | tuple) else []
+
+
+class EnvDriver:
+    """One env, from its making to its closing."""
+
+    def __init__(self, factory: Callable[[], Any], timeout: float) -> None:
+        self._factory = factory
+        self._call = functools.partial(call, timeout=timeout)
+        self._making: asyncio.Future[Any] | None = None
+        self._env: Any = None
+
+    async def reset(self, task: Task, seed: int) -> list[Message]:
+        # Shielded, so that an env whose episode is cancelled at this moment is still there to be closed.
+        self._making = asyncio.ensure_future(self._call(self._factory))
+        self._env = await asyncio.shield(self._making)
+        _check_methods(self._env)
+        seeded = {"seed": seed} if "seed" in inspect.signature(self._env.reset).parameters else {}
+        return _messages(await self._call(functools.partial(self._env.reset, task, **seeded))) or opening_messages(task)
+
+    def tools(self) -> list[Tool]:
+        return [each.__get__(self._env) for each in as_tools(getattr(self._env, "tools", None) or ())]
+
+    async def step(self, message: Message) -> Step:
+        result = await self._call(self._env.step, message)
+        if not (isinstance(result, tuple) and len(result) == 3):
+            raise ConfigError(f"an env's step must return (messages, reward, done), not {result!r:.200}")
+        observation, reward, done = result
+        messages = _messages(observation)
+        if not messages and not done:
+            raise ConfigError("an env's step must return messages for the model unless it is done")
+        return Step(messages, None if reward is None else float(reward), bool(done))
+
+    async def close(self) -> None:
+        if self._making is None or (self._making.done() and self._making.exception()):
+            return
+        if close := getattr(await self._making, "close", None):
+            await self._call(close)
+
+
+def _check_methods(env: Any) -> None:
+    for method in ("reset", "step"):
+        if not callable(getattr(env, method, None)):
+            raise ConfigError(f"an env needs reset(task) and step(message); {env!r} has no {method}")
+
+
+def _messages(observation: Observation) -> list[Message]:
+    if observation is None:
+        return []
+    items = observation if isinstance(observation, list | tuple) else [observation]
+    if all(isinstance(item, dict) and "role" in item and "content" in item for item in items):
+        return [dict(item) for item in items]
+    return [{"role": "user", "content": to_content(observation)}]

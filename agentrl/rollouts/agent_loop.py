@@ -1,0 +1,156 @@
+"""The built-in agent: the model replies, tools or an env respond, until one of them is done."""
+
+import asyncio
+import copy
+import logging
+import math
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from agentrl.calling import DeadlineExceeded
+from agentrl.envs.driver import EnvDriver, check_factory, declared_tools
+from agentrl.errors import ConfigError, TaskError
+from agentrl.messages import Message, Task, ToolSchema, opening_messages
+from agentrl.rollouts.session import ContextFull, Reply, Session
+from agentrl.tools import Tool, Toolbox, ToolContext, ToolSource
+from agentrl.tools.definition import as_tools
+from agentrl.trajectory import StopReason
+
+logger = logging.getLogger(__name__)
+
+
+class AgentLoop:
+    """An agent, that is, an `async (session, task) -> reward or None`. It keeps nothing of an episode.
+
+    Args:
+        tools: Typed functions, `Tool`s, and sources of tools such as `MCPServer`.
+        env: A class or function that makes an `Env`; each episode gets its own.
+        max_turns: Model replies per episode.
+        system: A system prompt, put before any that the task or env has.
+        env_timeout: Seconds for any one call to the env.
+    """
+
+    def __init__(
+        self,
+        tools: Iterable[Callable[..., Any] | ToolSource] = (),
+        env: Callable[[], Any] | None = None,
+        max_turns: int = 10,
+        system: str | None = None,
+        env_timeout: float = 120.0,
+    ) -> None:
+        if not isinstance(tools, Iterable):
+            raise ConfigError("tools must be a list, as in AgentLoop(tools=[lookup])")
+        if not (isinstance(max_turns, int) and max_turns >= 1):
+            raise ConfigError(f"max_turns must be a whole number, at least 1, not {max_turns!r}")
+        if not 0 < env_timeout < math.inf:
+            raise ConfigError(f"env_timeout must be seconds above 0, not {env_timeout}")
+        if env is not None:
+            check_factory(env)
+        given = list(tools)
+        self.sources = [each for each in given if isinstance(each, ToolSource)]
+        self.tools = as_tools(each for each in given if not isinstance(each, ToolSource))
+        as_tools([*self.tools, *declared_tools(env)])
+        self.env, self.max_turns, self.system, self.env_timeout = env, max_turns, system, env_timeout
+
+    async def schemas(self) -> list[ToolSchema]:
+        """The tools that are known before an episode. This connects to MCP servers."""
+        return [each.schema for each in as_tools([*await self._all_tools(), *declared_tools(self.env)])]
+
+    async def aclose(self) -> None:
+        """Stop what episodes share. The next episode would start it again."""
+        await asyncio.gather(*(source.aclose() for source in self.sources))
+
+    async def __call__(self, session: Session, task: Task) -> float | None:
+        # A group shares one task, which an env or a tool must not be able to change for the others.
+        context = ToolContext(task=copy.deepcopy(task), seed=session.group_seed)
+        messages: list[Message] = []
+        rewards: list[float | None] = []
+        stop_reason = StopReason.ERROR
+        try:
+            stop_reason = await self._play(session, context, messages, rewards)
+        except ContextFull as error:
+            if not session.trajectory().turns:
+                raise TaskError(f"the prompt leaves no room for a reply: {error}") from error
+            stop_reason = StopReason.MAX_TOKENS
+        except DeadlineExceeded:
+            session.counters["env_timeouts"] += 1
+            stop_reason = StopReason.TIMEOUT
+            return None
+        except asyncio.CancelledError:
+            stop_reason = StopReason.TIMEOUT
+            raise
+        finally:
+            try:
+                session.finish(stop_reason, messages)
+            finally:
+                await asyncio.shield(_clean_up(context, session.counters))
+        if self.env is None or (rewards and all(reward is None for reward in rewards)):
+            return None
+        # An episode that never reached a step earned nothing. Dropping it would hide that failure from training.
+        return math.fsum(reward for reward in rewards if reward is not None)
+
+    async def _play(
+        self, session: Session, context: ToolContext, messages: list[Message], rewards: list[float | None]
+    ) -> StopReason:
+        """Appends to `messages` and `rewards`, so that the caller has them however this ends."""
+        env = EnvDriver(self.env, self.env_timeout) if self.env else None
+        if env:
+            context.cleanup.push_async_callback(env.close)
+        opening = await env.reset(context.task, context.seed) if env else opening_messages(context.task)
+        messages += _with_system(self.system, opening)
+        toolbox = Toolbox(await self._all_tools(), context, session.counters, env.tools() if env else ())
+
+        for _ in range(self.max_turns):
+            reply = await session.complete(messages, tools=toolbox.schemas or None)
+            messages.append(reply.message)
+            cut = reply.finish == "length"
+            if not cut and (reply.message.get("tool_calls") or reply.malformed):
+                messages += await _answer_calls(reply, toolbox, session.counters)
+                continue
+            done = True
+            if env:
+                observation, reward, done = await env.step(copy.deepcopy(reply.message))
+                messages += observation
+                rewards.append(reward)
+                if reward is not None:
+                    session.reward_turn(reward)
+            if cut or done:
+                return StopReason.MAX_NEW_TOKENS if cut else StopReason.DONE
+        return StopReason.MAX_TURNS
+
+    async def _all_tools(self) -> list[Tool]:
+        return self.tools + [each for source in self.sources for each in await source.list_tools()]
+
+
+def _with_system(system: str | None, messages: list[Message]) -> list[Message]:
+    """Many templates allow only one system message, so two are joined."""
+    if not system:
+        return messages
+    first = messages[0]
+    if first.get("role") == "system" and isinstance(first.get("content"), str):
+        return [{**first, "content": f"{system}\n\n{first['content']}"}, *messages[1:]]
+    return [{"role": "system", "content": system}, *messages]
+
+
+async def _answer_calls(reply: Reply, toolbox: Toolbox, counters: Counter[str]) -> list[Message]:
+    answers = await toolbox.answer(reply.message.get("tool_calls") or [])
+    if not reply.malformed:
+        return answers
+    counters.update(malformed_calls=len(reply.malformed), tool_errors=len(reply.malformed))
+    problem = "Error: a tool call could not be read, so it was not run. Check its format and its arguments."
+    # Some templates reject a tool message that answers no call, and others a user message after a tool's.
+    if not answers:
+        return [{"role": "user", "content": problem}]
+    last = answers[-1]
+    last["content"] += f"\n\n{problem}" if isinstance(last["content"], str) else [{"type": "text", "text": problem}]
+    return answers
+
+
+async def _clean_up(context: ToolContext, counters: Counter[str]) -> None:
+    """A failure here must not cost a finished episode."""
+    try:
+        await context.cleanup.aclose()
+    except Exception as error:
+        counters["close_errors"] += 1
+        logger.warning("closing an episode's env or tools failed: %r", error)

@@ -1,0 +1,86 @@
+"""Answer the tool calls of one episode."""
+
+import asyncio
+import json
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import nullcontext
+from typing import Any
+
+import pydantic
+
+from agentrl.calling import DeadlineExceeded, call
+from agentrl.errors import AgentRLError
+from agentrl.messages import Message
+from agentrl.tools.context import ToolContext
+from agentrl.tools.definition import MAX_OUTPUT, Tool, ToolError, as_tools
+from agentrl.tools.results import Content, to_content
+
+MAX_CALLS = 64
+"""In one turn. Each may hold a thread, and a policy can fall into repeating a call."""
+
+
+class Toolbox:
+    """Whatever the model sends and whatever a tool does, each call gets one reply.
+
+    Only agentrl's own errors get out, as they mean that the task or the set-up is at fault and not the policy.
+    """
+
+    def __init__(
+        self, tools: Sequence[Any], context: ToolContext, counters: Counter[str], env_tools: Sequence[Any] = ()
+    ) -> None:
+        everything = as_tools([*tools, *env_tools])
+        self.schemas = [each.schema for each in everything]
+        self._tools = {each.name: each for each in everything}
+        self._stateful = {each.name for at, each in enumerate(everything) if at >= len(tools) or each.takes_context}
+        self._context, self._counters = context, counters
+        self._in_order = asyncio.Lock()
+
+    async def answer(self, calls: Sequence[dict[str, Any]]) -> list[Message]:
+        """One tool message per call, in call order. Calls overlap, except those that share the episode's state."""
+        replies = [asyncio.ensure_future(self._reply(each["function"], at)) for at, each in enumerate(calls)]
+        try:
+            contents = await asyncio.gather(*replies)
+        finally:
+            for reply in replies:
+                reply.cancel()
+        return [
+            {"role": "tool", "tool_call_id": each.get("id"), "name": each["function"]["name"], "content": content}
+            for each, content in zip(calls, contents, strict=True)
+        ]
+
+    async def _reply(self, request: dict[str, Any], position: int) -> Content:
+        self._counters["tool_calls"] += 1
+        chosen = self._tools.get(request["name"])
+        try:
+            if position >= MAX_CALLS:
+                raise ToolError(f"at most {MAX_CALLS} calls are run in one turn")
+            if chosen is None:
+                raise ToolError(f"unknown tool {request['name']!r}. The tools are: {', '.join(self._tools)}")
+            return to_content(await self._run(chosen, request.get("arguments")), chosen.max_output)
+        except AgentRLError:
+            raise
+        except DeadlineExceeded as error:
+            self._counters["tool_timeouts"] += 1
+            problem = f"{request['name']} timed out: {error}"
+        except ToolError as error:
+            problem = str(error)
+        except Exception as error:
+            problem = f"{type(error).__name__}: {error}"
+        self._counters["tool_errors"] += 1
+        return to_content(f"Error: {problem}", chosen.max_output if chosen else MAX_OUTPUT)
+
+    async def _run(self, chosen: Tool, text: Any) -> Any:
+        try:
+            arguments = json.loads(text) if isinstance(text, str) else text
+        except ValueError as error:
+            raise ToolError(f"the arguments are not valid JSON: {error}") from error
+        if not isinstance(arguments, dict):
+            raise ToolError("the arguments must be a JSON object")
+        try:
+            bound = chosen.bind(arguments, self._context)
+        except pydantic.ValidationError as error:
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            raise ToolError(f"invalid arguments. {'; '.join(faults)}") from error
+        async with self._in_order if chosen.name in self._stateful else nullcontext(), chosen.slots.take():
+            return await call(bound, timeout=chosen.timeout)

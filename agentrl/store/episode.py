@@ -1,0 +1,108 @@
+"""One stored episode, and its layout as a row."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import numpy as np
+
+from agentrl.messages import Task
+from agentrl.store.cells import Cell, Cells, Tags, bytes_cell, view
+from agentrl.store.values import Encoder, decode, plain
+from agentrl.trajectory import Image, PlacedImage, Segment, StopReason, Trajectory, Turn
+
+EPISODES, PIXELS, BLOBS = "episodes", "pixels", "blobs"
+"""Partitions. The last two hold what a group shares, under the key `group/digest`."""
+
+_TOKEN_FIELDS = {"ids": "int32", "mask": "int8", "logprobs": "float64", "versions": "int32", "temperatures": "float64"}
+SEGMENT_FIELDS = (*_TOKEN_FIELDS, "layout")
+EPISODE_FIELDS = (*SEGMENT_FIELDS, "record")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Episode:
+    key: str
+    task: Task
+    trajectory: Trajectory
+    tags: Tags
+
+    def exported(self) -> dict[str, Any]:
+        """The row that an export holds, as strict JSON."""
+        trajectory = self.trajectory
+        row = {
+            "id": self.key,
+            "group": self.tags.get("group"),
+            "step": self.tags.get("step"),
+            "task": self.task,
+            "messages": trajectory.messages,
+            "reward": trajectory.reward,
+            "stop_reason": trajectory.stop_reason.value,
+            "error": trajectory.error,
+            "counters": trajectory.counters,
+        }
+        if "rewards" in self.tags:
+            row["rewards"] = self.tags["rewards"]
+        segments = [{"ids": s.ids, "mask": s.mask, "logprobs": plain(s.logprobs)} for s in trajectory.segments]
+        return plain(row) | {"segments": segments}
+
+
+class EpisodeRow:
+    """The token fields hold the segments back to back. `layout` says where each ends and what the row refers to."""
+
+    def __init__(self, cells: Cells, layout: dict[str, Any]) -> None:
+        self.cells, self._layout = cells, layout
+
+    @classmethod
+    def of(cls, trajectory: Trajectory, task: Task, group: str, encoder: Encoder) -> "EpisodeRow":
+        segments = trajectory.segments
+        record = vars(trajectory) | {"segments": None, "turns": [asdict(turn) for turn in trajectory.turns]}
+        cells = {"record": _json_cell(encoder.encode({"trajectory": record, "task": task}))}
+        layout = {
+            "group": group,
+            "blobs": list(encoder.blobs),
+            "lengths": {name: [len(getattr(segment, name)) for segment in segments] for name in _TOKEN_FIELDS},
+            "images": [[(int(p.start), int(p.end), p.image.digest) for p in segment.images] for segment in segments],
+        }
+        cells["layout"] = _json_cell(layout)
+        for name, dtype in _TOKEN_FIELDS.items():
+            values = np.concatenate([np.empty(0, dtype), *(np.array(getattr(s, name), dtype) for s in segments)])
+            cells[name] = (dtype, values.shape, True), values.view(np.uint8), 0, values.nbytes
+        return cls(cells, layout)
+
+    @classmethod
+    def stored(cls, cells: Cells) -> "EpisodeRow":
+        return cls(cells, json.loads(bytes(view(cells["layout"]))))
+
+    def shared_keys(self, partition: str) -> dict[str, str]:
+        """The rows that this one needs from PIXELS or BLOBS: their keys by digest."""
+        layout = self._layout
+        digests = layout["blobs"] if partition == BLOBS else [p[2] for placed in layout["images"] for p in placed]
+        return {digest: f"{layout['group']}/{digest}" for digest in digests}
+
+    def segments(self, images: Mapping[str, Image]) -> list[Segment]:
+        segments = [
+            Segment(images=[PlacedImage(start=start, end=end, image=images[digest]) for start, end, digest in placed])
+            for placed in self._layout["images"]
+        ]
+        for name, dtype in _TOKEN_FIELDS.items():
+            values = np.frombuffer(view(self.cells[name]), dtype)
+            for segment, length in zip(segments, self._layout["lengths"][name], strict=True):
+                setattr(segment, name, values[:length].tolist())
+                values = values[length:]
+        return segments
+
+    def episode(self, key: str, tags: Tags, images: Mapping[str, Image], blobs: Mapping[str, bytes]) -> Episode:
+        record = decode(json.loads(bytes(view(self.cells["record"]))), blobs)
+        fields = record["trajectory"]
+        fields |= {
+            "segments": self.segments(images),
+            "turns": [Turn(**turn) for turn in fields["turns"]],
+            "stop_reason": StopReason(fields["stop_reason"]),
+            "reward": tags.get("reward", fields["reward"]),
+        }
+        return Episode(key=key, task=record["task"], trajectory=Trajectory(**fields), tags=tags)
+
+
+def _json_cell(value: Any) -> Cell:
+    return bytes_cell(json.dumps(value, ensure_ascii=False).encode(errors="surrogatepass"))

@@ -1,0 +1,129 @@
+"""Trajectories in a store. Each is one row; the pictures that a group shares are rows of their own."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from agentrl.messages import Task
+from agentrl.store.cells import Cells, StoreError, Tags, bytes_cell, view
+from agentrl.store.episode import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, SEGMENT_FIELDS, Episode, EpisodeRow
+from agentrl.store.log import load
+from agentrl.store.snapshot import Snapshot
+from agentrl.store.store import Store
+from agentrl.store.tensors import cell_tensor, tensor_cell
+from agentrl.store.values import Encoder
+from agentrl.trajectory import Image, Segment, Trajectory
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Episodes:
+    def __init__(self, store: Store) -> None:
+        self.store = store
+
+    async def put(self, key: str, trajectory: Trajectory, task: Task, tags: Tags) -> None:
+        """Atomic: the episode's row goes in last, so whoever finds it also finds its pictures."""
+        if not isinstance(group := tags.get("group"), str):
+            raise StoreError(f"an episode needs a string as its 'group' tag, not {group!r}")
+        encoder = Encoder()
+        row = EpisodeRow.of(trajectory, task, group, encoder)
+        images = {placed.image.digest: placed.image for segment in trajectory.segments for placed in segment.images}
+        shared = {
+            PIXELS: {d: {name: tensor_cell(t) for name, t in image.inputs.items()} for d, image in images.items()},
+            BLOBS: {digest: {"data": bytes_cell(data)} for digest, data in encoder.blobs.items()},
+        }
+        for partition, contents in shared.items():
+            rows = {key: contents[digest] for digest, key in row.shared_keys(partition).items()}
+            for new in rows.keys() - await self.store.tags(partition, rows):
+                await self.store.put_cells([new], [rows[new]], partition=partition, tags=[{"group": group}], keep=True)
+        await self.store.put_cells([key], [row.cells], partition=EPISODES, tags=[tags])
+
+    async def get(self, keys: Iterable[str]) -> list[Episode]:
+        keys = list(keys)
+        tags = await self.store.tags(EPISODES, keys)
+        rows = await self._rows(keys, EPISODE_FIELDS)
+        images = await self._images(rows)
+        blobs = {digest: bytes(view(cells["data"])) for digest, cells in (await self._shared(rows, BLOBS)).items()}
+        return [row.episode(key, tags.get(key, {}), images, blobs) for key, row in zip(keys, rows, strict=True)]
+
+    async def segments(self, keys: Iterable[str]) -> list[list[Segment]]:
+        """Tokens and pixels, without the text or the task."""
+        rows = await self._rows(list(keys), SEGMENT_FIELDS)
+        images = await self._images(rows)
+        return [row.segments(images) for row in rows]
+
+    async def put_column(self, keys: Iterable[str], name: str, values: Sequence[Tensor]) -> None:
+        keys = list(keys)
+        if name in EPISODE_FIELDS:
+            raise StoreError(f"the column {name!r} belongs to the trajectory; choose another name")
+        if len(values) != len(keys):
+            raise StoreError(f"the column {name!r} has {len(values)} values for {len(keys)} episodes")
+        await self.store.get_cells(keys, [], partition=EPISODES)  # a column must not create half an episode
+        rows = [{name: tensor_cell(value, ragged=True)} for value in values]
+        await self.store.put_cells(keys, rows, partition=EPISODES, tags=None)
+
+    async def column(self, keys: Iterable[str], name: str) -> list[Tensor]:
+        return [cell_tensor(row[name]) for row in await self.store.get_cells(list(keys), [name], partition=EPISODES)]
+
+    async def tag(self, keys: Iterable[str], tags: Sequence[Tags]) -> None:
+        await self.store.tag(keys, tags, partition=EPISODES)
+
+    async def tags(self) -> dict[str, Tags]:
+        return await self.store.tags(EPISODES)
+
+    async def archive(self, keys: Iterable[str]) -> None:
+        await self._retire(list(keys), archive=True)
+
+    async def delete(self, keys: Iterable[str]) -> None:
+        await self._retire(list(keys), archive=False)
+
+    async def _retire(self, keys: list[str], archive: bool) -> None:
+        """Shared rows follow their group's last episode. They are marked first, so a later call ends a crashed one."""
+        shared = {partition: await self.store.tags(partition) for partition in (PIXELS, BLOBS)}
+        if any(shared.values()):
+            groups = {tags["group"] for tags in (await self.store.tags(EPISODES, keys)).values()}
+            for partition, rows in shared.items():
+                marked = {key: tags for key, tags in rows.items() if tags["group"] in groups}
+                for tags in marked.values():
+                    tags["archive"] = archive or tags.get("archive", False)
+                await self.store.tag(marked, list(marked.values()), partition=partition)
+        await (self.store.archive if archive else self.store.delete)(keys, partition=EPISODES)
+        if any(shared.values()):
+            live = {tags["group"] for tags in (await self.tags()).values()}
+            for partition, rows in shared.items():
+                fates = {key: tags.get("archive") for key, tags in rows.items() if tags["group"] not in live}
+                await self.store.archive([key for key in fates if fates[key] is True], partition=partition)
+                await self.store.delete([key for key in fates if fates[key] is False], partition=partition)
+
+    async def _rows(self, keys: list[str], fields: Iterable[str]) -> list[EpisodeRow]:
+        return [EpisodeRow.stored(cells) for cells in await self.store.get_cells(keys, fields, partition=EPISODES)]
+
+    async def _shared(self, rows: list[EpisodeRow], partition: str) -> dict[str, Cells]:
+        keys = {digest: key for row in rows for digest, key in row.shared_keys(partition).items()}
+        return dict(zip(keys, await self.store.get_cells(list(keys.values()), None, partition=partition), strict=True))
+
+    async def _images(self, rows: list[EpisodeRow]) -> dict[str, Image]:
+        return {
+            digest: Image(digest=digest, inputs={name: cell_tensor(cell) for name, cell in cells.items()})
+            for digest, cells in (await self._shared(rows, PIXELS)).items()
+        }
+
+
+def read_episodes(folder: str | Path) -> Iterator[Episode]:
+    """Every live and archived episode of a store's folder, once. Their images have a digest, but no `inputs`."""
+    # An episode's blobs are stored before it, so a later snapshot has them.
+    with Snapshot.open(Path(folder), EPISODES) as episodes, Snapshot.open(Path(folder), BLOBS) as shared:
+        for key in episodes:
+            cells, tags = episodes[key]
+            row = EpisodeRow.stored(load({name: cells[name] for name in EPISODE_FIELDS}))
+            try:
+                blobs = {
+                    digest: bytes(view(load(shared[k][0])["data"])) for digest, k in row.shared_keys(BLOBS).items()
+                }
+            except KeyError:  # the retention has begun to drop this group
+                continue
+            images = {digest: Image(digest=digest, inputs={}) for digest in row.shared_keys(PIXELS)}
+            yield row.episode(key, tags, images, blobs)

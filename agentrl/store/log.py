@@ -1,0 +1,149 @@
+"""An append-only file of checksummed records. docs/store.md describes the format."""
+
+import json
+import os
+import struct
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from io import FileIO
+from pathlib import Path
+from typing import Self
+from zlib import crc32
+
+from agentrl.store.cells import Cell, Cells, StoreError, laid_out, view
+from agentrl.store.table import Change
+
+MAGIC = b"agentrl store 1\n"
+_FRAME = struct.Struct("<IQII")  # sizes of the header and the payload, then their checksums
+_CHECKSUM = struct.Struct("<I")  # of the frame, so that a damaged size is never mistaken for a torn tail
+_PREFIX = _FRAME.size + _CHECKSUM.size
+_CHUNK = 2**20
+
+
+class DamagedRecord(StoreError):
+    """A record is all there, but does not match its checksum."""
+
+
+@contextmanager
+def writing_to(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise StoreError(f"cannot write to {path}: {error.strerror}. What was stored before is intact") from error
+
+
+def fsync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Give a draft to write, which then becomes `path` in one step. Not even a power loss leaves half of it there."""
+    draft = path.with_name(path.name + ".draft")
+    try:
+        with writing_to(path):
+            yield draft
+            fsync(draft)
+            draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def write_log(path: Path, changes: Iterable[Change] = ()) -> None:
+    with replacing(path) as draft, draft.open("wb") as file:
+        file.write(MAGIC)
+        for change in changes:
+            file.writelines(_encode(change))
+
+
+class LogWriter:
+    def __init__(self, path: Path, file: FileIO, size: int) -> None:
+        self.path, self._file, self.size = path, file, size
+
+    @classmethod
+    def open(cls, path: Path) -> Self:
+        return cls(path, FileIO(path, "r+"), path.stat().st_size)
+
+    def append(self, change: Change, payload: memoryview | None = None) -> None:
+        """Hand a whole record to the kernel, or raise and leave the file as it was.
+
+        `payload` saves a copy when the cells already lie back to back."""
+        parts, end = _encode(change, payload), self.size
+        with writing_to(self.path):
+            try:
+                for part in parts:
+                    while part:
+                        written = os.pwrite(self._file.fileno(), part, end)
+                        part, end = part[written:], end + written
+            except BaseException:
+                with suppress(OSError):  # the next record starts at `size` and overwrites the stump anyway
+                    self._file.truncate(self.size)
+                raise
+        self.size = end
+
+    def close(self) -> None:
+        self._file.close()
+
+
+def scan(file: FileIO, partition: str | None = None, start: int = len(MAGIC)) -> Iterator[tuple[Change, int, int]]:
+    """Each whole record (of one partition, if given) with its start and end. Its cells point into the file."""
+    if (magic := os.pread(file.fileno(), len(MAGIC), 0)) != MAGIC:
+        if MAGIC.startswith(magic):
+            return
+        raise StoreError(f"{file.name} is not a log that this version of agentrl reads: it starts with {magic!r}")
+    size = os.fstat(file.fileno()).st_size
+    while len(prefix := os.pread(file.fileno(), _PREFIX, start)) == _PREFIX:
+        header_size, payload_size, header_sum, payload_sum = _FRAME.unpack_from(prefix)
+        _check(file, start, crc32(prefix[: _FRAME.size]), *_CHECKSUM.unpack_from(prefix, _FRAME.size))
+        payload = start + _PREFIX + header_size
+        if (end := payload + payload_size) > size:
+            return
+        header = os.pread(file.fileno(), header_size, start + _PREFIX)
+        _check(file, start, crc32(header), header_sum)
+        change = _decode(header, file, payload)
+        if partition in (None, change.partition):
+            checksum = 0
+            for position in range(payload, end, _CHUNK):
+                checksum = crc32(os.pread(file.fileno(), min(_CHUNK, end - position), position), checksum)
+            _check(file, start, checksum, payload_sum)
+            yield change, start, end
+        start = end
+
+
+def load(cells: Cells) -> Cells:
+    """Read cells that point into a log."""
+    return {name: _load(cell) for name, cell in cells.items()}
+
+
+def _load(cell: Cell) -> Cell:
+    form, file, start, stop = cell
+    with open(file.fileno(), "rb", closefd=False) as reader:  # unlike pread, this reads past 2 GiB at once
+        reader.seek(start)
+        return form, reader.read(stop - start), 0, stop - start
+
+
+def _check(file: FileIO, start: int, checksum: int, expected: int) -> None:
+    if checksum != expected:
+        raise DamagedRecord(f"the record at byte {start} of {file.name} is damaged")
+
+
+def _encode(change: Change, payload: memoryview | None = None) -> tuple[memoryview, memoryview]:
+    if payload is None:
+        payload = memoryview(b"".join([view(cell) for cells in change.rows for cell in cells.values()]))
+    rows = [{name: (*form, stop - start) for name, (form, _, start, stop) in cells.items()} for cells in change.rows]
+    header = json.dumps(change._asdict() | {"rows": rows}).encode()
+    frame = _FRAME.pack(len(header), len(payload), crc32(header), crc32(payload))
+    return memoryview(frame + _CHECKSUM.pack(crc32(frame)) + header), payload
+
+
+def _decode(header: bytes, file: FileIO, payload: int) -> Change:
+    fields = json.loads(header)
+    rows = [
+        {name: ((dtype, tuple(shape), ragged), file, 0, size) for name, (dtype, shape, ragged, size) in cells.items()}
+        for cells in fields["rows"]
+    ]
+    return Change(**fields | {"rows": laid_out(rows, file, payload), "acked": tuple(fields["acked"])})

@@ -1,0 +1,206 @@
+"""One shard: the whole logic of the store, for the keys that hash to it. Both forms of the store run this class.
+
+No method waits, and repeating one is harmless, so a caller may retry whatever a crash left unanswered."""
+
+import json
+import logging
+import time
+from collections.abc import Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+from agentrl.errors import ConfigError
+from agentrl.store.archive import Archive
+from agentrl.store.cells import Cells, StoreError, Tags, flatten, laid_out
+from agentrl.store.folder import live_logs, lock, recovered
+from agentrl.store.log import LogWriter, fsync, load, write_log, writing_to
+from agentrl.store.table import Change, Row, Table
+
+COMPACTION_SLACK = 16 * 2**20
+
+Subscription = tuple[str, tuple[str, ...]]
+"""A consumer's name, and the fields that it waits for."""
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    folder: Path | None
+    shards: int
+    capacity: int | None
+    retention: int
+
+    def __post_init__(self) -> None:
+        for name in ("shards", "capacity", "retention"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ConfigError(f"the store's {name} must be at least 1, not {value}")
+
+
+class Shard:
+    def __init__(self, settings: Settings, index: int) -> None:
+        self._settings, self._index = settings, index
+        self._table = Table()
+        # By partition and subscription: the ready rows that are not yet acknowledged, and when each one's lease ends.
+        self._queues: dict[str, dict[Subscription, dict[str, float]]] = {}
+        self._log: LogWriter | None = None
+        self._archive: Archive | None = None
+        self._log_overhead = 0
+        self._resources = ExitStack()
+
+    def replay(self) -> None:
+        """Load the live rows from the folder, if there is one, and log every change from now on."""
+        if (folder := self._settings.folder) is None:
+            return
+        path = live_logs(folder, self._settings.shards)[self._index]
+        self._resources.callback(lock(path).release)
+        with recovered(path, self._table):
+            for rows in self._table.partitions.values():
+                for row in rows.values():
+                    cells, buffer = flatten([load(row.cells)])
+                    [row.cells] = laid_out(cells, self._hold(buffer))
+        self._log = LogWriter.open(path)
+        self._archive = Archive(folder, self._index, self._settings.shards, self._settings.retention)
+
+    def put(self, partition: str, keys: list[str], rows: list[Cells], tags: list[Tags], data: Any, keep: bool) -> bool:
+        """`data` holds the cells back to back. False means that the shard is full and nothing was done."""
+        present = self._table.rows(partition)
+        new = [key not in present for key in keys]
+        # A full shard still takes new columns: the stages that would drain it need to write them.
+        if any(new) and not self.has_room():
+            return False
+        if keep and not all(new):
+            return True
+        self._commit(Change(partition, keys, laid_out(rows, self._hold(data)), tags), memoryview(data))
+        return True
+
+    def has_room(self) -> bool:
+        capacity = self._settings.capacity
+        return capacity is None or self._table.bytes < capacity / self._settings.shards
+
+    def get(self, partition: str, keys: list[str], fields: list[str] | None) -> list[Cells]:
+        result = []
+        for key, row in zip(keys, self._rows(partition, keys), strict=True):
+            try:
+                result.append(dict(row.cells) if fields is None else {name: row.cells[name] for name in fields})
+            except KeyError as error:
+                raise StoreError(f"row {key!r} has no field {error}, only {list(row.cells)}") from None
+        return result
+
+    def tag(self, partition: str, keys: list[str], tags: list[Tags]) -> None:
+        self._rows(partition, keys)
+        self._commit(Change(partition, keys, [], tags))
+
+    def tags(self, partition: str, keys: list[str] | None = None) -> str:
+        """As JSON, so that the caller gets a copy."""
+        rows = self._table.rows(partition)
+        return json.dumps({key: rows[key].tags for key in self._present(partition, keys)})
+
+    def delete(self, partition: str, keys: list[str] | None = None) -> None:
+        if keys := self._present(partition, keys):
+            self._commit(Change(partition, keys, [], [], drop=True))
+
+    def archive(self, partition: str, keys: list[str]) -> None:
+        rows = self._table.rows(partition)
+        if self._archive:
+            self._archive.add(self._readable(rows[key].as_change(partition, key) for key in keys if key in rows))
+        self.delete(partition, keys)
+
+    def ready(self, partition: str, subscription: Subscription, limit: int) -> list[tuple[str, int]]:
+        """The oldest rows that the consumer may take, each with the length of its first field."""
+        rows, now, (_, fields) = self._table.rows(partition), time.monotonic(), subscription
+        free = islice((key for key, until in self._queue(partition, subscription).items() if until <= now), limit)
+        return [(key, (*rows[key].cells[fields[0]][0][1], 1)[0]) for key in free]
+
+    def lease(
+        self, partition: str, keys: list[str], subscription: Subscription, seconds: float, own: bool
+    ) -> list[str]:
+        """Hold those of the rows that are free (all, if they are the caller's `own`) for this long, and name them."""
+        queue, now = self._queue(partition, subscription), time.monotonic()
+        won = [key for key in keys if key in queue and (own or queue[key] <= now)]
+        queue.update(dict.fromkeys(won, now + seconds))
+        return won
+
+    def ack(self, partition: str, keys: list[str], consumer: str) -> None:
+        self._commit(Change(partition, self._present(partition, keys), [], [], acked=(consumer,)))
+
+    def stats(self) -> tuple[int, int]:
+        return sum(map(len, self._table.partitions.values())), self._table.bytes
+
+    def sync(self) -> None:
+        """Goes by path and changes nothing, so it may run on another thread."""
+        if log := self._log:
+            with writing_to(log.path):
+                fsync(log.path)
+                fsync(log.path.parent)
+
+    def close(self) -> None:
+        with self._resources:
+            if self._log and self._archive:
+                self._log.close()
+                self._archive.close()
+        self._table, self._queues = Table(), {}
+
+    def _hold(self, data: Any) -> Any:
+        """Keep a buffer, and return what cells should point to."""
+        return data
+
+    def _fetch(self, cells: Cells) -> Cells:
+        """The inverse of `_hold`."""
+        return cells
+
+    def _readable(self, changes: Iterable[Change]) -> Iterable[Change]:
+        return (change._replace(rows=[self._fetch(cells) for cells in change.rows]) for change in changes)
+
+    def _present(self, partition: str, keys: list[str] | None) -> list[str]:
+        rows = self._table.rows(partition)
+        return list(rows) if keys is None else [key for key in keys if key in rows]
+
+    def _rows(self, partition: str, keys: list[str]) -> list[Row]:
+        rows = self._table.rows(partition)
+        try:
+            return [rows[key] for key in keys]
+        except KeyError as error:
+            raise StoreError(f"partition {partition!r} has no row {error}") from None
+
+    def _commit(self, change: Change, payload: memoryview | None = None) -> None:
+        if self._log:
+            self._log.append(change, payload)
+        self._table.apply(change)
+        if change.partition not in self._table.partitions:
+            self._queues.pop(change.partition, None)
+        for subscription in self._queues.get(change.partition, ()):
+            self._requeue(change.partition, subscription, change.keys)
+        if self._log and self._log.size > 2 * (self._table.bytes + self._log_overhead) + COMPACTION_SLACK:
+            self._compact(self._log)
+
+    def _compact(self, log: LogWriter) -> None:
+        try:
+            write_log(log.path, self._readable(self._table.changes()))
+        except StoreError as error:  # the change that led here is safe in the old log, so it must not fail
+            logger.warning("the store's log was not compacted: %s", error)
+        else:
+            log.close()
+            self._log = log = LogWriter.open(log.path)
+        self._log_overhead = log.size - self._table.bytes
+
+    def _queue(self, partition: str, subscription: Subscription) -> dict[str, float]:
+        if partition not in self._table.partitions:
+            return {}
+        queues = self._queues.setdefault(partition, {})
+        if subscription not in queues:
+            queues[subscription] = {}
+            self._requeue(partition, subscription, self._table.rows(partition))
+        return queues[subscription]
+
+    def _requeue(self, partition: str, subscription: Subscription, keys: Iterable[str]) -> None:
+        rows, queue = self._table.rows(partition), self._queues[partition][subscription]
+        consumer, fields = subscription
+        for key in keys:
+            if (row := rows.get(key)) and consumer not in row.acked and all(name in row.cells for name in fields):
+                queue.setdefault(key, 0.0)
+            else:
+                queue.pop(key, None)

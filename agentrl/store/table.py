@@ -1,0 +1,62 @@
+"""The rows of one shard. Live requests, replay and export all change it through `apply`, so they cannot disagree."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from agentrl.store.cells import Cells, Tags, size_of
+
+
+class Change(NamedTuple):
+    """One atomic step, and one record of the log. `rows` and `tags` are empty or hold one entry per key."""
+
+    partition: str
+    keys: list[str]
+    rows: list[Cells]
+    tags: list[Tags]
+    acked: tuple[str, ...] = ()
+    """Consumers that are done with these rows."""
+    drop: bool = False
+
+
+@dataclass(slots=True)
+class Row:
+    cells: Cells = field(default_factory=dict)
+    tags: Tags = field(default_factory=dict)
+    acked: tuple[str, ...] = ()
+
+    def as_change(self, partition: str, key: str) -> Change:
+        return Change(partition, [key], [self.cells], [self.tags], self.acked)
+
+
+class Table:
+    def __init__(self) -> None:
+        self.partitions: dict[str, dict[str, Row]] = {}
+        self.bytes = 0
+
+    def rows(self, partition: str) -> dict[str, Row]:
+        return self.partitions.get(partition, {})
+
+    def apply(self, change: Change) -> None:
+        rows = self.partitions.setdefault(change.partition, {})
+        for index, key in enumerate(change.keys):
+            if change.drop:
+                self.bytes -= size_of(rows.pop(key, Row()).cells)
+                continue
+            row = rows.get(key) or rows.setdefault(key, Row())
+            if change.rows:
+                self.bytes -= size_of(row.cells)
+                row.cells.update(change.rows[index])
+                self.bytes += size_of(row.cells)
+            if change.tags:
+                row.tags.update(change.tags[index])
+            if change.acked:
+                row.acked = tuple({*row.acked, *change.acked})
+        if not rows:
+            del self.partitions[change.partition]
+
+    def changes(self) -> Iterator[Change]:
+        """The changes, one for each row, that rebuild this table."""
+        for partition, rows in self.partitions.items():
+            for key, row in rows.items():
+                yield row.as_change(partition, key)

@@ -1,0 +1,96 @@
+"""Keys and values, held as one prefix tree of tokens within a fixed number of slots."""
+
+from collections import OrderedDict
+
+import numpy as np
+import torch
+from torch import Tensor
+
+ROOT = -1
+FIRST_SLOTS = 4096
+
+
+class PrefixCache:
+    """A slot lives while some path holds it. A path holds all its ancestors, so a live node's parent is live too."""
+
+    def __init__(self, capacity: int) -> None:
+        self.capacity = capacity
+        self._layers: list[Tensor] = []
+        self.clear()
+
+    def clear(self) -> None:
+        self._children: dict[tuple[int, int], int] = {}
+        self._edges: list[tuple[int, int]] = []
+        self._free: list[int] = []
+        self._holders = np.zeros(self.capacity, np.int32)
+        self._finished: OrderedDict[int, np.ndarray] = OrderedDict()
+        """Paths kept for a next turn, by their last slot, oldest first."""
+
+    @property
+    def used(self) -> int:
+        return len(self._children)
+
+    @property
+    def bytes_per_slot(self) -> int:
+        return sum(layer[0].nbytes for layer in self._layers)
+
+    def follow(self, path: np.ndarray, keys: list[int]) -> np.ndarray:
+        """Lengthen and hold `path` along `keys`, as far as nodes exist."""
+        slot, found = int(path[-1]) if len(path) else ROOT, []
+        for depth in range(len(path), len(keys)):
+            slot = self._children.get((slot, keys[depth]), ROOT)
+            if slot == ROOT:
+                break
+            found.append(slot)
+        if not found:
+            return path
+        self._holders[found] += 1
+        for slot in found:
+            if slot in self._finished:  # the longer path now keeps that one alive
+                self._drop(self._finished.pop(slot))
+        return np.concatenate([path, found])
+
+    def make_room(self, slots: int) -> bool:
+        while self.capacity - self.used < slots and self._finished:
+            self._drop(self._finished.popitem(last=False)[1])
+        return self.capacity - self.used >= slots
+
+    def grow(self, path: np.ndarray, keys: list[int]) -> np.ndarray:
+        """Lengthen and hold `path` with new nodes, which the caller must compute in the coming pass."""
+        slot, added = int(path[-1]) if len(path) else ROOT, []
+        for key in keys:
+            edge = slot, key
+            if self._free:
+                slot = self._free.pop()
+                self._edges[slot] = edge
+            else:
+                slot = len(self._edges)
+                self._edges.append(edge)
+            self._children[edge] = slot
+            added.append(slot)
+        self._holders[added] = 1
+        return np.concatenate([path, added])
+
+    def release(self, path: np.ndarray) -> None:
+        if len(path):
+            last = int(path[-1])
+            if last in self._finished:
+                self._drop(self._finished.pop(last))
+            self._finished[last] = path
+
+    def _drop(self, path: np.ndarray) -> None:
+        self._holders[path] -= 1
+        for slot in path[self._holders[path] == 0].tolist():
+            del self._children[self._edges[slot]]
+            self._free.append(slot)
+
+    def write(self, layer: int, slots: Tensor, rows: Tensor) -> Tensor:
+        """Memory is taken as slots come into use, not up front."""
+        if layer == len(self._layers):
+            self._layers.append(rows[:0])
+        stored = self._layers[layer]
+        if len(stored) < len(self._edges):
+            size = min(self.capacity, max(FIRST_SLOTS, 2 * len(self._edges)))
+            self._layers[layer] = torch.empty(size, rows.shape[1], dtype=rows.dtype, device=rows.device)
+            self._layers[layer][: len(stored)] = stored
+        return self._layers[layer].index_copy_(0, slots, rows)

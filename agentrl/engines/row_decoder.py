@@ -1,0 +1,100 @@
+"""Decoding for models that cannot run as a tree, such as those with recurrent layers, on their own caches."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from agentrl.engines.sequence import Decoding
+from agentrl.models.policy import Policy, agree
+from agentrl.models.tree import Run
+
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _State:
+    """The model's cache after `keys`, and the logits that follow them. A recurrent state cannot be cut shorter."""
+
+    keys: list[int]
+    cache: Any
+    logits: Tensor
+
+
+class RowDecoder:
+    """Sequences take turns, one pass each. States are kept at the end of a prompt and at the end of a reply."""
+
+    def __init__(self, policy: Policy, cache_bytes: int) -> None:
+        self.policy, self.cache_bytes = policy, cache_bytes
+        self.computed_tokens = 0
+        self._argument = next((name for name in CACHE_ARGUMENTS if name in policy.arguments), None)
+        self._kept: dict[_State, int] = {}
+        """Each with its size, oldest first."""
+        self._resumes = self._resumes_exactly()
+
+    def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
+        ready: list[Decoding] = []
+        running_bytes = 0
+        for sequence in sequences:
+            if running_bytes > self.cache_bytes:
+                sequence.state = None
+                continue
+            self._advance(sequence)
+            running_bytes += _size(sequence.state)
+            ready.append(sequence)
+        while self._kept and running_bytes + sum(self._kept.values()) > self.cache_bytes:
+            del self._kept[next(iter(self._kept))]
+        return torch.cat([each.state.logits for each in ready]), {each: row for row, each in enumerate(ready)}
+
+    def _advance(self, sequence: Decoding) -> None:
+        keys, is_new = sequence.keys, sequence.state is None
+        if is_new:
+            usable = (s for s in self._kept if s.keys == (keys[: len(s.keys)] if self._resumes else keys))
+            sequence.state = copy.deepcopy(max(usable, key=lambda state: len(state.keys), default=None))
+        state = sequence.state
+        if state and len(state.keys) == len(keys):
+            return
+        cache = state.cache if state else None
+        run = sequence.run(np.arange(len(keys)), 0 if cache is None else len(state.keys))
+        cache, logits = self._forward(run, cache)
+        self.computed_tokens += len(run)
+        sequence.state = _State(keys=list(keys), cache=cache, logits=logits)
+        if is_new:
+            self._kept[copy.deepcopy(sequence.state)] = _size(sequence.state)
+
+    def _forward(self, run: Run, cache: Any) -> tuple[Any, Tensor]:
+        if self._argument is None:
+            return None, self.policy.logits([run], [len(run) - 1])
+        output = self.policy.forward([run], [len(run) - 1], use_cache=True, **{self._argument: cache})
+        return output.get(self._argument), output.logits[0]
+
+    def _resumes_exactly(self) -> bool:
+        """Some recurrent layers ignore their state when they are given several tokens at once."""
+        ids = [11, 12, 13, 14, 15, 16, 17]
+        cache, _ = self._forward(self.policy.probe(ids[:5]), None)
+        if cache is None:
+            return False
+        try:
+            _, resumed = self._forward(self.policy.probe(ids, start=5), cache)
+        except (RuntimeError, ValueError):
+            return False
+        return agree(resumed, self._forward(self.policy.probe(ids), None)[1])
+
+    def release(self, sequence: Decoding) -> None:
+        if sequence.state is not None:
+            self._kept[sequence.state] = _size(sequence.state)
+            sequence.state = None
+
+    def clear(self, sequences: list[Decoding]) -> None:
+        self._kept.clear()
+        for sequence in sequences:
+            sequence.state = None
+
+
+def _size(state: _State) -> int:
+    parts = [state.logits, *(vars(layer) for layer in getattr(state.cache, "layers", ()))]
+    return sum(leaf.nbytes for leaf in tree_leaves(parts) if isinstance(leaf, Tensor))

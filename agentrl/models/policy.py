@@ -1,0 +1,152 @@
+"""A transformers model, as the engine and the trainer both run it."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agentrl.models.attention import TREE_ATTENTION, KeyValues, TreePlan
+from agentrl.models.pretrained import load_model, takes_images
+from agentrl.models.tree import Run
+from agentrl.models.vision import FeatureCache, encoder_inputs, placeholder_ids, token_positions
+from agentrl.trajectory import PlacedImage
+
+
+class Policy:
+    """Always in eval mode: dropout would make the sampler and the trainer disagree."""
+
+    def __init__(self, model: Any, *, train_vision: bool) -> None:
+        self.model = model
+        self.train_vision = train_vision
+        self.features = FeatureCache()
+        self.banned_ids = placeholder_ids(model.config)
+        self.arguments = set(inspect.signature(model.forward).parameters)
+        self.windows: list[int | None] | None = None
+        """Each layer's sliding window if the model can run as a tree. If None, it takes one sequence per row."""
+
+    @classmethod
+    def load(cls, name: str, device: torch.device, *, train_vision: bool = False) -> Self:
+        return cls.adopt(load_model(name).to(device), train_vision=train_vision)
+
+    @classmethod
+    def adopt(cls, model: Any, *, train_vision: bool = False) -> Self:
+        """Take over a float32 model, switching it to tree attention where that gives the same results."""
+        policy = cls(model.eval(), train_vision=train_vision)
+        if takes_images(model.config) and not train_vision:
+            model.requires_grad_(False)
+            model.get_decoder().requires_grad_(True)
+            model.get_output_embeddings().requires_grad_(True)
+        windows = _attention_windows(model)
+        if windows is not None:
+            policy._try_trees(windows)
+        return policy
+
+    @property
+    def device(self) -> torch.device:
+        return self.model.device
+
+    @property
+    def shares_prefixes(self) -> bool:
+        return self.windows is not None
+
+    def trained_parameters(self) -> dict[str, torch.nn.Parameter]:
+        """Tied weights appear once, under their first name."""
+        return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
+
+    def cast(self, dtype: torch.dtype) -> None:
+        """Buffers stay as they are: rotary frequencies lose too much in bfloat16."""
+        exact = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
+        for name, parameter in self.model.named_parameters():
+            if not any(part in name for part in exact):
+                parameter.data = parameter.data.to(dtype)
+
+    def copy(self) -> Self:
+        """An independent model for an engine or a reference. Frozen weights, and what they encoded, stay shared."""
+        twin = copy.copy(self)
+        frozen = {id(parameter): parameter for parameter in self.model.parameters() if not parameter.requires_grad}
+        twin.model = copy.deepcopy(self.model, frozen)
+        twin.weights_changed()
+        return twin
+
+    def weights_changed(self) -> None:
+        if self.train_vision:
+            self.features = FeatureCache()
+
+    def positions(self, ids: Sequence[int], images: Sequence[PlacedImage]) -> np.ndarray:
+        return token_positions(self.model, ids, images)
+
+    def logits(self, runs: Sequence[Run], rows: Sequence[int], cache: KeyValues | None = None) -> Tensor:
+        """`[row, vocabulary]`, for the given rows of the runs laid end to end."""
+        if self.windows is None:
+            return self.forward(runs, rows, use_cache=False).logits[0]
+        plan = TreePlan([(run.path, len(run)) for run in runs], self.windows, self.device, cache)
+        return self.forward(runs, rows, use_cache=False, tree=plan).logits[0]
+
+    def forward(self, runs: Sequence[Run], rows: Sequence[int], **options: Any) -> Any:
+        ids = torch.tensor([[i for run in runs for i in run.ids[run.start : len(run.path)]]], device=self.device)
+        positions = np.concatenate([run.positions[:, run.start : len(run.path)] for run in runs], 1)
+        if "position_ids" in self.arguments:
+            options["position_ids"] = torch.tensor(positions if len(positions) == 1 else positions[:, None]).to(ids)
+        images = [placed.image for run in runs for placed in run.images if run.start <= placed.start < len(run.path)]
+        if images:
+            learning = self.train_vision and torch.is_grad_enabled()
+            options |= encoder_inputs(self.model, images, None if learning else self.features)
+        if takes_images(self.model.config) and not self.shares_prefixes:
+            for name in self.arguments & {"token_type_ids", "mm_token_type_ids"}:
+                options[name] = (ids == self.model.config.image_token_id).long()
+        kept = torch.tensor(rows, dtype=torch.long, device=self.device)
+        if "logits_to_keep" in self.arguments:
+            return self.model(input_ids=ids, logits_to_keep=kept, **options)
+        output = self.model(input_ids=ids, **options)
+        output.logits = output.logits[:, kept]
+        return output
+
+    def probe(self, ids: list[int], path: Sequence[int] | None = None, start: int = 0) -> Run:
+        """A run of made-up text, for checking how the model behaves."""
+        slots = np.array(path) if path else np.arange(len(ids))
+        return Run(ids=ids, images=(), positions=self.positions(ids, ()), path=slots, start=start)
+
+    @torch.no_grad()
+    def _try_trees(self, windows: list[int | None]) -> None:
+        """A config does not reveal everything that mixes tokens, so a small tree must match the stock model."""
+        config = self.model.config.get_text_config()
+        stock = config._attn_implementation
+        first, second = [11, 12, 13, 14, 15, 16], [11, 12, 17, 18]
+        expected = self.logits([self.probe(second)], [2, 3])
+        self.windows, config._attn_implementation = windows, TREE_ATTENTION
+        try:
+            packed = self.logits([self.probe(first), self.probe(second, [0, 1, 6, 7], start=2)], [6, 7])
+        except (TypeError, AttributeError, RuntimeError):  # the model drops the plan, or handles its own mask
+            packed = None
+        if packed is None or not agree(packed, expected):
+            self.windows, config._attn_implementation = None, stock
+
+
+def agree(logits: Tensor, expected: Tensor) -> bool:
+    """Whether two ways of computing the same logits differ by no more than rounding."""
+    tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
+    return bool((logits - expected).float().norm() <= tolerance * expected.float().norm())
+
+
+def _attention_windows(model: Any) -> list[int | None] | None:
+    """Each layer's sliding window, or None if the config shows that a token sees more than its ancestors."""
+    config = model.config.get_text_config()
+    window = getattr(config, "sliding_window", None) or None
+    only_kind = "sliding_attention" if window else "full_attention"
+    kinds = getattr(config, "layer_types", None) or [only_kind] * getattr(config, "num_hidden_layers", 0)
+    rope = str(getattr(config, "rope_parameters", ""))
+    pictures_look_ahead = takes_images(model.config) and "token_type_ids" in inspect.signature(model.forward).parameters
+    if (
+        not model._supports_attention_backend
+        or not set(kinds) <= {"full_attention", "sliding_attention"}
+        or "'dynamic'" in rope  # these two rescale by the longest sequence in the pass
+        or "'longrope'" in rope
+        or getattr(config, "use_bidirectional_attention", None)
+        or pictures_look_ahead
+    ):
+        return None
+    return [window if kind == "sliding_attention" else None for kind in kinds]

@@ -1,0 +1,53 @@
+"""Loading a model and its tokenizer or processor, from a hub name or a folder."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import transformers
+from transformers.models.auto import modeling_auto
+
+from agentrl.errors import ConfigError
+
+
+@contextmanager
+def _loading(model: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, ImportError) as error:
+        cause = str(error).strip().splitlines()[0]
+        raise ConfigError(f"cannot load the model {model!r} (a hub name or a folder): {cause}") from error
+
+
+def load_config(model: str) -> Any:
+    with _loading(model):
+        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+    generates = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or takes_images(config)
+    if config.is_encoder_decoder or not generates:
+        raise ConfigError(f"{model!r} is a {config.model_type} model, not a causal language model")
+    return config
+
+
+def takes_images(config: Any) -> bool:
+    known = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    return known and getattr(config, "vision_config", None) is not None
+
+
+def context_length(config: Any) -> int | None:
+    return getattr(config.get_text_config(), "max_position_embeddings", None)
+
+
+def load_processor(model: str, options: Mapping[str, Any] | None = None) -> Any:
+    """The processor of a model that takes images, else the tokenizer."""
+    auto = transformers.AutoProcessor if takes_images(load_config(model)) else transformers.AutoTokenizer
+    with _loading(model):
+        return auto.from_pretrained(model, trust_remote_code=False, **(options or {}))
+
+
+def load_model(model: str) -> Any:
+    """In float32, whatever the checkpoint's type."""
+    sees = takes_images(load_config(model))
+    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    with _loading(model):
+        return auto.from_pretrained(model, dtype=torch.float32, trust_remote_code=False)

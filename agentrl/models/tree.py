@@ -1,0 +1,82 @@
+"""Packing sequences as prefix trees, so that a token which several share is computed once."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from agentrl.models.attention import common_length
+from agentrl.sampling import derive_seed
+from agentrl.trajectory import PlacedImage
+
+PASS_COST = 32
+"""A forward pass costs about this many tokens before it has computed any."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    """The part of a sequence that a forward pass computes: `ids[start:len(path)]`. It never cuts an image."""
+
+    ids: Sequence[int]
+    images: Sequence[PlacedImage]
+    positions: np.ndarray
+    """`[axis, token]`, for the whole sequence."""
+    path: np.ndarray
+    """The slot of each token, from the root."""
+    start: int
+
+    def __len__(self) -> int:
+        return len(self.path) - self.start
+
+
+def node_keys(ids: Sequence[int], images: Sequence[PlacedImage]) -> list[int]:
+    """What two sequences must agree on to share a node. Equal placeholders part ways where their pictures differ."""
+    keys = list(ids)
+    for placed in images:
+        keys[placed.start] = -1 - derive_seed(placed.image.digest)
+    return keys
+
+
+@dataclass(frozen=True, kw_only=True)
+class Branch:
+    """One sequence in a tree. Its first `shared` nodes belong to earlier branches."""
+
+    index: int
+    path: np.ndarray
+    shared: int
+
+
+def pack_trees(sequences: Sequence[list[int]], budget: int) -> list[list[Branch]]:
+    """Split sequences of node keys into trees of at most `budget` nodes, numbered depth first.
+
+    Cuts fall where they repeat the fewest nodes. A sequence longer than the budget gets a tree to itself.
+    """
+    order = sorted(range(len(sequences)), key=sequences.__getitem__)
+    arrays = [np.array(sequences[index], np.int64) for index in order]
+    shared = [0, *(common_length(*pair) for pair in pairwise(arrays))]
+    nodes_before = [0, *accumulate(len(array) - common for array, common in zip(arrays, shared, strict=False))]
+
+    # repeated[end] is the least overhead for the first `end` sequences, whose last tree begins at begins[end].
+    repeated, begins = [0], [0]
+    for end in range(1, len(order) + 1):
+        best = end - 1
+        for begin in range(end - 2, -1, -1):
+            if shared[begin] + nodes_before[end] - nodes_before[begin] > budget:
+                break
+            if repeated[begin] + shared[begin] <= repeated[best] + shared[best]:
+                best = begin
+        repeated.append(repeated[best] + shared[best] + PASS_COST)
+        begins.append(best)
+
+    trees, end = [], len(order)
+    while end:
+        tree, path, size = [], np.empty(0, np.int64), 0
+        for rank in range(begins[end], end):
+            common = shared[rank] if tree else 0
+            fresh = np.arange(size, size + len(arrays[rank]) - common)
+            path, size = np.concatenate([path[:common], fresh]), size + len(fresh)
+            tree.append(Branch(index=order[rank], path=path, shared=common))
+        trees.append(tree)
+        end = begins[end]
+    return trees[::-1]

@@ -1,0 +1,51 @@
+"""Finding a task's reference answer, and the reward that compares with it letter for letter."""
+
+import contextlib
+from decimal import Decimal, InvalidOperation
+from typing import Any
+
+from agentrl.errors import TaskError
+from agentrl.messages import Task
+from agentrl.trajectory import Trajectory
+
+ANSWER_COLUMNS = ("answer", "ground_truth", "solution", "answers")
+
+
+def reference_answer(task: Task, column: str | None = None) -> Any:
+    """The value in `column`, or verl's `reward_model.ground_truth`, or that in a usual column, or None."""
+    if column is not None:
+        return task.get(column)
+    verl = task.get("reward_model")
+    if isinstance(verl, dict) and (truth := verl.get("ground_truth")) is not None:
+        return truth.get("target", truth) if isinstance(truth, dict) else truth
+    columns = {str(key).strip().lower(): value for key, value in task.items() if value is not None}
+    return next((columns[name] for name in ANSWER_COLUMNS if name in columns), None)
+
+
+def accepted_answers(task: Task, column: str | None) -> list[Any]:
+    """The reference answer, or each of a list of texts. Without one, no score would mean anything."""
+    reference = reference_answer(task, column)
+    if reference is None:
+        raise TaskError(f"the task has no {column or ' or '.join(ANSWER_COLUMNS)}; its keys are {list(task)}")
+    several = isinstance(reference, list | tuple) and all(isinstance(answer, str) for answer in reference)
+    if not several and not isinstance(reference, str | int | float | Decimal):
+        raise TaskError(f"the task's answer must be text, a number or a list of texts, not {reference!r:.80}")
+    answers = [answer for answer in (reference if several else [reference]) if str(answer).strip() and answer == answer]
+    if not answers:
+        raise TaskError("the task's answer is empty")
+    return answers
+
+
+def exact_match(trajectory: Trajectory, task: Task, *, column: str | None = None) -> float:
+    """1 if the final answer is the reference, apart from white space at its ends, and otherwise 0."""
+    answers, given = accepted_answers(task, column), trajectory.final_answer
+    return float(given is not None and any(_same(given, answer) for answer in answers))
+
+
+def _same(given: str, answer: Any) -> bool:
+    if isinstance(answer, bool):
+        return given.lower() == str(answer).lower()
+    if not isinstance(answer, str):  # a number has no one spelling: Parquet turns 72 into 72.0 beside a 0.5
+        with contextlib.suppress(InvalidOperation):
+            return Decimal(given) == Decimal(str(answer))
+    return given == str(answer).strip()

@@ -1,0 +1,133 @@
+"""Worker processes for scorers that need a main thread, or that only a kill can stop."""
+
+import contextlib
+import faulthandler
+import multiprocessing
+import os
+import pickle
+import signal
+import subprocess
+import sys
+import threading
+import weakref
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from typing import Any, Self
+
+import cloudpickle
+
+from agentrl.calling import DeadlineExceeded, call
+from agentrl.rewards.failures import RemoteFailure, describe
+
+_MAX_WORKERS = min(os.cpu_count() or 1, 8)
+_START_SECONDS = 120.0
+# Not multiprocessing: forking a process that has threads is unsafe, and spawning runs the user's script again.
+_PROGRAM = (
+    "import sys; sys.path[:] = sys.argv[2:]; from agentrl.rewards.processes import serve; serve(int(sys.argv[1]))"
+)
+
+
+class ProcessPool:
+    """Runs the function that `start` returns in each worker. Workers start when needed; any thread may call."""
+
+    def __init__(self, start: Callable[[], Callable[..., Any]]) -> None:
+        self._start = start
+        self._slots = threading.Semaphore(_MAX_WORKERS)
+        self._idle: list[_Worker] = []
+
+    @classmethod
+    def of(cls, fn: Callable[..., Any]) -> Self:
+        return cls(lambda: fn)
+
+    def __reduce__(self) -> tuple[type, tuple[Any]]:
+        return ProcessPool, (self._start,)
+
+    def run(self, *args: Any, timeout: float | None) -> Any:
+        """The deadline counts from when a worker is ready."""
+        with self._slots:
+            worker = self._take_idle()
+            try:
+                if worker is None:
+                    worker = _Worker.launch()
+                    worker.ask(self._start, _START_SECONDS)
+                failure, result = worker.ask(args, timeout)
+            except BaseException:
+                if worker is not None:
+                    worker.kill()
+                raise
+            self._idle.append(worker)
+        if failure:
+            raise RemoteFailure(failure)
+        return result
+
+    async def aclose(self) -> None:
+        """A busy worker may be serving another run. It ends by its deadline, or with this process."""
+        while worker := self._take_idle():
+            await call(worker.kill)
+
+    def _take_idle(self) -> "_Worker | None":
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None
+
+
+class _Worker:
+    def __init__(self, process: subprocess.Popen[bytes], connection: Connection) -> None:
+        self._process, self._connection = process, connection
+        self.kill = weakref.finalize(self, _kill, process, connection)
+
+    @classmethod
+    def launch(cls) -> Self:
+        ours, theirs = multiprocessing.Pipe()
+        with theirs:
+            command = [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)]
+            process = subprocess.Popen(
+                command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
+            )
+        return cls(process, ours)
+
+    def ask(self, request: Any, timeout: float | None) -> tuple[str | None, Any]:
+        payload = cloudpickle.dumps((request, timeout))
+        try:
+            self._connection.send_bytes(payload)
+            answered = self._connection.poll(timeout)
+            reply = self._connection.recv_bytes() if answered else None
+        except (EOFError, OSError):
+            self.kill()
+            raise RemoteFailure(f"its worker process ended with status {self._process.returncode}") from None
+        if reply is None:
+            raise DeadlineExceeded(f"no result after {timeout:g} s")
+        failure, result = pickle.loads(reply)
+        if failure and callable(request):
+            raise RemoteFailure(failure)
+        return failure, result
+
+
+def _kill(process: subprocess.Popen[bytes], connection: Connection) -> None:
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+    connection.close()
+
+
+def serve(descriptor: int) -> None:
+    """A worker's life. The first request gives the function; the others give its arguments."""
+    fn = None
+    with Connection(descriptor) as connection, contextlib.suppress(EOFError, OSError):
+        while True:
+            payload = connection.recv_bytes()
+            try:
+                request, timeout = pickle.loads(payload)
+                if timeout is not None:  # if the parent is killed, nobody else would end an endless call
+                    faulthandler.dump_traceback_later(timeout + 2, exit=True)
+                if fn is None:
+                    fn, result = request(), None
+                else:
+                    result = fn(*request)
+                reply = cloudpickle.dumps((None, result))
+            except BaseException as error:
+                reply = pickle.dumps((describe(error), None))
+            faulthandler.cancel_dump_traceback_later()
+            sys.stdout.flush()
+            connection.send_bytes(reply)

@@ -1,0 +1,129 @@
+"""The order of training: sources interleaved by weight, and each one shuffled afresh in every epoch."""
+
+import functools
+import hashlib
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from numbers import Real
+from typing import Any, Self
+
+import numpy as np
+
+from agentrl.errors import ConfigError, TaskError
+from agentrl.messages import Task
+from agentrl.naming import unused_name
+from agentrl.tasks.layout import Layout
+from agentrl.tasks.rows import Rows
+from agentrl.tasks.source import Source, default_name, open_source
+from agentrl.tasks.values import content_hash
+
+
+@dataclass(frozen=True, kw_only=True)
+class Draw:
+    task: Task
+    """A fresh copy."""
+    id: str
+    """A hash of the row: the same in every run and wherever the row stands. Identical rows share it."""
+    source: str
+
+
+class TaskSet:
+    def __init__(self, sources: list[Source], opened: list[tuple[Rows, Layout]], seed: int) -> None:
+        self.sources, self._opened, self._seed = sources, opened, seed
+        weights = [Fraction(str(source.weight)) for source in sources]
+        self._shares = [weight / sum(weights[number:]) for number, weight in enumerate(weights)]
+        """Each source's share of the draws that the sources before it leave."""
+        self._shuffle = functools.lru_cache(maxsize=2 * len(sources))(_shuffle)
+
+    @classmethod
+    def load(cls, spec: Any, *, seed: int = 0, needs_prompt: bool | Callable[[Source], bool] = True) -> Self:
+        sources, opened = _named_sources(spec), []
+        for source in sources:
+            needed = needs_prompt(source) if callable(needs_prompt) else needs_prompt
+            rows, layout = open_source(source, needs_prompt=needed)
+            if not rows.count(1):
+                raise ConfigError(f"{rows.label} holds no tasks")
+            opened.append((rows, layout))
+        return cls(sources, opened, seed)
+
+    @property
+    def size(self) -> int | None:
+        """The number of tasks in all sources; None if one is a generator or another iterable with no length."""
+        sizes = [rows.size for rows, _ in self._opened]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    def draw(self, position: int) -> Draw:
+        """The task at `position` of the endless training order, which depends on nothing else but the seed.
+
+        Raises TaskError for a bad row that `load` could not see, as in a generator.
+        """
+        if position < 0:
+            raise IndexError(f"position {position} is negative")
+        number, turn = self._interleave(position)
+        rows = self._opened[number][0]
+        size = rows.size or rows.count(turn + 1)
+        epoch, index = divmod(turn, size)
+        if epoch or rows.size:  # a stream's length is unknown until its first pass ends
+            index = int(self._shuffle(f"{self._seed} {number} {epoch}", size)[index])
+        return self._read(number, index)
+
+    def once(self) -> Iterator[Draw]:
+        """Every task once, in the order given. It never ends on an endless generator."""
+        for number, (rows, _) in enumerate(self._opened):
+            for index in itertools.count():
+                if rows.count(index + 1) <= index:
+                    break
+                yield self._read(number, index)
+
+    def fingerprint(self) -> str:
+        """Changes with the data, its order, the weights and the prompt column; not with names or paths."""
+        return self._fingerprint
+
+    @functools.cached_property
+    def _fingerprint(self) -> str:
+        contents = [(rows.digest(), layout.column) for rows, layout in self._opened]
+        return content_hash([contents, [str(share) for share in self._shares]])[:32]
+
+    def _interleave(self, position: int) -> tuple[int, int]:
+        """Which source has this position, and how many it had before. Of n draws a source takes round(n * share)."""
+        for number, share in enumerate(self._shares[:-1]):
+            before, after = ((2 * n * share + 1) // 2 for n in (position, position + 1))
+            if after > before:
+                return number, before
+            position -= before
+        return len(self._shares) - 1, position
+
+    def _read(self, number: int, index: int) -> Draw:
+        rows, layout = self._opened[number]
+        try:
+            row = rows.row(index)
+            return Draw(id=content_hash(row)[:16], task=layout.to_task(row), source=str(self.sources[number].name))
+        except (ValueError, OSError, RecursionError) as error:
+            raise TaskError(f"{rows.where(index)}: {error}") from error
+
+
+def _shuffle(key: str, size: int) -> np.ndarray:
+    # RandomState, because numpy promises that its streams never change, and a run may resume after an upgrade.
+    return np.random.RandomState(list(hashlib.sha256(key.encode()).digest())).permutation(size)
+
+
+def _named_sources(spec: Any) -> list[Source]:
+    if isinstance(spec, list | tuple) and any(isinstance(item, Source) for item in spec):
+        if not all(isinstance(item, Source) for item in spec):
+            raise ConfigError("tasks mixes Sources with other things: wrap each part in Source(...)")
+        sources = list(spec)
+    else:
+        sources = [spec if isinstance(spec, Source) else Source(spec)]
+    taken = [source.name for source in sources if source.name]
+    if len(set(taken)) < len(taken):
+        raise ConfigError(f"sources need different names, not {taken}")
+    for number, source in enumerate(sources):
+        if not source.name:
+            sources[number] = source = replace(source, name=unused_name(default_name(source), taken))
+            taken.append(source.name)
+        if isinstance(source.weight, bool) or not isinstance(source.weight, Real) or not 0 < source.weight < math.inf:
+            raise ConfigError(f"the weight of source {source.name!r} must be a number above 0, not {source.weight!r}")
+    return sources

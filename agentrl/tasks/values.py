@@ -1,0 +1,67 @@
+"""The values inside a row: plain copies of them, and a hash that is equal in every process."""
+
+import hashlib
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from PIL import Image
+
+
+class WrittenFloat(float):
+    """A JSON number such as `1e3` or `2.50`: a float whose `str` is what the file says."""
+
+    def __init__(self, text: str) -> None:
+        self._text = text
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return WrittenFloat, (self._text,)
+
+
+def parse_float(text: str) -> float:
+    number = float(text)
+    return number if repr(number) == text else WrittenFloat(text)
+
+
+def plain(value: Any, *, padded: bool = False) -> Any:
+    """A copy made of lists and dicts. In `padded` rows a null stands for a key that only other rows have."""
+    if isinstance(value, str):
+        return value
+    if isinstance(value, dict | Mapping):
+        return {key: plain(item, padded=padded) for key, item in value.items() if item is not None or not padded}
+    if isinstance(value, list):
+        return [plain(item, padded=padded) for item in value]
+    if hasattr(value, "tolist"):
+        return plain(value.tolist(), padded=padded)
+    return value
+
+
+def content_hash(value: Any) -> str:
+    try:
+        text = _encode(value)
+    except TypeError:  # JSON refuses keys that are tuples, or of mixed types
+        text = _encode(_with_text_keys(value))
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _with_text_keys(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {repr(key): _with_text_keys(item) for key, item in value.items()}
+    return [_with_text_keys(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _describe(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    if isinstance(value, Image.Image):
+        return [value.mode, value.size, value.tobytes()]
+    if isinstance(value, set | frozenset):
+        return sorted(map(content_hash, value))
+    return re.sub(r" at 0x[0-9a-f]+", "", repr(value))
+
+
+_encode = json.JSONEncoder(sort_keys=True, default=_describe).encode

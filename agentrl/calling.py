@@ -8,6 +8,7 @@ import inspect
 import os
 import queue
 import threading
+import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -26,7 +27,31 @@ def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
 
-async def call(fn: Callable[..., Any], *args: Any, timeout: float | None = None) -> Any:
+class OwnThread:
+    """Sync calls given the same one run in turn on one thread, as a sqlite connection or a browser needs.
+
+    The thread starts with the first call and ends when this object is dropped. If a call outstays its deadline, the
+    calls after it get a new thread, so that they still run.
+    """
+
+    def __init__(self) -> None:
+        self._inbox: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._started = False
+        weakref.finalize(self, self._inbox.put, None)
+
+    def submit(self, job: "_Job") -> None:
+        if not self._started:
+            self.restart()
+        self._inbox.put(job)
+
+    def restart(self) -> None:
+        self._started = True
+        _start_thread(_serve_in_turn, self._inbox)
+
+
+async def call(
+    fn: Callable[..., Any], *args: Any, timeout: float | None = None, thread: OwnThread | None = None
+) -> Any:
     """Return `fn(*args)`, or raise what it raised, or raise DeadlineExceeded after `timeout` seconds.
 
     An async function runs on this loop and is cancelled at the deadline. A sync one runs on a daemon thread, so it
@@ -34,7 +59,7 @@ async def call(fn: Callable[..., Any], *args: Any, timeout: float | None = None)
     would, as soon as it next runs Python code. Pass keyword arguments with `functools.partial`.
     """
     deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
-    result = fn(*args) if is_async(fn) else await _Job(fn, args, deadline, timeout).start()
+    result = fn(*args) if is_async(fn) else await _Job(fn, args, thread).start(deadline, timeout)
     if not inspect.isawaitable(result):
         return result
     # In a task of its own, so that a function which swallows its cancellation cannot outstay the deadline.
@@ -73,32 +98,36 @@ def _ordinary(error: BaseException) -> Exception:
 class _Job:
     """One sync call. If its caller is cancelled it runs on, up to its deadline, so its state is not left half made."""
 
-    def __init__(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], deadline: float | None, timeout: float | None
-    ) -> None:
-        self._fn, self._args, self._context = fn, args, contextvars.copy_context()
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], own: OwnThread | None) -> None:
+        self._fn, self._args, self._own, self._context = fn, args, own, contextvars.copy_context()
         self._loop = asyncio.get_running_loop()
         self._outcome: asyncio.Future[Any] = self._loop.create_future()
+        self._timer: asyncio.TimerHandle | None = None
         # Held while an interrupt is sent, so that the thread cannot end and its id be reused meanwhile.
         self._lock = threading.Lock()
         self._ended = False  # set by whichever comes first: the result or the deadline
         self._thread: int | None = None
-        self._timer = None if deadline is None else self._loop.call_at(deadline, self._expire, timeout)
 
-    def start(self) -> "asyncio.Future[Any]":
-        try:
-            inbox = _idle.pop()
-        except IndexError:
-            inbox = queue.SimpleQueue()
-            threading.Thread(target=_serve, args=(inbox,), name="agentrl-call", daemon=True).start()
-        inbox.put(self)
+    def start(self, deadline: float | None, timeout: float | None) -> "asyncio.Future[Any]":
+        if self._own is not None:
+            self._own.submit(self)
+        else:
+            try:
+                inbox = _idle.pop()
+            except IndexError:
+                inbox = queue.SimpleQueue()
+                _start_thread(_serve_anyone, inbox)
+            inbox.put(self)
+        if deadline is not None:
+            self._timer = self._loop.call_at(deadline, self._expire, timeout)
         return self._outcome
 
-    def run(self, inbox: "queue.SimpleQueue[_Job]") -> bool:
-        """False if the deadline came first: an interrupt may still be on its way, so the thread cannot be reused."""
+    def run(self, on_free: Callable[[], None] = lambda: None) -> bool:
+        """False if the call was interrupted. The interrupt may still be on its way, so the thread cannot be reused."""
         with self._lock:
             if self._ended:
-                return False
+                on_free()
+                return True
             self._thread = threading.get_ident()
         result, error = None, None
         try:
@@ -109,7 +138,7 @@ class _Job:
             if self._ended:
                 return False
             self._ended = True
-        _idle.append(inbox)
+        on_free()
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._settle, result, error)
         return True
@@ -121,9 +150,12 @@ class _Job:
             self._ended = True
             if self._thread is not None:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(_Interrupt))
+                if self._own is not None:
+                    self._own.restart()
         self._settle(None, _overdue(timeout))
 
     def _settle(self, result: Any, error: Exception | None) -> None:
+        self._own = None
         if self._timer is not None:
             self._timer.cancel()
         if self._outcome.done():
@@ -139,13 +171,25 @@ _idle: list["queue.SimpleQueue[_Job]"] = []
 os.register_at_fork(after_in_child=_idle.clear)
 
 
-def _serve(inbox: "queue.SimpleQueue[_Job]") -> None:
-    with contextlib.suppress(_Interrupt):
-        while True:
-            try:
-                if not inbox.get(timeout=_IDLE_SECONDS).run(inbox):
-                    return
-            except queue.Empty:
-                with contextlib.suppress(ValueError):  # a caller has just taken this thread
-                    _idle.remove(inbox)
-                    return
+def _start_thread(serve: Callable[[Any], None], inbox: Any) -> None:
+    def main() -> None:
+        with contextlib.suppress(_Interrupt):
+            serve(inbox)
+
+    threading.Thread(target=main, name="agentrl-call", daemon=True).start()
+
+
+def _serve_anyone(inbox: "queue.SimpleQueue[_Job]") -> None:
+    while True:
+        try:
+            if not inbox.get(timeout=_IDLE_SECONDS).run(lambda: _idle.append(inbox)):
+                return
+        except queue.Empty:
+            with contextlib.suppress(ValueError):  # a caller has just taken this thread
+                _idle.remove(inbox)
+                return
+
+
+def _serve_in_turn(inbox: "queue.SimpleQueue[_Job | None]") -> None:
+    while (job := inbox.get()) is not None and job.run():
+        del job  # its function may hold the OwnThread, which would then never be dropped

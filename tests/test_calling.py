@@ -6,7 +6,7 @@ import threading
 
 import pytest
 
-from agentrl.calling import DeadlineExceeded, call
+from agentrl.calling import DeadlineExceeded, OwnThread, call
 
 
 async def double(x):
@@ -110,3 +110,21 @@ def test_a_blocked_call_does_not_keep_the_process_alive():
     )
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=60)
     assert "DeadlineExceeded" in done.stderr
+
+
+async def test_calls_on_an_own_thread_share_it_until_it_is_dropped():
+    own = OwnThread()
+    (thread,) = set(await asyncio.gather(*(call(threading.current_thread, thread=own) for _ in range(20))))
+    assert await call(threading.current_thread) is not thread
+    del own
+    await call(thread.join, 20)
+    assert not thread.is_alive()
+
+
+async def test_a_stuck_call_does_not_block_its_own_thread_for_good():
+    own, release = OwnThread(), threading.Event()
+    stuck = call(release.wait, timeout=0.1, thread=own)
+    overdue, after = await asyncio.gather(stuck, call(abs, -1, timeout=30, thread=own), return_exceptions=True)
+    release.set()
+    assert isinstance(overdue, DeadlineExceeded)
+    assert after == 1

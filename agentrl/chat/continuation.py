@@ -1,0 +1,128 @@
+"""Find the text that a template puts after a sampled reply, without ever re-encoding that reply."""
+
+import re
+from dataclasses import dataclass
+from functools import cached_property
+from os.path import commonprefix
+from typing import NamedTuple
+
+from agentrl.chat import samples
+from agentrl.chat.plain import image_urls
+from agentrl.chat.probing import Closers
+from agentrl.chat.samples import ARGUMENT, TOOLS
+from agentrl.chat.template import Template
+from agentrl.messages import Message, ToolSchema
+
+_END, _THOUGHT = "Zq7replyend", "Zq7replythought"
+_SHORT_HISTORY = 8
+
+
+class Sampled(NamedTuple):
+    """A reply as the model wrote it."""
+
+    text: str = ""
+    stop_token: str = ""
+    """Empty if the reply was cut."""
+
+
+class Tail(NamedTuple):
+    text: str
+    after: str
+    """The closer that comes before it in the template's own text, if the sampled stop token took that place."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Continuation:
+    template: Template
+    closers: Closers
+    kept_reasoning: re.Pattern[str] | None
+    """To keep old reasoning where the template would drop it: the markup around reasoning, which is then ignored."""
+
+    def tail(self, messages: list[Message], at: int, sampled: Sampled, tools: list[ToolSchema]) -> Tail | None:
+        """What follows the reply `messages[at]`, or None if the template now shows it, or its past, another way."""
+        history, new = messages[:at], messages[at + 1 :]
+        if at > _SHORT_HISTORY and not image_urls(new) and self._is_local:  # Templates can number their pictures.
+            history = _recent(history, new)
+        return self._tail(history, messages[at], new, sampled, tools)
+
+    @cached_property
+    def _is_local(self) -> bool:
+        """Whether recent messages alone decide the tail. They do not in a template that counts turns, for one."""
+        for reasoning in (False, True):
+            messages: list[Message] = [{"role": "system", "content": "Be brief."}]
+            for calls in (1, 0, 0, 3):
+                messages.append(samples.user())
+                messages += samples.exchange(ARGUMENT, reasoning=reasoning) * calls
+                messages.append(samples.answer(reasoning=reasoning))
+            messages.append(samples.user())
+            for at in range(_SHORT_HISTORY - 2, len(messages)):
+                if messages[at]["role"] == "assistant":
+                    history, new = messages[:at], messages[at + 1 : at + 2]
+                    rest = (messages[at], new, Sampled(), TOOLS)
+                    if self._tail(history, *rest) != self._tail(_recent(history, new), *rest):
+                        return False
+        return True
+
+    def _tail(
+        self, history: list[Message], reply: Message, new: list[Message], sampled: Sampled, tools: list[ToolSchema]
+    ) -> Tail | None:
+        if self.kept_reasoning:
+            *history, reply = ({k: v for k, v in m.items() if k != "reasoning_content"} for m in [*history, reply])
+        before = self.template.attempt(history, tools)
+        # Most replies are spelled just as the template would spell them.
+        whole = self.template.attempt([*history, reply, *new], tools)
+        if sampled.text and whole.startswith(before + sampled.text):
+            rest = whole[len(before + sampled.text) :]
+            if not self.closers.stops or self.closers.any.match(rest):
+                return self._after_closer(rest, sampled.stop_token)
+        # Otherwise a stand-in whose last word can be found shows where the reply ends.
+        stand_in = _stand_in(reply)
+        marked = self.template.attempt([*history, stand_in, *new], tools)
+        head, found, rest = marked.partition(_END)
+        if not found or _END in rest or ("reasoning_content" in reply and _THOUGHT not in head):
+            return None
+        if self.kept_reasoning:
+            head, before = self.kept_reasoning.sub("", head), self.kept_reasoning.sub("", before)
+        if not head.startswith(before):
+            return None
+        alone = self.template.attempt([*history, stand_in], tools, for_reply=False).partition(_END)[2]
+        own = len(commonprefix([alone, rest]))  # Past this, text belongs to the new messages and must not be cut.
+        closer = self.closers.any.search(rest)
+        if closer and closer.start() <= own and (sampled.stop_token or "tool_calls" in reply):
+            return self._after_closer(rest[closer.start() :], sampled.stop_token)
+        return None if "tool_calls" in reply else Tail(rest, "\n")
+
+    def _after_closer(self, rest: str, stop_token: str) -> Tail:
+        closer = self.closers.any.match(rest)
+        if stop_token and closer and (closer[0] == stop_token or closer[0] in self.closers.replaceable):
+            return Tail(rest[closer.end() :], closer[0])
+        return Tail(rest, "\n")
+
+
+def _stand_in(reply: Message) -> Message:
+    stand_in: Message = {"role": "assistant", "content": "" if "tool_calls" in reply else _END}
+    if "reasoning_content" in reply:
+        stand_in["reasoning_content"] = _THOUGHT
+    if calls := reply.get("tool_calls"):
+        stand_in["tool_calls"] = [
+            samples.call({"text": _END if call is calls[-1] else ""}, call["function"]["name"], call["id"])
+            for call in calls
+        ]
+    return stand_in
+
+
+def _recent(history: list[Message], new: list[Message]) -> list[Message]:
+    """The opening instructions, the last user turn, and as much after it as the new messages could change.
+
+    A user turn can change every reply since the one before; a tool result is compared with the last exchange only.
+    So no message is rendered more than a few times, however long the episode.
+    """
+
+    def last(role: str) -> int:
+        return next((at for at in reversed(range(len(history))) if history[at]["role"] == role), 0)
+
+    opening = next((at for at, message in enumerate(history) if message["role"] not in ("system", "developer")), 0)
+    user, reply = max(last("user"), opening), last("assistant")
+    if reply > user and all(message["role"] == "tool" for message in new):
+        return [*history[:opening], history[user], *history[reply:]]
+    return history[:opening] + history[user:]

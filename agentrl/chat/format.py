@@ -1,0 +1,250 @@
+"""Everything that depends on a model's tokenizer, processor and chat template, behind one object."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, partial
+from os.path import commonprefix
+from typing import Any
+
+from agentrl.chat import formats, probing, samples
+from agentrl.chat.codec import SEAM, Codec
+from agentrl.chat.continuation import Continuation, Sampled
+from agentrl.chat.formats import Fields
+from agentrl.chat.images import ImageCache
+from agentrl.chat.parsing import CALLS, ReplyParser
+from agentrl.chat.plain import image_urls, plain_messages, tool_schemas
+from agentrl.chat.samples import ARGUMENT, TOOL_NAME, TOOLS
+from agentrl.chat.template import Template
+from agentrl.errors import ConfigError, TaskError
+from agentrl.messages import Message, ToolSchema
+from agentrl.trajectory import PlacedImage
+
+TEXT_FORMAT = "built-in text"
+UNKNOWN_FORMAT = "unknown"
+_PLAIN_TEXT = (
+    "{% for message in messages %}{% if not loop.first and message.role != 'assistant' %}{{ '\n\n' }}{% endif %}"
+    "{{ message.content }}{% endfor %}"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Encoded:
+    """A stretch of a prompt. Image positions count from its start."""
+
+    ids: list[int]
+    images: list[PlacedImage] = field(default_factory=list)
+    ending: str = ""
+    """Its last characters, which may open a part of the reply."""
+
+
+class ChatFormat:
+    """Turns messages into ids and replies into messages. One serves any number of sessions.
+
+    The template is probed on first use. `response_format` is a transformers response template, for a model whose
+    calls none of the known formats can read.
+    """
+
+    def __init__(
+        self,
+        tokenizer_or_processor: Any,
+        *,
+        chat_template: str | None = None,
+        template_kwargs: dict[str, Any] | None = None,
+        keep_reasoning: bool = False,
+        response_format: dict[str, Any] | None = None,
+    ) -> None:
+        self.tokenizer = getattr(tokenizer_or_processor, "tokenizer", tokenizer_or_processor)
+        self._owner = tokenizer_or_processor
+        self._chat_template = chat_template
+        self._template_kwargs = template_kwargs
+        self._keep_reasoning = keep_reasoning
+        self._response_format = response_format
+        sees = self._owner is not self.tokenizer and hasattr(self._owner, "image_token")
+        self._images = ImageCache(self._owner) if sees else None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        options = ("chat_template", "template_kwargs", "keep_reasoning", "response_format")
+        return partial(ChatFormat, **{name: getattr(self, f"_{name}") for name in options}), (self._owner,)
+
+    @property
+    def tool_format(self) -> str:
+        """The name of the format in which this model calls tools."""
+        return self._call_format[0]
+
+    def check(self, tools: Iterable[Any] | None = None) -> None:
+        """Raise ConfigError if the template is unusable, or there are tools and their calls could not be read."""
+        schemas = tool_schemas(tools)
+        self.parser(with_calls=bool(schemas))
+        try:
+            self.template.render([samples.user()], schemas)
+        except TaskError as error:
+            raise ConfigError(f"with these tools, {error}") from error
+
+    def forks(self) -> list[str]:
+        """When the template rewrites history, so that an episode needs a new segment. Empty if it never does."""
+        sentences = []
+        for event, what in (("a tool result", "calls"), ("a user turn", "answers")):
+            for reasoning in (False, True) if self.parser(with_calls=False).reasoning else (False,):
+                messages = [{"role": "system", "content": "Be brief."}, samples.user()]
+                messages += samples.exchange(ARGUMENT, reasoning=reasoning) * 2
+                messages += [samples.answer(reasoning=reasoning), samples.user()] if what == "answers" else []
+                if self._continuation.tail(messages, len(messages) - 2, Sampled(), TOOLS) is None:
+                    change = "drops earlier reasoning" if reasoning else "rewrites earlier turns"
+                    sentences.append(f"After {event}, the template {change}, so a new segment starts.")
+                    break
+        return sentences
+
+    def prompt_length(self, messages: Iterable[Any], tools: Iterable[Any] | None = None) -> int:
+        """How many ids the engine would be given: with schemas, template text and expanded images."""
+        return len(self.encode(plain_messages(messages), tool_schemas(tools)).ids)
+
+    def encode(self, messages: list[Message], tools: list[ToolSchema]) -> Encoded:
+        """A whole prompt, from plain messages."""
+        if not messages:
+            raise TaskError("a conversation needs at least one message")
+        shaped = self.template.dialect.reshape(messages, tools)
+        encoded = self._encode(self.template.render_shaped(shaped, tools), image_urls(shaped))
+        if not encoded.ids:
+            raise TaskError("the prompt is empty")
+        return encoded
+
+    def encode_tail(
+        self, messages: list[Message], at: int, sampled: Sampled, tools: list[ToolSchema]
+    ) -> Encoded | None:
+        """The part of a prompt after the sampled reply `messages[at]`, or None if the whole must be encoded afresh."""
+        tail = self._continuation.tail(messages, at, sampled, tools)
+        if tail is None:
+            return None
+        return self._encode(tail.text, image_urls(self.template.dialect.reshape(messages[at:], [])), tail.after)
+
+    def decode_reply(self, ids: list[int], *, stopped: bool) -> Sampled:
+        """A reply's text, and apart from it the stop token, if it ended on one."""
+        end = len(ids) - bool(stopped and ids and ids[-1] in self.possible_end_ids)
+        return Sampled(self.codec.decode(ids[:end]), self.codec.decode(ids[end:]))
+
+    def call_opening(self, name: str | None) -> str:
+        """The text that commits a reply to a call: of the tool `name`, or of any tool."""
+        prompt = self.template.render([samples.user()], TOOLS)
+        calls = [samples.call(arguments) for arguments in ({"a": 1}, {"b": 1})]
+        replies = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
+        shared = commonprefix([self.template.attempt([samples.user(), r], TOOLS, for_reply=False) for r in replies])
+        if not shared.startswith(prompt) or TOOL_NAME not in shared[len(prompt) :]:
+            raise ConfigError(f"tool_choice cannot force a call in this template's format ({self.tool_format})")
+        opening = shared[len(prompt) :]
+        if name is None:
+            return opening.partition(TOOL_NAME)[0].rstrip(" ")  # A space belongs to the next token.
+        # Stop short of the first argument, since the call may have none.
+        opening = re.sub(r'(?<=[{(\s>])(?:"|<[^<>]*>?)\Z', "", opening)
+        return opening.replace(TOOL_NAME, self.codec.escape(name))
+
+    def parser(self, *, with_calls: bool) -> ReplyParser:
+        """Without tools, nothing that a model writes is taken for a call."""
+        return self._call_parser if with_calls else self._text_parser
+
+    @cached_property
+    def stop_ids(self) -> frozenset[int]:
+        closers = {self.codec.control_ids[token] for token in self._closers.stops}
+        return frozenset({*closers, self.tokenizer.eos_token_id} - {None})
+
+    @cached_property
+    def possible_end_ids(self) -> frozenset[int]:
+        """The engine also stops on the model's own end tokens, which are known here only as special tokens."""
+        return self.stop_ids | {token_id for token_id, t in self.tokenizer.added_tokens_decoder.items() if t.special}
+
+    @cached_property
+    def codec(self) -> Codec:
+        if not hasattr(self.tokenizer, "backend_tokenizer"):
+            raise ConfigError(f"ChatFormat needs a fast tokenizer or a processor, not {type(self._owner).__name__}")
+        return Codec(self.tokenizer, "".join(self._sources.values()))
+
+    @cached_property
+    def template(self) -> Template:
+        codec, sources = self.codec, self._sources
+        if not sources:
+            start = self.tokenizer.encode("a")[0]
+            sources = {"default": ("{{ bos_token }}" if start == self.tokenizer.bos_token_id else "") + _PLAIN_TEXT}
+        return Template.probe(codec, sources, self._template_kwargs or {}, self._images and self._images.placeholder)
+
+    @cached_property
+    def _sources(self) -> dict[str, str]:
+        owners = (self._owner, self.tokenizer)
+        source = self._chat_template or next(filter(None, (getattr(o, "chat_template", None) for o in owners)), {})
+        return {"default": source} if isinstance(source, str) else source
+
+    @cached_property
+    def _closers(self) -> probing.Closers:
+        return probing.Closers.probe(self.template)
+
+    @cached_property
+    def _continuation(self) -> Continuation:
+        markup = None
+        if self._keep_reasoning and (reasoning := self._text_parser.reasoning):
+            tags = [*(reasoning.open_literals or ()), *(reasoning.close_literals or ())]
+            markup = re.compile("|".join([*map(re.escape, tags), r"\s"]))
+        return Continuation(template=self.template, closers=self._closers, kept_reasoning=markup)
+
+    @cached_property
+    def _reply_fields(self) -> Fields:
+        if self._response_format is None:
+            return probing.reply_fields(self.template, self._closers)
+        try:
+            fields = self._response_format["fields"]
+            ReplyParser(fields)
+        except (KeyError, TypeError, ValueError, AttributeError) as error:
+            raise ConfigError(f"response_format is not a response template with `fields`: {error}") from error
+        return {name: spec for name, spec in fields.items() if name != CALLS}
+
+    @cached_property
+    def _call_format(self) -> tuple[str, Fields | None]:
+        rest = self._reply_fields
+        if self._response_format and CALLS in self._response_format["fields"]:
+            return "response_format", self._response_format["fields"]
+        if self.template.dialect.calls == "text":
+            return TEXT_FORMAT, formats.TEXT_CALLS
+        candidates = formats.CALL_FORMATS | probing.delimited_json(self.template, self._closers)
+        if shipped := getattr(self.tokenizer, "response_template", None):
+            candidates["the tokenizer's response_template"] = shipped["fields"]
+        name = probing.call_format(self.template, self._closers, candidates, rest)
+        return (name, candidates[name]) if name else (UNKNOWN_FORMAT, None)
+
+    @cached_property
+    def _text_parser(self) -> ReplyParser:
+        return ReplyParser(self._reply_fields, strip=bool(self._sources))
+
+    @cached_property
+    def _call_parser(self) -> ReplyParser:
+        fields = self._call_format[1]
+        if fields is None:
+            example = probing.written(self.template, self._closers, samples.exchange(ARGUMENT)[0])
+            raise ConfigError(
+                f"the chat template writes tool calls in an unknown format: {example!r}. Describe it with "
+                "`response_format`, a transformers response template with a `tool_calls` field (see docs/chat.md)"
+            )
+        return ReplyParser(self._reply_fields | fields, strip=bool(self._sources))
+
+    def _encode(self, text: str, urls: list[str], after: str = "") -> Encoded:
+        ending = text[-200:].replace(SEAM, "")
+        if not urls:
+            return Encoded(ids=self.codec.encode(text, after), ending=ending)
+        if self._images is None:
+            raise TaskError("the conversation has an image, but this model has no image processor")
+        waiting, *pieces = text.split(self._images.placeholder)
+        if len(pieces) != len(urls):
+            raise TaskError(f"the chat template shows {len(pieces)} of the conversation's {len(urls)} images")
+        ids: list[int] = []
+        images = []
+        for url, piece in zip(urls, pieces, strict=True):
+            expansion = self._images.expand(url)
+            lead, core, trail = self._split_at_controls(expansion.ids)
+            ids += self.codec.encode(waiting + lead, after)
+            images.append(PlacedImage(start=len(ids), end=len(ids) + len(core), image=expansion.image))
+            ids += core
+            waiting, after = trail + piece, self.codec.decode(core[-1:])
+        return Encoded(ids=ids + self.codec.encode(waiting, after), images=images, ending=ending)
+
+    def _split_at_controls(self, ids: Sequence[int]) -> tuple[str, Sequence[int], str]:
+        """Some processors put newlines around an image, and those merge with the text beside them."""
+        places = [at for at, token_id in enumerate(ids) if token_id in self.possible_end_ids] or [0, len(ids) - 1]
+        start, end = places[0], places[-1] + 1
+        return self.codec.decode(ids[:start]), ids[start:end], self.codec.decode(ids[end:])

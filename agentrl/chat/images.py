@@ -1,0 +1,121 @@
+"""Pictures: from any source to a data URL, and from there through the model's processor."""
+
+import base64
+import hashlib
+import io
+import os
+import threading
+import urllib.request
+from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import PIL.Image
+import PIL.ImageOps
+
+from agentrl.errors import TaskError
+from agentrl.trajectory import Image
+
+MAX_IMAGE_BYTES = 32 * 2**20
+MAX_IMAGE_PIXELS = 50_000_000
+CACHE_BYTES = 512 * 2**20
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Some of Pillow's other decoders start outside programs.
+_TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
+
+
+def data_url(source: Any, *, allow_paths: bool, allow_urls: bool) -> str:
+    """A PIL image, a path, an http(s) URL or a data URL, as a data URL."""
+    if isinstance(source, str) and source.startswith("data:"):
+        return source
+    with _naming(source):
+        if isinstance(source, PIL.Image.Image):
+            buffer = io.BytesIO()
+            _as_rgb(source).save(buffer, "PNG", compress_level=1)
+            data, kind = buffer.getvalue(), "image/png"
+        else:
+            data = _read(source, allow_paths, allow_urls)
+            picture = _open(data)
+            _as_rgb(picture)  # Fails now, while the error can still name the file.
+            kind = PIL.Image.MIME[str(picture.format)]
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+@contextmanager
+def _naming(source: Any) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # Decoders raise many types on a damaged file.
+        name = f"{source[:60]}..." if isinstance(source, str) and source.startswith("data:") else f"{source!s:.300}"
+        raise TaskError(f"cannot use the image {name}: {error}") from error
+
+
+def _read(source: Any, allow_paths: bool, allow_urls: bool) -> bytes:
+    if not isinstance(source, str | os.PathLike):
+        raise ValueError("an image must be a PIL image, a path or a URL")
+    is_url = str(source).startswith(("http://", "https://"))
+    if not (allow_urls if is_url else allow_paths):
+        raise ValueError(f"{'URLs' if is_url else 'paths'} are not allowed here; send a data URL")
+    if not is_url and not Path(source).is_file():
+        raise ValueError("there is no such file")
+    with urllib.request.urlopen(str(source), timeout=30) if is_url else Path(source).open("rb") as stream:
+        return stream.read(MAX_IMAGE_BYTES + 1)
+
+
+def _open(data: bytes) -> PIL.Image.Image:
+    if len(data) > MAX_IMAGE_BYTES:
+        raise ValueError(f"it is larger than {MAX_IMAGE_BYTES // 2**20} MB")
+    try:
+        return PIL.Image.open(io.BytesIO(data), formats=_FORMATS)
+    except PIL.UnidentifiedImageError:
+        raise ValueError(f"it is damaged, or not one of {', '.join(_FORMATS)}") from None
+
+
+def _as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
+    if picture.width * picture.height > MAX_IMAGE_PIXELS:
+        raise ValueError(f"{picture.width} x {picture.height} is more than {MAX_IMAGE_PIXELS:,} pixels")
+    return PIL.ImageOps.exif_transpose(picture).convert("RGB")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Expansion:
+    """A processed picture, and the ids that the processor puts in its placeholder's place."""
+
+    image: Image
+    ids: list[int]
+
+    @property
+    def nbytes(self) -> int:
+        return sum(tensor.nbytes for tensor in self.image.inputs.values())
+
+
+class ImageCache:
+    """Runs the processor once per distinct picture, and keeps the latest `CACHE_BYTES` of results. Thread-safe."""
+
+    def __init__(self, processor: Any) -> None:
+        self.placeholder = str(processor.image_token)
+        self._processor = processor
+        self._expansions: OrderedDict[str, Expansion] = OrderedDict()
+        self._nbytes = 0
+        self._lock = threading.Lock()
+
+    def expand(self, url: str) -> Expansion:
+        with _naming(url), self._lock:
+            picture = _as_rgb(_open(base64.b64decode(url.partition(",")[2])))
+            digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()[:32]
+            if digest not in self._expansions:
+                self._expansions[digest] = self._process(picture, digest)
+                self._nbytes += self._expansions[digest].nbytes
+            self._expansions.move_to_end(digest)
+            while self._nbytes > CACHE_BYTES and len(self._expansions) > 1:
+                self._nbytes -= self._expansions.popitem(last=False)[1].nbytes
+            return self._expansions[digest]
+
+    def _process(self, picture: PIL.Image.Image, digest: str) -> Expansion:
+        output = self._processor(
+            text=[self.placeholder], images=[[picture]], add_special_tokens=False, return_tensors="pt"
+        )
+        inputs = {key: value for key, value in output.items() if key not in _TEXT_INPUTS}
+        return Expansion(image=Image(digest=digest, inputs=inputs), ids=output["input_ids"][0].tolist())

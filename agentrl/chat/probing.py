@@ -1,0 +1,95 @@
+"""Learn from a template's own output how its replies end, and how they spell reasoning and calls."""
+
+import json
+import re
+from dataclasses import dataclass
+from itertools import takewhile
+from os.path import commonprefix
+from typing import Self
+
+from agentrl.chat import formats, samples
+from agentrl.chat.codec import any_of
+from agentrl.chat.formats import Fields
+from agentrl.chat.parsing import ReplyParser
+from agentrl.chat.plain import arguments_of
+from agentrl.chat.samples import ANSWER, ARGUMENT, QUESTION, REASONING, RESULT, TOOL_NAME, TOOLS
+from agentrl.chat.template import Template
+from agentrl.messages import Message
+
+
+@dataclass(frozen=True, kw_only=True)
+class Closers:
+    """The control tokens that end a reply."""
+
+    any: re.Pattern[str]
+    """Every one of them, as the template writes them in the middle of a conversation or at its end."""
+    stops: frozenset[str]
+    """Those at which sampling ends. gpt-oss's <|end|> is not one: it also ends reasoning."""
+    replaceable: frozenset[str]
+    """Those that another sampled stop token can stand in for. GLM's <|user|> is not one: it opens the next turn."""
+
+    @classmethod
+    def probe(cls, template: Template) -> Self:
+        def tokens(messages: list[Message], after: str, before: str = "\0", for_reply: bool = True) -> list[str]:
+            text = template.attempt([samples.user(), *messages], TOOLS, for_reply=for_reply)
+            return template.codec.control.findall(text.partition(after)[2].partition(before)[0])
+
+        last = tokens([samples.answer()], ANSWER, for_reply=False)
+        middle = tokens([samples.answer(), samples.user()], ANSWER, QUESTION)
+        shared = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(last, middle, strict=False))]
+        always_prompts = tokens([], QUESTION) == tokens([], QUESTION, for_reply=False)
+        closers = (shared[:1] if always_prompts else shared[-1:]) or [*last[:1], *middle[:1]]
+        replaceable = frozenset(closers if last else ())
+        after_call = tokens(samples.exchange(ARGUMENT), ARGUMENT, RESULT)
+        if not set(after_call) & set(closers):
+            calls = samples.exchange(ARGUMENT, ANSWER)[:1]
+            between_calls = tokens(calls, ARGUMENT, ANSWER) if template.dialect.parallel_calls else []
+            closers += [token for token in after_call if token not in between_calls][:1]
+        inside = tokens([samples.answer(reasoning=True)], REASONING, ANSWER, for_reply=False)
+        return cls(any=any_of(closers), stops=frozenset(closers) - set(inside), replaceable=replaceable)
+
+
+def written(template: Template, closers: Closers, reply: Message) -> str:
+    """What a model would write, up to its stop token, for the template to show `reply`."""
+    prompt = template.attempt([samples.user()], TOOLS)
+    whole = template.attempt([samples.user(), reply], TOOLS, for_reply=False)
+    shared = commonprefix([prompt, whole])
+    if shared != prompt:
+        shared = re.sub(r"[<\[][^<>\[\]]*\Z", "", shared)  # Not half of a tag.
+    stop = any_of([*closers.stops, *filter(None, [template.codec.tokenizer.eos_token])])
+    return stop.split(whole[len(shared) :])[0]
+
+
+def reply_fields(template: Template, closers: Closers) -> Fields:
+    """The fields for all of a reply but its calls."""
+    text = written(template, closers, samples.answer(reasoning=True))
+    known = [fields for markup, fields in formats.REPLY_FORMATS.items() if markup in text]
+    tags = re.search(rf"([<\[][^<>\[\]]+[>\]])\s*{REASONING}\s*(\S+?)\s*{ANSWER}", text)
+    if tags and not any(ReplyParser(fields).parse(text, []).reasoning == REASONING for fields in known):
+        return formats.reasoning_between(*tags.groups())
+    # Some templates never show reasoning, and only open it for the model or cut it out of old replies.
+    source = "".join(template.sources.values())
+    known += [fields for markup, fields in formats.REPLY_FORMATS.items() if markup in source]
+    return known[0] if known else {}
+
+
+def call_format(template: Template, closers: Closers, candidates: dict[str, Fields], rest: Fields) -> str | None:
+    """The first candidate that reads back the calls which the template wrote, leaving nothing over."""
+    reply = samples.exchange(ARGUMENT, "two words")[0]
+    reply["tool_calls"] = reply["tool_calls"][: 2 if template.dialect.parallel_calls else 1]
+    text = written(template, closers, reply)
+    expected = [(TOOL_NAME, arguments_of(call)) for call in reply["tool_calls"]]
+    for name, fields in candidates.items():
+        parsed = ReplyParser(rest | fields).parse(text, TOOLS)
+        if [
+            (call["name"], json.loads(call["arguments"])) for call in parsed.calls
+        ] == expected and not parsed.malformed:
+            return name
+    return None
+
+
+def delimited_json(template: Template, closers: Closers) -> dict[str, Fields]:
+    """A candidate for a template that writes a call as JSON between tags of its own."""
+    text = written(template, closers, samples.exchange(ARGUMENT)[0])
+    found = re.search(r"(<[^<>]+>|\[\w+\])\s*(?:\[\s*\{.*\}\s*\]|\{.*\})\s*(\S*)", text, re.DOTALL)
+    return {f"JSON after {found[1]}": formats.json_between(found[1], found[2])} if found else {}

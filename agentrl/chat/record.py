@@ -1,0 +1,100 @@
+"""The tokens of a session's turns, and how they are laid out as segments."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import dataclass, replace
+
+from agentrl.chat.continuation import Sampled
+from agentrl.chat.format import Encoded
+from agentrl.chat.history import Node
+from agentrl.engines.protocol import Token
+from agentrl.messages import ToolSchema
+from agentrl.trajectory import PlacedImage, Segment, Turn
+
+
+@dataclass(frozen=True, kw_only=True)
+class Context:
+    """A prompt: all of `parent`'s prompt and reply, then `added`. So a session stores each token once."""
+
+    parent: Step | None
+    added: Encoded
+
+    def flatten(self) -> tuple[list[int], list[PlacedImage]]:
+        steps, step = [], self.parent
+        while step:
+            steps.append(step)
+            step = step.context.parent
+        ids: list[int] = []
+        images: list[PlacedImage] = []
+        for added, reply in [*((s.context.added, s.ids) for s in reversed(steps)), (self.added, [])]:
+            images += _shifted(added.images, len(ids))
+            ids += added.ids
+            ids += reply
+        return ids, images
+
+
+@dataclass(kw_only=True, eq=False)
+class Step:
+    """One call to the model that returned."""
+
+    number: int
+    """The order in which calls started."""
+    asked: Node
+    """The last message of its prompt."""
+    reply: Node
+    tools: list[ToolSchema]
+    context: Context
+    tokens: list[Token]
+    ids: list[int]
+    sampled: Sampled
+    temperature: float
+    was_cut: bool
+    reward: float | None = None
+
+
+def kept(steps: list[Step]) -> list[Step]:
+    """Of several replies to one prompt: those that were used, else the last; and always those that were rewarded."""
+    attempts: defaultdict[tuple[object, ...], list[Step]] = defaultdict(list)
+    for step in steps:
+        attempts[step.asked, *(tool["function"]["name"] for tool in step.tools)].append(step)
+    chosen = {step for step in steps if step.reward is not None or step.reply.used}
+    chosen |= {max(same, key=_number) for same in attempts.values() if not any(step.reply.used for step in same)}
+    return sorted(chosen, key=_number)
+
+
+def count_segments(steps: list[Step]) -> int:
+    """Every segment ends in a step that no other continues."""
+    return len(set(steps) - {step.context.parent for step in steps})
+
+
+def lay_out(steps: list[Step]) -> tuple[list[Segment], list[Turn]]:
+    """The first step to continue another extends its segment. Later ones repeat that prefix, with mask 0."""
+    segments: list[Segment] = []
+    turns = []
+    tips: dict[Step | None, int] = {}
+    for step in steps:
+        index = tips.pop(step.context.parent, len(segments))
+        if index == len(segments):
+            segments.append(Segment())
+            ids, images = step.context.flatten()
+        else:
+            ids, images = step.context.added.ids, _shifted(step.context.added.images, len(segments[index].ids))
+        segment, given, sampled = segments[index], len(ids), len(step.ids)
+        segment.images += images
+        segment.ids += ids + step.ids
+        segment.mask += [0] * given + [1] * sampled
+        segment.logprobs += [0.0] * given + [token.logprob for token in step.tokens]
+        segment.versions += [-1] * given + [token.version for token in step.tokens]
+        segment.temperatures += [1.0] * given + [step.temperature] * sampled
+        turns.append(Turn(segment=index, start=len(segment.ids) - sampled, end=len(segment.ids), reward=step.reward))
+        tips[step] = index
+    return segments, turns
+
+
+def _number(step: Step) -> int:
+    return step.number
+
+
+def _shifted(images: list[PlacedImage], offset: int) -> list[PlacedImage]:
+    return [replace(image, start=image.start + offset, end=image.end + offset) for image in images]

@@ -1,0 +1,247 @@
+"""One episode's conversation with the model: messages in, a message out, and an exact record of the tokens."""
+
+import asyncio
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+from agentrl.chat import ChatFormat, plain_messages, record
+from agentrl.chat.continuation import Sampled
+from agentrl.chat.dialect import short_id
+from agentrl.chat.history import History, Node, snapshot
+from agentrl.chat.parsing import Parsed
+from agentrl.chat.plain import plain_message, tool_schemas
+from agentrl.chat.record import Context, Step
+from agentrl.chat.streaming import OnDelta, ReplyStream, StopStringFound
+from agentrl.engines.protocol import Engine, Generation, Request, Token
+from agentrl.errors import AgentRLError, ConfigError, TaskError
+from agentrl.messages import Message, ToolSchema
+from agentrl.sampling import Sampling, derive_seed
+from agentrl.trajectory import StopReason, Trajectory
+
+T = TypeVar("T")
+
+
+class PromptTooLong(TaskError):
+    """The first prompt leaves no room for a reply."""
+
+
+class ContextFull(AgentRLError):
+    """A later prompt leaves no room for a reply. The turns so far stand, and nothing of this one is recorded."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Reply:
+    message: Message
+    tokens: list[Token]
+    finish: Literal["stop", "length"]
+    prompt_tokens: int
+    stop_string: str | None
+    malformed: list[str]
+    """One sentence for each call that could not be read. Its text stays in the message's content."""
+    turn: int
+    """This reply's index for `Session.reward_turn`."""
+
+
+class Session:
+    """Takes the whole history on every call, as OpenAI's API does, and encodes only what is new.
+
+    Calls may overlap, repeat or rewrite history. Wherever the model's own reply is recognised, its sampled ids are used.
+    """
+
+    def __init__(
+        self,
+        engine: Engine,
+        chat_format: ChatFormat,
+        *,
+        sampling: Sampling = Sampling(),  # noqa: B008 (frozen)
+        max_tokens: int | None = None,
+        group_seed: int = 0,
+    ) -> None:
+        self.engine = engine
+        self.chat_format = chat_format
+        self.sampling = sampling
+        self.max_tokens = max_tokens
+        self.group_seed = group_seed
+        self.base_url: str | None = None
+        self._counters: Counter[str] = Counter()
+        self._history = History()
+        self._steps: dict[Node, Step] = {}
+        self._calls_started = 0
+        self._latest_prompt: list[Node] = []
+        self._final_messages: list[Message] | None = None
+        self._stop_reason: StopReason | None = None
+        self._error: str | None = None
+
+    @property
+    def counters(self) -> Counter[str]:
+        """Add to it freely; it goes into the trajectory. The session keeps `forks` and `discarded_replies`."""
+        kept = record.kept(list(self._steps.values()))
+        counts = {"forks": record.count_segments(kept) - 1, "discarded_replies": len(self._steps) - len(kept)}
+        for name, count in counts.items():
+            self._counters.pop(name, None)
+            self._counters.update({name: count} if count > 0 else {})
+        return self._counters
+
+    async def chat(self, messages: Iterable[Any], tools: Iterable[Any] | None = None) -> Message:
+        return (await self.complete(messages, tools)).message
+
+    async def complete(
+        self,
+        messages: Iterable[Any],
+        tools: Iterable[Any] | None = None,
+        *,
+        sampling: Sampling | None = None,
+        stop: Sequence[str] = (),
+        tool_choice: str | dict[str, Any] = "auto",
+        top_logprobs: int = 0,
+        on_delta: OnDelta | None = None,
+    ) -> Reply:
+        """Like `chat`, with OpenAI's other options. `on_delta(kind, text)` gets content and reasoning as they come."""
+        number, self._calls_started = self._calls_started, self._calls_started + 1
+        chat, stop = self.chat_format, [stop] if isinstance(stop, str) else stop
+        schemas = [] if tool_choice == "none" else tool_schemas(tools)
+        parser = chat.parser(with_calls=bool(schemas))
+        prefill = self._prefill(tool_choice, schemas)
+        path = await self._follow(list(messages))
+        self._latest_prompt = path
+        context = await self._context(path, schemas, prefill)
+        prompt, images = context.flatten()
+        sampling = self._fitted(sampling or self.sampling, len(prompt), number)
+        request = Request(
+            prompt=prompt, sampling=sampling, stop_ids=chat.stop_ids, images=images, top_logprobs=top_logprobs
+        )
+
+        opening = parser.opened_by(context.added.ending) + prefill
+        stream = ReplyStream(chat, parser, opening=opening, stop=[*filter(None, stop)], on_delta=on_delta)
+        try:
+            generation = await self.engine.generate(request, stream.on_token if stop or on_delta else None)
+        except StopStringFound:
+            generation = Generation(tokens=stream.tokens, finish="stop")
+        ids = [token.id for token in generation.tokens]
+        text, stop_token = chat.decode_reply(ids, stopped=generation.finish == "stop" and not stream.stop_string)
+        parsed = parser.parse(opening + (stream.text if stream.stop_string else text), schemas, stop_token)
+        stream.close(parsed)
+
+        node = self._history.add_reply(path[-1], _message(parsed, id_seed=(len(path), number)))
+        self._steps[node] = Step(
+            number=number,
+            asked=path[-1],
+            reply=node,
+            tools=schemas,
+            context=context,
+            tokens=generation.tokens,
+            ids=ids,
+            sampled=Sampled(prefill + text, stop_token),
+            temperature=sampling.logprob_temperature,
+            was_cut=generation.finish == "length",
+        )
+        return Reply(
+            message=node.handed_out or {},
+            tokens=list(generation.tokens),
+            finish=generation.finish,
+            prompt_tokens=len(prompt),
+            stop_string=stream.stop_string,
+            malformed=parsed.malformed,
+            turn=len(self._steps) - 1,
+        )
+
+    def reward_turn(self, value: float, turn: int = -1) -> None:
+        """Add to the reward of one reply, counted in the order that they returned. A rewarded reply is always kept."""
+        steps = list(self._steps.values())
+        if not -len(steps) <= turn < len(steps):
+            raise ConfigError(f"cannot reward turn {turn}: the model has replied {len(steps)} times")
+        steps[turn].reward = (steps[turn].reward or 0.0) + float(value)
+
+    def finish(self, stop_reason: StopReason, messages: Iterable[Any] | None = None, error: str | None = None) -> None:
+        """Record how the episode ended. `messages` is the final history, with whatever followed the last reply."""
+        self._stop_reason, self._error = StopReason(stop_reason), error
+        if messages is not None:
+            messages = list(messages)
+            path = self._history.known_prefix(messages)
+            plain = []
+            with suppress(TaskError):  # An unusable message may be why the episode ended. Keep those before it.
+                for message in messages[len(path) :]:
+                    plain.append(plain_message(message))
+            path = self._history.follow(path, messages[: len(path) + len(plain)], plain)
+            self._final_messages = [node.message for node in path]
+
+    def trajectory(self) -> Trajectory:
+        """The record so far. It shares nothing that the session will change."""
+        steps = record.kept(list(self._steps.values()))
+        segments, turns = record.lay_out(steps)
+        messages = self._final_messages
+        if messages is None:
+            messages = [node.message for node in (steps[-1].reply.path() if steps else self._latest_prompt)]
+        rewards = [turn.reward for turn in turns if turn.reward is not None]
+        was_cut = bool(steps) and steps[-1].was_cut
+        return Trajectory(
+            messages=snapshot(messages),
+            segments=segments,
+            turns=turns,
+            stop_reason=self._stop_reason or (StopReason.MAX_NEW_TOKENS if was_cut else StopReason.DONE),
+            reward=sum(rewards) if rewards and math.isfinite(sum(rewards)) else None,
+            counters=dict(self.counters),
+            error=self._error,
+        )
+
+    async def _follow(self, messages: list[Any]) -> list[Node]:
+        if not messages:
+            raise TaskError("a conversation needs at least one message")
+        path = self._history.known_prefix(messages)
+        new = messages[len(path) :]
+        return self._history.follow(path, messages, await _aside_if_pictured(new, lambda: plain_messages(new)))
+
+    async def _context(self, path: list[Node], tools: list[ToolSchema], prefill: str) -> Context:
+        chat, messages = self.chat_format, [node.message for node in path]
+        at = next((at for at in reversed(range(len(path))) if path[at] in self._steps), None)
+        parent, added = None, None
+        if at is not None and (step := self._steps[path[at]]).tools == tools:
+            added = await _aside_if_pictured(messages[at:], lambda: chat.encode_tail(messages, at, step.sampled, tools))
+            parent = step if added else None
+        if added is None:
+            added = await _aside_if_pictured(messages, lambda: chat.encode(messages, tools))
+        if prefill:
+            added = replace(added, ids=added.ids + chat.codec.encode(prefill, "\n"))
+        return Context(parent=parent, added=added)
+
+    def _prefill(self, tool_choice: str | dict[str, Any], tools: list[ToolSchema]) -> str:
+        if tool_choice in ("auto", "none"):
+            return ""
+        names = [tool["function"]["name"] for tool in tools]
+        if tool_choice == "required" and names:
+            return self.chat_format.call_opening(names[0] if len(names) == 1 else None)
+        name = tool_choice.get("function", tool_choice).get("name") if isinstance(tool_choice, dict) else tool_choice
+        if name not in names:
+            raise ConfigError(f"tool_choice asks for {name!r:.80}, but the tools are {names}")
+        return self.chat_format.call_opening(name)
+
+    def _fitted(self, sampling: Sampling, prompt_tokens: int, number: int) -> Sampling:
+        room = sampling.max_new_tokens if self.max_tokens is None else self.max_tokens - prompt_tokens
+        if room < 1:
+            problem = ContextFull if self._steps else PromptTooLong
+            raise problem(f"a prompt of {prompt_tokens} tokens leaves no room for a reply within {self.max_tokens}")
+        seed = self.sampling.seed if sampling.seed is None else sampling.seed
+        seed = None if seed is None else derive_seed(seed, number)
+        return replace(sampling, max_new_tokens=min(room, sampling.max_new_tokens), seed=seed)
+
+
+async def _aside_if_pictured(messages: Sequence[Any], work: Callable[[], T]) -> T:
+    """Pictures take long enough to stall other episodes, so that work goes to a thread. Text is quicker in place."""
+    contents = (message.get("content") for message in messages if isinstance(message, dict))
+    return work() if all(isinstance(content, str | None) for content in contents) else await asyncio.to_thread(work)
+
+
+def _message(parsed: Parsed, id_seed: object) -> Message:
+    calls: dict[str, dict[str, Any]] = {}
+    for call in parsed.calls:
+        # Where the model writes its own ids, the results must quote them.
+        own = isinstance(call["id"], str) and re.fullmatch(r"[\w:.-]{1,64}", call["id"]) and call["id"] not in calls
+        call_id = call["id"] if own else short_id(id_seed, len(calls))
+        calls[call_id] = {"id": call_id, "function": call}
+    reply = {"content": parsed.content, "reasoning_content": parsed.reasoning, "tool_calls": list(calls.values())}
+    return plain_message({"role": "assistant", **reply})

@@ -1,5 +1,8 @@
 """Environments: the protocol, and adapters for other libraries."""
 
+from agentrl.envs.gymnasium import GymnasiumEnv
+from agentrl.envs.openenv import OpenEnv
 from agentrl.envs.protocol import Env, Step
+from agentrl.envs.reasoning_gym import ReasoningGymEnv
 
-__all__ = ["Env", "Step"]
+__all__ = ["Env", "GymnasiumEnv", "OpenEnv", "ReasoningGymEnv", "Step"]

@@ -9,7 +9,8 @@ from typing import Any
 from agentrl.calling import call
 from agentrl.envs.protocol import Observation, Step
 from agentrl.errors import ConfigError
-from agentrl.messages import Message, Task, opening_messages
+from agentrl.messages import Message, opening_messages
+from agentrl.tools.context import ToolContext
 from agentrl.tools.definition import Tool, as_tools
 from agentrl.tools.results import to_content
 
@@ -36,15 +37,17 @@ def declared_tools(factory: Any) -> list[Tool]:
 class EnvDriver:
     """One env, from its making to its closing."""
 
-    def __init__(self, factory: Callable[[], Any], timeout: float) -> None:
-        self._factory = factory
-        self._call = functools.partial(call, timeout=timeout)
+    def __init__(self, factory: Callable[[], Any], context: ToolContext, timeout: float) -> None:
+        self._factory, self._context = factory, context
+        self._call = functools.partial(call, timeout=timeout, thread=context.thread)
         self._making: asyncio.Future[Any] | None = None
         self._env: Any = None
 
-    async def reset(self, task: Task, seed: int) -> list[Message]:
+    async def reset(self) -> list[Message]:
+        task, seed = self._context.task, self._context.seed
         # Shielded, so that an env whose episode is cancelled at this moment is still there to be closed.
         self._making = asyncio.ensure_future(self._call(self._factory))
+        self._context.on_close(self._close)
         self._env = await asyncio.shield(self._making)
         _check_methods(self._env)
         seeded = {"seed": seed} if "seed" in inspect.signature(self._env.reset).parameters else {}
@@ -63,11 +66,11 @@ class EnvDriver:
             raise ConfigError("an env's step must return messages for the model unless it is done")
         return Step(messages, None if reward is None else float(reward), bool(done))
 
-    async def close(self) -> None:
+    async def _close(self) -> None:
         if self._making is None or (self._making.done() and self._making.exception()):
             return
         if close := getattr(await self._making, "close", None):
-            await self._call(close)
+            await self._context.close_with(close)
 
 
 def _check_methods(env: Any) -> None:

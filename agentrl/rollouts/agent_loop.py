@@ -94,10 +94,8 @@ class AgentLoop:
         self, session: Session, context: ToolContext, messages: list[Message], rewards: list[float | None]
     ) -> StopReason:
         """Appends to `messages` and `rewards`, so that the caller has them however this ends."""
-        env = EnvDriver(self.env, self.env_timeout) if self.env else None
-        if env:
-            context.cleanup.push_async_callback(env.close)
-        opening = await env.reset(context.task, context.seed) if env else opening_messages(context.task)
+        env = EnvDriver(self.env, context, self.env_timeout) if self.env else None
+        opening = await env.reset() if env else opening_messages(context.task)
         messages += _with_system(self.system, opening)
         toolbox = Toolbox(await self._all_tools(), context, session.counters, env.tools() if env else ())
 
@@ -150,7 +148,7 @@ async def _answer_calls(reply: Reply, toolbox: Toolbox, counters: Counter[str]) 
 async def _clean_up(context: ToolContext, counters: Counter[str]) -> None:
     """A failure here must not cost a finished episode."""
     try:
-        await context.cleanup.aclose()
+        await context.aclose()
     except Exception as error:
         counters["close_errors"] += 1
         logger.warning("closing an episode's env or tools failed: %r", error)

@@ -82,5 +82,6 @@ class Toolbox:
         except pydantic.ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise ToolError(f"invalid arguments. {'; '.join(faults)}") from error
-        async with self._in_order if chosen.name in self._stateful else nullcontext(), chosen.slots.take():
-            return await call(bound, timeout=chosen.timeout)
+        stateful = chosen.name in self._stateful
+        async with self._in_order if stateful else nullcontext(), chosen.slots.take():
+            return await call(bound, timeout=chosen.timeout, thread=self._context.thread if stateful else None)

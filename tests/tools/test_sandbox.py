@@ -1,0 +1,179 @@
+"""Every attempt is on something that the test made, and is small enough to be harmless if it got through."""
+
+import asyncio
+import os
+import shutil
+import socket
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from agentrl.errors import ConfigError
+from agentrl.tools import PythonSandbox
+from agentrl.tools.sandbox import MAX_FILES
+
+pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+
+
+@pytest.fixture
+def sandbox(episode):
+    async def start(**limits):
+        run = episode(*await PythonSandbox(**limits).list_tools())
+
+        def python(code):
+            return run.call("python", code=code)
+
+        python.episode = run
+        return python
+
+    return start
+
+
+def jailed(parent=None):
+    return [each for each in psutil.Process(parent).children(recursive=True) if "PYTHONHASHSEED" in str(about(each))]
+
+
+def about(process):
+    try:
+        return process.cmdline() + process.parent().cmdline() if process.status() != "zombie" else []
+    except psutil.Error:
+        return []
+
+
+async def until(condition):
+    async with asyncio.timeout(20):
+        while not condition():
+            await asyncio.sleep(0.01)
+
+
+async def test_state_lasts_for_one_episode_and_survives_an_error(sandbox):
+    python, other = await sandbox(), await sandbox()
+    assert (
+        await python("import numpy\nx = int(numpy.arange(4).sum())\nprint('é', file=open('f', 'w'))") == "[no output]"
+    )
+    assert "ZeroDivisionError" in await python("1 / 0")
+    assert await python("print(open('f').read().strip())\nx + 1") == "é\n7"
+    assert "NameError" in await other("x")
+    assert "FileNotFoundError" in await other("open('f')")
+
+
+async def test_code_sees_no_files_variables_or_processes_of_the_user(sandbox, tmp_path, monkeypatch):
+    (secret := tmp_path / "secret").write_text("answer")
+    monkeypatch.setenv("SANDBOX_TEST_SECRET", "answer")
+    monkeypatch.chdir(tmp_path)
+    python = await sandbox()
+    for path in (secret, "secret", __file__):
+        assert "FileNotFoundError" in await python(f"open({str(path)!r})")
+    await python(f"open({str(secret)!r}, 'w').write('changed')")
+    assert secret.read_text() == "answer"
+    assert await python("import os; 'SANDBOX_TEST_SECRET' in os.environ") == "False"
+    assert "ProcessLookupError" in await python(f"os.kill({os.getpid()}, 0)")
+
+
+async def test_only_tmp_is_writable(sandbox):
+    python = await sandbox()
+    code = (
+        "import os, numpy; [p for p in ('/', '/dev', '/lib', '/tmp', os.__file__, numpy.__file__) if os.access(p, 2)]"
+    )
+    assert await python(code) == "['/tmp']"
+    assert "PermissionError" in await python("open('own', 'w').close(); os.chmod('own', 0)")
+
+
+@pytest.mark.parametrize("family", ["AF_INET", "AF_UNIX"])
+async def test_code_cannot_connect(sandbox, family):
+    with socket.socket(getattr(socket, family)) as listener:
+        listener.bind(("127.0.0.1", 0) if family == "AF_INET" else f"\0agentrl-test-{os.getpid()}")
+        listener.listen()
+        python = await sandbox()
+        assert "Error" in await python(
+            f"import socket; socket.socket(socket.{family}).connect({listener.getsockname()!r})"
+        )
+        listener.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            listener.accept()
+
+
+async def test_overdue_code_is_killed_and_the_next_call_is_told(sandbox):
+    python = await sandbox(timeout=1)
+    spin = (
+        "import signal, time\nsignal.signal(15, signal.SIG_IGN)\nend = time.time() + 40\nwhile time.time() < end: pass"
+    )
+    assert "timed out" in await python(spin)
+    await until(lambda: not jailed())
+    assert await python("1") == "[Python was restarted: earlier variables and files are gone]\n1"
+
+
+async def test_code_that_forges_its_reply_does_not_run_on(sandbox):
+    python = await sandbox()
+    forge = """
+import sys, time
+replies = sys._getframe(2).f_locals["replies"]
+replies.write(bytes([1, 0, 0, 0, 2]) + b"ok"); replies.flush()
+time.sleep(40)
+"""
+    assert await python(forge) == "ok"
+    processes = jailed()
+    assert len(processes) == 2
+    await until(lambda: all(each.status() == "stopped" for each in processes))
+    await python.episode.context.aclose()
+    await until(lambda: not any(map(about, processes)))
+
+
+async def test_the_sandbox_dies_with_its_trainer():
+    code = """
+import asyncio
+from agentrl.tools.sandbox import Interpreter
+async def main():
+    interpreter = await Interpreter.start(2**28, 2**20, 100)
+    print(flush=True)
+    await interpreter.run("import time; time.sleep(40)")
+asyncio.run(main())
+"""
+    with subprocess.Popen([sys.executable, "-c", code], stdout=subprocess.PIPE) as trainer:
+        trainer.stdout.readline()
+        processes = jailed(trainer.pid)
+        trainer.kill()
+    assert len(processes) == 2
+    await until(lambda: not any(map(about, processes)))
+
+
+@pytest.mark.parametrize(
+    ("code", "outcome"),
+    [
+        ("bytearray(300 * 2**20)", "MemoryError"),
+        ("import mmap; mmap.mmap(-1, 300 * 2**20)", "Cannot allocate memory"),
+        ("import resource; resource.setrlimit(resource.RLIMIT_AS, (2**30, 2**30))", "ValueError"),
+        ("import os; os.memfd_create('m')", "PermissionError"),
+        ("import os\nfor _ in range(3): os.fork()", "PermissionError"),
+        ("import subprocess, sys; subprocess.run([sys.executable, '-V'])", "PermissionError"),
+        ("import threading; threading.Thread(target=int).start()", "can't start new thread"),
+        ("import os; [os.pipe() for _ in range(100)]", "Too many open files"),
+        ("for n in range(8): open(str(n), 'wb').write(bytes(2**20))", "No space left"),
+        (f"for n in range({5 * MAX_FILES}): open(str(n), 'w').close()\nimport time; time.sleep(5)", "over a limit"),
+        ("import ctypes; ctypes.string_at(0)", "crashed"),
+    ],
+)
+async def test_limits_hold_and_the_episode_goes_on(sandbox, code, outcome):
+    python = await sandbox(memory_mb=128, disk_mb=4)
+    assert outcome in await python(code)
+    assert (await python("6 * 7")).endswith("42")
+
+
+async def test_output_far_larger_than_memory_is_cut(sandbox):
+    python = await sandbox(memory_mb=64, max_output=200)
+    reply = await python("print('first')\nfor _ in range(200): print('x' * 2**20)\nprint('last')")
+    assert (reply[:5], reply[-4:]) == ("first", "last")
+    assert len(reply) <= 200
+
+
+async def test_without_a_working_sandbox_it_refuses_and_says_what_to_install(monkeypatch, tmp_path):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    with pytest.raises(ConfigError, match="apt install bubblewrap"):
+        await PythonSandbox().list_tools()
+    Path(tmp_path, "bwrap").write_text("#!/bin/sh\necho no namespaces >&2")
+    Path(tmp_path, "bwrap").chmod(0o755)
+    with pytest.raises(ConfigError, match="no namespaces"):
+        await PythonSandbox().list_tools()

@@ -1,17 +1,23 @@
 """A durable key-value store for trajectories, in one process or sharded over Ray. See docs/store.md."""
 
 from agentrl.store.cells import StoreError
+from agentrl.store.consumer import Consumer
 from agentrl.store.episode import Episode
 from agentrl.store.episodes import Episodes, read_episodes
 from agentrl.store.export import export_episodes
+from agentrl.store.key_batch import KeyBatch
 from agentrl.store.local import LocalStore
+from agentrl.store.sharded import ShardedStore
 from agentrl.store.store import RETENTION, Stats, Store
 
 __all__ = [
     "RETENTION",
+    "Consumer",
     "Episode",
     "Episodes",
+    "KeyBatch",
     "LocalStore",
+    "ShardedStore",
     "Stats",
     "Store",
     "StoreError",

@@ -29,6 +29,11 @@ def view(cell: Cell) -> memoryview:
     return memoryview(buffer)[start:stop]
 
 
+def length_of(cell: Cell) -> int:
+    shape = cell[0][1]
+    return shape[0] if shape else 1
+
+
 def size_of(cells: Cells) -> int:
     return sum(stop - start for _, _, start, stop in cells.values())
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from agentrl.errors import ConfigError
 from agentrl.store.archive import Archive
-from agentrl.store.cells import Cells, StoreError, Tags, flatten, laid_out
+from agentrl.store.cells import Cells, StoreError, Tags, flatten, laid_out, length_of
 from agentrl.store.folder import live_logs, lock, recovered
 from agentrl.store.log import LogWriter, fsync, load, write_log, writing_to
 from agentrl.store.table import Change, Row, Table
@@ -40,12 +40,20 @@ class Settings:
                 raise ConfigError(f"the store's {name} must be at least 1, not {value}")
 
 
+@dataclass(slots=True)
+class Ticket:
+    since: int
+    """When the row became ready, by the wall clock, so that shards can be compared."""
+    until: float = 0.0
+    """When its lease ends."""
+
+
 class Shard:
     def __init__(self, settings: Settings, index: int) -> None:
         self._settings, self._index = settings, index
         self._table = Table()
-        # By partition and subscription: the ready rows that are not yet acknowledged, and when each one's lease ends.
-        self._queues: dict[str, dict[Subscription, dict[str, float]]] = {}
+        # By partition and subscription: the ready rows that are not yet acknowledged.
+        self._queues: dict[str, dict[Subscription, dict[str, Ticket]]] = {}
         self._log: LogWriter | None = None
         self._archive: Archive | None = None
         self._log_overhead = 0
@@ -56,13 +64,16 @@ class Shard:
         if (folder := self._settings.folder) is None:
             return
         path = live_logs(folder, self._settings.shards)[self._index]
-        self._resources.callback(lock(path).release)
-        with recovered(path, self._table):
-            for rows in self._table.partitions.values():
-                for row in rows.values():
+        if not path.exists():
+            raise StoreError(f"{path} is missing. On a cluster, every node must see the store's folder at this path")
+        table = Table()
+        with ExitStack() as resources:
+            resources.callback(lock(path).release)
+            with recovered(path, table):
+                for row in (row for rows in table.partitions.values() for row in rows.values()):
                     cells, buffer = flatten([load(row.cells)])
                     [row.cells] = laid_out(cells, self._hold(buffer))
-        self._log = LogWriter.open(path)
+            self._table, self._log, self._resources = table, LogWriter.open(path), resources.pop_all()
         self._archive = Archive(folder, self._index, self._settings.shards, self._settings.retention)
 
     def put(self, partition: str, keys: list[str], rows: list[Cells], tags: list[Tags], data: Any, keep: bool) -> bool:
@@ -109,19 +120,20 @@ class Shard:
             self._archive.add(self._readable(rows[key].as_change(partition, key) for key in keys if key in rows))
         self.delete(partition, keys)
 
-    def ready(self, partition: str, subscription: Subscription, limit: int) -> list[tuple[str, int]]:
-        """The oldest rows that the consumer may take, each with the length of its first field."""
+    def ready(self, partition: str, subscription: Subscription, limit: int) -> list[tuple[int, str, int]]:
+        """The oldest rows that the consumer may take: when each became ready, its key and its first field's length."""
         rows, now, (_, fields) = self._table.rows(partition), time.monotonic(), subscription
-        free = islice((key for key, until in self._queue(partition, subscription).items() if until <= now), limit)
-        return [(key, (*rows[key].cells[fields[0]][0][1], 1)[0]) for key in free]
+        free = ((ticket, key) for key, ticket in self._queue(partition, subscription).items() if ticket.until <= now)
+        return [(ticket.since, key, length_of(rows[key].cells[fields[0]])) for ticket, key in islice(free, limit)]
 
     def lease(
         self, partition: str, keys: list[str], subscription: Subscription, seconds: float, own: bool
     ) -> list[str]:
         """Hold those of the rows that are free (all, if they are the caller's `own`) for this long, and name them."""
         queue, now = self._queue(partition, subscription), time.monotonic()
-        won = [key for key in keys if key in queue and (own or queue[key] <= now)]
-        queue.update(dict.fromkeys(won, now + seconds))
+        won = [key for key in keys if key in queue and (own or queue[key].until <= now)]
+        for key in won:
+            queue[key].until = now + seconds
         return won
 
     def ack(self, partition: str, keys: list[str], consumer: str) -> None:
@@ -187,7 +199,7 @@ class Shard:
             self._log = log = LogWriter.open(log.path)
         self._log_overhead = log.size - self._table.bytes
 
-    def _queue(self, partition: str, subscription: Subscription) -> dict[str, float]:
+    def _queue(self, partition: str, subscription: Subscription) -> dict[str, Ticket]:
         if partition not in self._table.partitions:
             return {}
         queues = self._queues.setdefault(partition, {})
@@ -201,6 +213,6 @@ class Shard:
         consumer, fields = subscription
         for key in keys:
             if (row := rows.get(key)) and consumer not in row.acked and all(name in row.cells for name in fields):
-                queue.setdefault(key, 0.0)
+                queue.setdefault(key, Ticket(time.time_ns()))
             else:
                 queue.pop(key, None)

@@ -74,6 +74,7 @@ def _split(column: Tensor) -> list[Cell]:
 
 def _column(name: str, keys: list[str], cells: list[Cell]) -> Tensor:
     import torch
+    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
 
     forms = [cell[0] for cell in cells]
     dtype, shape, ragged = forms[0]
@@ -88,7 +89,8 @@ def _column(name: str, keys: list[str], cells: list[Cell]) -> Tensor:
     lengths = [form[1][0] for form in forms]
     values = _joined(cells, dtype, (sum(lengths), *shape[1:]))
     offsets = torch.tensor([0, *accumulate(lengths)])
-    return torch.nested.nested_tensor_from_jagged(values, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths))
+    # torch.nested.nested_tensor_from_jagged is this call, plus a stray warning on stderr.
+    return nested_view_from_values_offsets(values, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths))
 
 
 def _joined(cells: list[Cell], dtype: str, shape: tuple[int, ...]) -> Tensor:

@@ -1,0 +1,175 @@
+"""The Ray cluster that a run uses: a private local one, the user's by address, or one that is already connected."""
+
+import logging
+import os
+import secrets
+import site
+import socket
+import subprocess
+import tempfile
+import threading
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+from urllib.parse import urlsplit
+
+from agentrl.errors import ConfigError, import_extra
+
+_MAX_TEMP_PATH = 24  # Ray's socket paths add about 83 bytes, and Unix allows 107
+_CONNECT_SECONDS = 10
+
+
+@dataclass
+class _Connection:
+    """A process has one connection to Ray, which the open `ray_cluster` blocks share."""
+
+    mutex: threading.Lock = field(default_factory=threading.Lock)
+    blocks: int = 0
+    private: bool = False
+    resources: ExitStack = field(default_factory=ExitStack)
+
+
+_connection = _Connection()
+
+
+@contextmanager
+def ray_cluster(address: str | None = None) -> Iterator[None]:
+    """Be connected to Ray inside the block. The last block to end undoes what the first one set up.
+
+    Without an address, this starts a Ray that listens on loopback only, demands a token and calls nobody. A Ray that
+    the user initialised is used as it is, and left running."""
+    address = None if address == "local" else address
+    with _connection.mutex:
+        with _environment({}):
+            ray = import_extra("ray", "ray")
+        if _connection.blocks == 0 and not ray.is_initialized():
+            _connection.resources.enter_context(_joined(ray, address) if address else _private(ray))
+            _connection.private = not address
+        elif address and _connection.private:
+            raise ConfigError(f"cannot join the Ray cluster at {address} while this process runs a private one")
+        _connection.blocks += 1
+    try:
+        yield
+    finally:
+        with _connection.mutex:
+            _connection.blocks -= 1
+            if _connection.blocks == 0:
+                _connection.private = False
+                _connection.resources.close()
+
+
+@contextmanager
+def _joined(ray: ModuleType, address: str) -> Iterator[None]:
+    try:
+        if address != "auto":  # Ray would retry a wrong address for minutes
+            url = urlsplit(address if "://" in address else f"//{address}")
+            if not url.port:
+                raise ValueError("an address is HOST:PORT, or 'auto'")
+            socket.create_connection((url.hostname, url.port), _CONNECT_SECONDS).close()
+    except (OSError, ValueError) as error:
+        raise ConfigError(f"cannot reach a Ray cluster at {address}: {error}") from error
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(_initialised(ray, {}, address=address))
+        except ConnectionError as error:
+            raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from error
+        yield
+
+
+@contextmanager
+def _private(ray: ModuleType) -> Iterator[None]:
+    with ExitStack() as stack:
+        home = stack.enter_context(_scratch_folder())
+        # Ray probes cloud metadata addresses, even with usage statistics off, unless it finds this file in HOME.
+        (home / "ray_bootstrap_config.yaml").write_text("{}")
+        (home / "token").write_text(secrets.token_hex(32))
+        variables = {
+            "HOME": str(home),
+            "PYTHONUSERBASE": site.getuserbase(),  # `pip install --user` packages are otherwise found through HOME
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # loopback only, on Linux too
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": None,
+            "RAY_AUTH_TOKEN_PATH": str(home / "token"),
+            "RAY_enable_worker_prestart": "0",  # an idle process per core, and none has the workers' environment
+            "RAY_prestart_worker_first_driver": "0",
+        }
+        # Ray read the loopback variable when it was imported, which the user may have done.
+        constants = ray._private.ray_constants
+        stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
+        constants.ENABLE_RAY_CLUSTER = False
+        stack.callback(_reload_authentication, ray)
+        options = {
+            "address": "local",
+            "include_dashboard": False,
+            "runtime_env": {"env_vars": {"HOME": str(Path.home())}},
+            "_temp_dir": str(home),
+            "_skip_env_hook": True,  # under `uv run`, Ray would copy the working directory and rebuild its environment
+        }
+        stack.enter_context(_initialised(ray, variables, **options))
+        yield
+
+
+@contextmanager
+def _initialised(ray: ModuleType, variables: dict[str, str | None], **options: Any) -> Iterator[None]:
+    """Ray's processes die with the thread that started them, so they get a thread that lasts as long as the block.
+
+    Off the main thread, Ray also leaves the caller's SIGTERM handler alone."""
+
+    def start() -> None:
+        with _environment(variables):
+            _reload_authentication(ray)
+            ray.init(logging_level=logging.ERROR, **options)
+
+    with ThreadPoolExecutor(1, "ray-parent") as thread:
+        try:
+            thread.submit(start).result()
+            yield
+        finally:
+            thread.submit(ray.shutdown, wait_for_processes=True).result()
+
+
+def _reload_authentication(ray: ModuleType) -> None:
+    """Ray caches its settings and token for the life of the process; each cluster has its own."""
+    ray._raylet.Config.initialize("")
+    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+
+
+@contextmanager
+def _environment(variables: dict[str, str | None]) -> Iterator[None]:
+    """Set variables (None removes one). Afterwards all are as before, also those that Ray set."""
+
+    def update(changes: dict[str, str | None]) -> None:
+        for name, value in changes.items():
+            if value is None:
+                os.environ.pop(name, None)
+            elif value != os.environ.get(name):
+                os.environ[name] = value
+
+    before = dict(os.environ)
+    update(variables)
+    try:
+        yield
+    finally:
+        update(dict.fromkeys(os.environ) | before)
+
+
+@contextmanager
+def _scratch_folder() -> Iterator[Path]:
+    """A private folder that goes away even after a SIGKILL: a shell waits for our end of a pipe to close."""
+    parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH else "/tmp"
+    with tempfile.TemporaryDirectory(prefix="agentrl-", dir=parent, ignore_cleanup_errors=True) as folder:
+        # The pause lets Ray's orphans notice, write their last logs and exit.
+        command = ["sh", "-c", 'read _; sleep 3; rm -rf -- "$0"', folder]
+        quiet = subprocess.DEVNULL
+        with subprocess.Popen(
+            command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
+        ) as janitor:
+            try:
+                yield Path(folder)
+            finally:
+                janitor.kill()

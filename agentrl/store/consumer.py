@@ -1,0 +1,88 @@
+"""Streams rows as their fields become ready. A batch comes again unless it is acknowledged in time."""
+
+import asyncio
+import random
+import time
+from collections.abc import AsyncIterator, Sequence
+from dataclasses import dataclass
+
+from agentrl.errors import ConfigError
+from agentrl.store.key_batch import KeyBatch
+from agentrl.store.shard import Subscription
+from agentrl.store.store import PARTITION, POLL_SECONDS, Store
+
+
+@dataclass(frozen=True, kw_only=True)
+class Consumer:
+    """Consumers with one name share the rows between them. Each name sees every row."""
+
+    store: Store
+    name: str
+    fields: Sequence[str]
+    """A row is ready once it has all of these."""
+    batch_size: int
+    dynamic: bool = False
+    """Take what is ready, up to `batch_size`, instead of waiting for that many."""
+    max_tokens: int | None = None
+    """End a batch before the lengths of its first field pass this sum. A longer row comes alone."""
+    lease_seconds: float = 300.0
+    partition: str = PARTITION
+
+    def __post_init__(self) -> None:
+        if isinstance(self.fields, str) or not self.fields:
+            raise ConfigError(f"a consumer needs a list of fields to wait for, not {self.fields!r}")
+        for name in ("batch_size", "max_tokens", "lease_seconds"):
+            if (value := getattr(self, name)) is not None and not value > 0:
+                raise ConfigError(f"a consumer's {name} must be above 0, not {value}")
+
+    async def __aiter__(self) -> AsyncIterator[KeyBatch]:
+        while batch := await self.take():
+            yield batch
+
+    async def take(self, timeout: float | None = None) -> KeyBatch | None:
+        """Lease the next batch. None means that there was none within the timeout."""
+        start = time.monotonic()
+        while True:
+            if keys := await self._choose():
+                won = await self._lease(keys, self.lease_seconds, own=False)
+                if len(won) == len(keys):
+                    return KeyBatch(store=self.store, keys=keys, partition=self.partition)
+                # Two consumers that each kept part of a batch could wait for each other.
+                await self._lease(won, 0, own=True)
+            elif timeout is not None and time.monotonic() - start >= timeout:
+                return None
+            await asyncio.sleep(POLL_SECONDS * (0.5 + _JITTER.random()))
+
+    async def ack(self, batch: KeyBatch) -> None:
+        """This name never gets these rows again, also after a restart. The rows stay in the store."""
+        await self.store.call_owners("ack", self.partition, batch, self.name)
+
+    async def renew(self, batch: KeyBatch) -> None:
+        await self._lease(list(batch), self.lease_seconds, own=True)
+
+    async def release(self, batch: KeyBatch) -> None:
+        """Give the rows back now, unacknowledged."""
+        await self._lease(list(batch), 0, own=True)
+
+    @property
+    def _subscription(self) -> Subscription:
+        return self.name, tuple(self.fields)
+
+    async def _choose(self) -> list[str]:
+        parts = await self.store.call_all("ready", self.partition, self._subscription, self.batch_size)
+        keys: list[str] = []
+        tokens = 0
+        for _, key, length in sorted((row for part in parts for row in part), key=lambda row: row[0]):
+            tokens += length
+            if len(keys) == self.batch_size or (keys and self.max_tokens and tokens > self.max_tokens):
+                return keys
+            keys.append(key)
+        full = len(keys) == self.batch_size or (self.max_tokens and tokens >= self.max_tokens)
+        return keys if full or self.dynamic else []
+
+    async def _lease(self, keys: list[str], seconds: float, own: bool) -> list[str]:
+        parts = await self.store.call_owners("lease", self.partition, keys, self._subscription, seconds, own)
+        return [key for part in parts for key in part]
+
+
+_JITTER = random.SystemRandom()  # keeps rivals out of step, and leaves the run's seeded generator alone

@@ -1,0 +1,158 @@
+"""The store on Ray: one actor per shard, which clients call directly."""
+
+import asyncio
+from contextlib import ExitStack
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+import numpy as np
+
+from agentrl.cluster import ray_cluster
+from agentrl.errors import AgentRLError, import_extra
+from agentrl.store.cells import Cells, StoreError, flatten
+from agentrl.store.folder import claim
+from agentrl.store.shard import Settings, Shard
+from agentrl.store.store import RETENTION, Store
+
+_LARGE_BYTES = 2**18
+"""From this size on, a buffer travels and stays in Ray's object store."""
+_MAX_RESTARTS = 100
+
+Request = tuple[str, tuple[Any, ...]]
+Lane = tuple[asyncio.AbstractEventLoop, int]
+"""The way from one event loop to one shard."""
+
+
+class ShardActor(Shard):
+    def start(self) -> None:
+        """Ray repeats only the constructor after a restart, so every batch of requests begins here."""
+        if self._log is None:
+            self.replay()
+
+    def run(self, requests: list[Request]) -> list[Any]:
+        """A refusal is returned, not raised, so that it fails its own request only."""
+        replies = []
+        for method, args in requests:
+            try:
+                self.start()
+                replies.append(getattr(self, method)(*args))
+            except AgentRLError as error:
+                replies.append(error)
+        return replies
+
+    def get(self, partition: str, keys: list[str], fields: list[str] | None) -> list[Cells]:
+        """Large buffers go by reference. The wanted parts of small ones are copied into the reply."""
+        rows = super().get(partition, keys, fields)
+        small, _ = flatten([{name: cell for name, cell in row.items() if isinstance(cell[1], bytes)} for row in rows])
+        return [row | copied for row, copied in zip(rows, small, strict=True)]
+
+    def _hold(self, data: Any) -> Any:
+        # An object dies with the process that put it, so the shard puts its own copy.
+        return _ray().put(np.frombuffer(data, np.uint8)) if len(data) >= _LARGE_BYTES else data
+
+    def _fetch(self, cells: Cells) -> Cells:
+        references = _references([cells])
+        return _resolved(cells, dict(zip(references, _ray().get(references), strict=True)))
+
+
+class ShardedStore(Store):
+    """A picklable handle. Closing a copy does nothing; the store lasts until the handle that opened it closes."""
+
+    def __init__(self, actors: list[Any], resources: ExitStack | None = None) -> None:
+        self.shards, self._actors, self._resources = len(actors), actors, resources
+        self._waiting: dict[Lane, list[tuple[Request, asyncio.Future[Any]]]] = {}
+        self._senders: dict[Lane, asyncio.Task[None]] = {}
+        self._closed = False
+
+    @classmethod
+    async def open(
+        cls, folder: str | Path | None = None, shards: int = 2, capacity: int | None = None, retention: int = RETENTION
+    ) -> Self:
+        """Start the shards on the connected Ray cluster, or on a private one if there is none."""
+        path = None if folder is None else Path(folder).absolute()
+        settings = Settings(folder=path, shards=shards, capacity=capacity, retention=retention)
+        with ExitStack() as resources:
+            if path:
+                resources.callback(claim(path, shards).release)
+            resources.enter_context(ray_cluster())
+            # Without a log, a restart would bring back an empty shard as if nothing had happened.
+            options = {"max_restarts": _MAX_RESTARTS, "max_task_retries": -1} if path else {}
+            remote = _ray().remote(num_cpus=0, scheduling_strategy="SPREAD", **options)(ShardActor)
+            actors = [remote.remote(settings, index) for index in range(shards)]
+            for actor in actors:
+                resources.callback(_ray().kill, actor)
+            await cls(actors).call_all("start")
+            return cls(actors, resources.pop_all())
+
+    async def call(self, shard: int, method: str, *args: Any) -> Any:
+        if self._closed:
+            raise StoreError("the store is closed")
+        loop = asyncio.get_running_loop()
+        lane, reply = (loop, shard), loop.create_future()
+        self._waiting.setdefault(lane, []).append(((method, args), reply))
+        if lane not in self._senders:
+            self._senders[lane] = loop.create_task(self._send(lane))
+        return await reply
+
+    async def get_cells(self, keys: list[str], fields: Any, *, partition: str) -> list[Cells]:
+        attempts = _MAX_RESTARTS
+        while True:
+            rows = await super().get_cells(keys, fields, partition=partition)
+            references = _references(rows)
+            try:
+                buffers = dict(zip(references, await asyncio.gather(*references), strict=True))
+                return [_resolved(cells, buffers) for cells in rows]
+            except _ray().exceptions.ObjectLostError as error:  # the shard died after it answered; its replay has them
+                if not (attempts := attempts - 1):
+                    raise StoreError(f"Ray keeps losing the store's rows: {error}") from error
+
+    async def close(self) -> None:
+        if self._resources and not self._closed:
+            with self._resources:
+                try:
+                    await self.sync()
+                finally:
+                    self._closed = True
+
+    async def _send(self, lane: Lane) -> None:
+        """While one call is under way the next requests gather, and then go as one. Ray retries across a restart."""
+        shard = lane[1]
+        try:
+            while batch := self._waiting.pop(lane, None):
+                try:
+                    results = await self._actors[shard].run.remote([request for request, _ in batch])
+                except Exception as error:
+                    results = [StoreError(f"shard {shard} of the store failed: {error}") for _ in batch]
+                for (_, reply), result in zip(batch, results, strict=True):
+                    if not reply.cancelled():
+                        (reply.set_exception if isinstance(result, Exception) else reply.set_result)(result)
+        finally:
+            del self._senders[lane]
+
+    def _wrap(self, data: bytes) -> Any:
+        return np.frombuffer(data, np.uint8) if len(data) >= _LARGE_BYTES else data  # Ray does not pickle arrays
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ShardedStore) and self._actors == other._actors
+
+    def __hash__(self) -> int:
+        return hash(tuple(self._actors))
+
+    def __reduce__(self) -> Any:
+        return ShardedStore, (self._actors,)
+
+
+def _ray() -> ModuleType:
+    return import_extra("ray", "ray")
+
+
+def _references(rows: list[Cells]) -> list[Any]:
+    return list({cell[1] for cells in rows for cell in cells.values() if not isinstance(cell[1], bytes)})
+
+
+def _resolved(cells: Cells, buffers: dict[Any, Any]) -> Cells:
+    return {
+        name: (form, buffer if isinstance(buffer, bytes) else buffers[buffer], start, stop)
+        for name, (form, buffer, start, stop) in cells.items()
+    }

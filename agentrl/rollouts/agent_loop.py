@@ -10,11 +10,12 @@ from typing import Any
 
 from agentrl.calling import DeadlineExceeded
 from agentrl.envs.driver import EnvDriver, check_factory, declared_tools
-from agentrl.errors import ConfigError, TaskError
+from agentrl.errors import ConfigError
 from agentrl.messages import Message, Task, ToolSchema, opening_messages
 from agentrl.rollouts.session import ContextFull, Reply, Session
 from agentrl.tools import Tool, Toolbox, ToolContext, ToolSource
-from agentrl.tools.definition import as_tools
+from agentrl.tools.definition import MAX_OUTPUT, as_tools
+from agentrl.tools.results import to_content
 from agentrl.trajectory import StopReason
 
 logger = logging.getLogger(__name__)
@@ -69,9 +70,7 @@ class AgentLoop:
         stop_reason = StopReason.ERROR
         try:
             stop_reason = await self._play(session, context, messages, rewards)
-        except ContextFull as error:
-            if not session.trajectory().turns:
-                raise TaskError(f"the prompt leaves no room for a reply: {error}") from error
+        except ContextFull:
             stop_reason = StopReason.MAX_TOKENS
         except DeadlineExceeded:
             session.counters["env_timeouts"] += 1
@@ -112,7 +111,7 @@ class AgentLoop:
                 messages += observation
                 rewards.append(reward)
                 if reward is not None:
-                    session.reward_turn(reward)
+                    session.reward_turn(reward, reply.turn)
             if cut or done:
                 return StopReason.MAX_NEW_TOKENS if cut else StopReason.DONE
         return StopReason.MAX_TURNS
@@ -136,7 +135,7 @@ async def _answer_calls(reply: Reply, toolbox: Toolbox, counters: Counter[str]) 
     if not reply.malformed:
         return answers
     counters.update(malformed_calls=len(reply.malformed), tool_errors=len(reply.malformed))
-    problem = "Error: a tool call could not be read, so it was not run. Check its format and its arguments."
+    problem = to_content(f"Error: {' '.join(dict.fromkeys(reply.malformed))}", MAX_OUTPUT)
     # Some templates reject a tool message that answers no call, and others a user message after a tool's.
     if not answers:
         return [{"role": "user", "content": problem}]

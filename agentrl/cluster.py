@@ -37,17 +37,17 @@ _connection = _Connection()
 
 
 @contextmanager
-def ray_cluster(address: str | None = None) -> Iterator[None]:
+def ray_cluster(address: str | None = None, *, cpus: int | None = None) -> Iterator[None]:
     """Be connected to Ray inside the block. The last block to end undoes what the first one set up.
 
     Without an address, this starts a Ray that listens on loopback only, demands a token and calls nobody. A Ray that
-    the user initialised is used as it is, and left running."""
+    the user initialised is used as it is, and left running. `cpus` is what a private Ray may hand out (all cores)."""
     address = None if address == "local" else address
     with _connection.mutex:
         with _environment({}):
             ray = import_extra("ray", "ray")
         if _connection.blocks == 0 and not ray.is_initialized():
-            _connection.resources.enter_context(_joined(ray, address) if address else _private(ray))
+            _connection.resources.enter_context(_joined(ray, address) if address else _private(ray, cpus))
             _connection.private = not address
         elif address and _connection.private:
             raise ConfigError(f"cannot join the Ray cluster at {address} while this process runs a private one")
@@ -81,7 +81,7 @@ def _joined(ray: ModuleType, address: str) -> Iterator[None]:
 
 
 @contextmanager
-def _private(ray: ModuleType) -> Iterator[None]:
+def _private(ray: ModuleType, cpus: int | None) -> Iterator[None]:
     with ExitStack() as stack:
         home = stack.enter_context(_scratch_folder())
         # Ray probes cloud metadata addresses, even with usage statistics off, unless it finds this file in HOME.
@@ -105,6 +105,7 @@ def _private(ray: ModuleType) -> Iterator[None]:
         stack.callback(_reload_authentication, ray)
         options = {
             "address": "local",
+            "num_cpus": cpus,
             "include_dashboard": False,
             "runtime_env": {"env_vars": {"HOME": str(Path.home())}},
             "_temp_dir": str(home),

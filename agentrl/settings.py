@@ -80,7 +80,9 @@ class Settings:
             if spec.metadata["choices"] and value not in spec.metadata["choices"]:
                 raise ConfigError(f"{spec.name} must be one of {', '.join(spec.metadata['choices'])}, not {value!r}")
         if self.engines > 1 and not self.workers:
-            raise ConfigError(f"engines={self.engines} needs workers: without them there is one engine, in this process")
+            raise ConfigError(
+                f"engines={self.engines} needs workers: without them there is one engine, in this process"
+            )
 
     def check_trainable(self) -> None:
         if self.temperature == 0 or self.top_p < 1:

@@ -77,7 +77,7 @@ class EmbeddedEngine:
             self._callers.pop(sequence, None)
 
     async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
-        """Takes effect between two steps. Requests in flight go on, with their context recomputed by the new weights."""
+        """Takes effect between two steps. Requests in flight go on, their context recomputed by the new weights."""
         self._weights.check(weights)
 
         @torch.no_grad()

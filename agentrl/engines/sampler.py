@@ -34,7 +34,9 @@ def sample(logits: Tensor, rows: dict[Decoding, int], banned_ids: Sequence[int],
     ids = (blocks * block + _draw(weights[place, blocks], draws[:, 1:])).clamp_(max=logits.shape[1] - 1)
 
     tokens = []
-    for sequence, row, token, logprob in zip(rows, place.tolist(), ids.tolist(), logprobs[place, ids].tolist(), strict=True):
+    for sequence, row, token, logprob in zip(
+        rows, place.tolist(), ids.tolist(), logprobs[place, ids].tolist(), strict=True
+    ):
         alternatives: tuple[tuple[int, float], ...] = ()
         if sequence.request.top_logprobs:
             best = logprobs[row].topk(sequence.request.top_logprobs)

@@ -13,7 +13,7 @@ TYPICAL_BATCH = 32
 
 
 class PackedLinear(torch.nn.Module):
-    """A linear layer in oneDNN's blocked layout. A plain one is repacked on every call, which dominates small batches."""
+    """A linear layer in oneDNN's blocked layout. A plain one is repacked per call, which dominates small batches."""
 
     def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()

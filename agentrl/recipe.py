@@ -1,0 +1,96 @@
+"""A recipe: the model, the agent, the reward and the tasks, with any settings that differ from the defaults."""
+
+import difflib
+import importlib.util
+import os
+import sys
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Self
+
+import cloudpickle
+
+from agentrl.calling import is_async
+from agentrl.errors import ConfigError
+from agentrl.rewards import Rewards
+from agentrl.rollouts.agent_loop import AgentLoop
+from agentrl.settings import Settings
+
+BUNDLED = Path(__file__).parent / "recipes"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Recipe(Settings):
+    """Making one checks it, and loads nothing."""
+
+    model: str
+    """A hub name or a folder."""
+    tasks: Any = field(repr=False)
+    """A file, a hub data set, a list or iterable of dicts, or `Source`s."""
+    agent: Callable[..., Any] = field(default_factory=AgentLoop)
+    """An `AgentLoop`, or any `async def (session, task)`, which may return a reward."""
+    reward: Any = None
+    """A function of `(trajectory, task)`, or several. Optional when the env or the agent gives the reward."""
+    eval_tasks: Any = field(default=None, repr=False)
+    chat_template: str | None = None
+    """Jinja text, in place of the model's own."""
+    template_kwargs: Mapping[str, Any] | None = None
+    """Variables for the template, such as `{"enable_thinking": False}`."""
+    response_format: Any = None
+    """How to read tool calls, where the template's way is not recognised."""
+    processor_kwargs: Mapping[str, Any] | None = None
+    """For loading the tokenizer or processor, such as `{"do_image_splitting": False}`."""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not isinstance(self.model, str | os.PathLike) or not str(self.model):
+            raise ConfigError(f"model must be a hub name or a folder, not {self.model!r:.80}")
+        object.__setattr__(self, "model", os.path.expanduser(self.model))  # noqa: PTH111 (a hub name is not a path)
+        check_agent(self.agent)
+        Rewards.of(self.reward)
+
+    @classmethod
+    def load(cls, name: str | os.PathLike[str]) -> "Recipe":
+        """A bundled recipe by name, or a Python file that defines `recipe`."""
+        bundled = {path.stem: path for path in BUNDLED.glob("[!_]*.py")}
+        path = bundled.get(str(name), Path(name))
+        if path.suffix != ".py" or not path.is_file():
+            raise ConfigError(f"{name} is neither a .py file nor a bundled recipe ({', '.join(sorted(bundled))})")
+        if path not in bundled.values():
+            sys.path.insert(0, str(path.resolve().parent))  # as for a script, so that it can import its neighbours
+        try:
+            recipe = getattr(_execute(path), "recipe", None)
+        except Exception as error:
+            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == path.absolute()]
+            where = f"{path}, line {lines[-1]}" if lines else str(path)
+            cause = error if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+            raise ConfigError(f"{where}: {cause}") from error
+        if not isinstance(recipe, Recipe):
+            raise ConfigError(f"{path} must define `recipe = Recipe(...)`")
+        return recipe
+
+    def override(self, **changes: Any) -> Self:
+        names = [spec.name for spec in fields(self)]
+        for name in changes.keys() - names:
+            hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1))
+            raise ConfigError(f"a recipe has no field {name}{hint}")
+        return replace(self, **changes)
+
+
+def _execute(path: Path) -> ModuleType:
+    """As a module that other processes cannot import, so what it defines travels to them by value."""
+    spec = importlib.util.spec_from_file_location(f"agentrl_recipe_{path.stem}", path.absolute())
+    assert spec and spec.loader
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    cloudpickle.register_pickle_by_value(module)
+    # Compiled afresh: cached bytecode would miss an edit made within the same second.
+    exec(compile(path.read_bytes(), path.absolute(), "exec"), vars(module))
+    return module
+
+
+def check_agent(agent: Any) -> None:
+    if not is_async(agent) or isinstance(agent, type):
+        raise ConfigError(f"agent must be an AgentLoop(...) or an `async def (session, task)`, not {agent!r:.80}")

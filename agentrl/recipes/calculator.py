@@ -1,0 +1,74 @@
+"""Teach stock SmolLM2-135M-Instruct to solve word problems with a calculator, from one worked example."""
+
+import ast
+import json
+import operator
+import random
+
+from agentrl import AgentLoop, Recipe, Task
+from agentrl.rewards import exact_match
+
+OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
+
+PROBLEMS = [
+    ("A farm has {a} hens and buys {b} more. How many hens does it have now?", operator.add),
+    ("A shop had {a} pens and sold {b}. How many pens are left?", operator.sub),
+    ("There are {a} boxes with {b} nails in each. How many nails are there?", operator.mul),
+    ("A train goes {a} km and then another {b} km. How far does it go in total?", operator.add),
+    ("One ticket costs {a} dollars. How much do {b} tickets cost?", operator.mul),
+]
+
+
+def calculator(expression: str) -> str:
+    """Do arithmetic."""
+
+    def value(node: ast.expr) -> float:
+        match node:
+            case ast.Constant(int() | float() as number):
+                return number
+            case ast.UnaryOp(ast.USub(), operand):
+                return -value(operand)
+            case ast.BinOp(left, operation, right) if type(operation) in OPERATORS:
+                return OPERATORS[type(operation)](value(left), value(right))
+        raise ValueError("use only numbers and + - * /")
+
+    return f"{value(ast.parse(expression.strip(), mode='eval').body):.12g}"
+
+
+CALL = {"name": "calculator", "arguments": json.dumps({"expression": "37 * 52"})}
+WORKED_EXAMPLE = [
+    {"role": "system", "content": "Use the calculator, then answer with the number only."},
+    {"role": "user", "content": "A hall has 37 rows of 52 seats. How many seats are there?"},
+    {"role": "assistant", "content": "", "tool_calls": [{"id": "example", "type": "function", "function": CALL}]},
+    {"role": "tool", "tool_call_id": "example", "name": "calculator", "content": "1924"},
+    {"role": "assistant", "content": "1924"},
+]
+
+
+def problems(count: int) -> list[Task]:
+    """No two have the same pair of numbers, so the held-out ones are never trained on."""
+    rng = random.Random(0)
+    pairs: dict[tuple[int, int], None] = {}
+    while len(pairs) < count:
+        small, large = sorted(rng.sample(range(12, 1000), 2))
+        pairs[large, small] = None
+    tasks = []
+    for number, (a, b) in enumerate(pairs):
+        text, solve = PROBLEMS[number % len(PROBLEMS)]
+        question = {"role": "user", "content": text.format(a=a, b=b)}
+        tasks.append({"messages": [*WORKED_EXAMPLE, question], "answer": str(solve(a, b))})
+    return tasks
+
+
+TASKS, HELD_OUT = problems(550), 50
+
+recipe = Recipe(
+    model="HuggingFaceTB/SmolLM2-135M-Instruct",
+    agent=AgentLoop(tools=[calculator], max_turns=2),
+    reward=exact_match,
+    tasks=TASKS[HELD_OUT:],
+    eval_tasks=TASKS[:HELD_OUT],
+    steps=24,
+    max_new_tokens=32,
+    learning_rate=2e-5,
+)

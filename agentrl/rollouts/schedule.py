@@ -1,0 +1,153 @@
+"""Which groups run when: the endless feed of training, and one pass over a set of tasks."""
+
+import asyncio
+import logging
+from collections import defaultdict, deque
+from collections.abc import AsyncIterator, Collection, Mapping
+from dataclasses import dataclass, replace
+
+from agentrl.concurrency import cancel_all
+from agentrl.errors import AgentRLError, TaskError
+from agentrl.rollouts.group import Group, Job, Rollouts, Tags
+from agentrl.sampling import Sampling, derive_seed
+from agentrl.tasks import Draw, TaskSet
+
+logger = logging.getLogger(__name__)
+
+EPISODES_AT_ONCE = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class Plan:
+    """How the tasks of one set become jobs. A group's name and seed follow from its position alone."""
+
+    name: str
+    tasks: TaskSet
+    size: int
+    sampling: Sampling
+    keep: bool = True
+
+    def group_name(self, position: int) -> str:
+        return f"{self.name}-{position}"
+
+    def program(self, source: str) -> str:
+        return f"{self.name}/{source}"
+
+    def job(self, position: int, draw: Draw, stored: Mapping[str, Tags]) -> Job:
+        return Job(
+            group=self.group_name(position),
+            task=draw.task,
+            source=draw.source,
+            program=self.program(draw.source),
+            size=self.size,
+            sampling=replace(self.sampling, seed=derive_seed(self.sampling.seed, self.name, position)),
+            keep=self.keep,
+            stored=stored,
+        )
+
+
+def by_group(tags: Mapping[str, Tags]) -> dict[str, dict[str, Tags]]:
+    groups: dict[str, dict[str, Tags]] = defaultdict(dict)
+    for key, episode in tags.items():
+        groups[episode["group"]][key] = episode
+    return groups
+
+
+class FailureWatch:
+    """One bad task is counted and passed over. A long run of them is a broken recipe, and stops the run."""
+
+    MAX_FAILED = 16
+    MAX_SKIPPED = 500
+    """Higher, since a task that never starts costs next to nothing."""
+    MAX_WARNINGS = 20
+
+    def __init__(self) -> None:
+        self.problem: str | None = None
+        self._failed = self._skipped = 0
+        self._warned: set[str] = set()
+
+    def see(self, group: Group) -> None:
+        self.problem = problem = group.problem or self.problem
+        if problem and problem not in self._warned and len(self._warned) < self.MAX_WARNINGS:
+            self._warned.add(problem)
+            logger.warning("%s: %s", "skipped a task" if group.skipped else "an episode has no reward", problem)
+        if group.rewards:
+            self._failed = self._skipped = 0
+        elif group.skipped:
+            self._skipped += 1
+        else:
+            self._failed += 1
+        if self._failed >= self.MAX_FAILED or self._skipped >= self.MAX_SKIPPED:
+            raise AgentRLError(f"{self._failed + self._skipped} tasks in a row gave no reward. The last: {problem}")
+
+
+class TaskFeed:
+    """Launches a group for each free slot, and hands groups over in launch order.
+
+    The trainer opens slots only once new weights are live, which bounds staleness without dropping slow episodes.
+    Dropping them would bias training towards short ones.
+    """
+
+    def __init__(self, plan: Plan, rollouts: Rollouts, cursor: int, stored: Mapping[str, Tags]) -> None:
+        self.cursor = cursor
+        """The position of the first task that `take` has not returned."""
+        self._plan, self._rollouts, self._stored = plan, rollouts, by_group(stored)
+        self._next = cursor
+        self._launched: deque[asyncio.Task[Group]] = deque()
+        self._watch = FailureWatch()
+
+    def open(self, slots: int) -> None:
+        for _ in range(slots):
+            self._launched.append(asyncio.create_task(self._run(self._next)))
+            self._next += 1
+
+    async def take(self, count: int) -> list[Group]:
+        """`count` groups that have rewards, along with those between them that have none."""
+        groups: list[Group] = []
+        while count:
+            group = await self._launched[0]
+            self._launched.popleft()
+            self._watch.see(group)
+            groups.append(group)
+            if group.rewards:
+                count -= 1
+            else:
+                self.open(1)
+        self.cursor += len(groups)
+        return groups
+
+    async def aclose(self) -> None:
+        await cancel_all(self._launched)
+
+    async def _run(self, position: int) -> Group:
+        try:
+            draw = self._plan.tasks.draw(position)
+        except TaskError as error:
+            return Group(skipped=str(error))
+        stored = self._stored.pop(self._plan.group_name(position), {})
+        return await self._rollouts.run_group(self._plan.job(position, draw, stored))
+
+
+async def one_pass(
+    plan: Plan, rollouts: Rollouts, stored: Mapping[str, Tags] | None = None, done: Collection[str] = ()
+) -> AsyncIterator[Group]:
+    """Every task once, except the groups named in `done`. Groups come as they finish."""
+    stored_groups, watch = by_group(stored or {}), FailureWatch()
+    jobs = (
+        plan.job(position, draw, stored_groups.get(plan.group_name(position), {}))
+        for position, draw in enumerate(plan.tasks.once())
+        if plan.group_name(position) not in done
+    )
+    running: set[asyncio.Task[Group]] = set()
+    try:
+        while True:
+            while len(running) * plan.size < EPISODES_AT_ONCE and (job := next(jobs, None)):
+                running.add(asyncio.create_task(rollouts.run_group(job)))
+            if not running:
+                return
+            for task in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
+                running.remove(task)
+                watch.see(task.result())
+                yield task.result()
+    finally:
+        await cancel_all(running)

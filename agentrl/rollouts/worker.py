@@ -1,0 +1,125 @@
+"""Running groups of episodes on one event loop, storing each as it finishes, and scoring them."""
+
+import copy
+import math
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from agentrl.calling import DeadlineExceeded, call
+from agentrl.chat import ChatFormat
+from agentrl.concurrency import gather_or_cancel
+from agentrl.errors import ConfigError, TaskError
+from agentrl.messages import Task
+from agentrl.rewards import Rewards
+from agentrl.rewards.failures import describe
+from agentrl.rollouts.group import Group, Job, Tags, episode_tags
+from agentrl.rollouts.session import ContextFull, Session
+from agentrl.sampling import derive_seed
+from agentrl.settings import Settings
+from agentrl.store import Episodes
+from agentrl.trajectory import StopReason, Trajectory
+
+Agent = Callable[[Session, Task], Awaitable[float | None]]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Program:
+    """What to do with the tasks of one source."""
+
+    agent: Agent
+    rewards: Rewards
+
+    async def aclose(self) -> None:
+        await self.rewards.aclose()
+        if hasattr(self.agent, "aclose"):
+            await self.agent.aclose()
+
+
+class AgentLoopWorker:
+    def __init__(
+        self,
+        engine: Any,
+        chat_format: ChatFormat,
+        episodes: Episodes,
+        programs: Mapping[str, Program],
+        settings: Settings,
+    ) -> None:
+        self.engine, self.chat_format, self.episodes = engine, chat_format, episodes
+        self.programs, self.settings = programs, settings
+
+    async def update_weights(self, weights: Mapping[str, Any], version: int) -> None:
+        await self.engine.update_weights(weights, version)
+
+    async def run_group(self, job: Job) -> Group:
+        """An episode that fails is recorded without a reward. The rest of its group goes on."""
+        failed = [key for key, tags in job.stored.items() if tags["stop_reason"] == StopReason.ERROR]
+        tags = {key: dict(stored) for key, stored in job.stored.items() if key not in failed}
+        if len(tags) == job.size and all(stored.get("reward") is not None for stored in tags.values()):
+            return Group(episodes={key: tags[key] for key in job.keys})
+        if failed:
+            await self.episodes.delete(failed)
+        trajectories = {}
+        if tags:
+            # The reward tag would hide what the env gave, which scoring adds in again.
+            for episode in await self.episodes.get(tags):
+                trajectories[episode.key] = replace(episode.trajectory, reward=episode.tags.get("env_reward"))
+        refusals = []
+
+        async def run_and_store(key: str, index: int) -> None:
+            trajectory, error = await self.run_episode(job, index)
+            if isinstance(error, TaskError) and not trajectory.turns:
+                refusals.append(str(error))
+            trajectories[key], tags[key] = trajectory, episode_tags(trajectory, job.group, job.source)
+            if trajectory.reward is not None and math.isfinite(trajectory.reward):
+                tags[key]["env_reward"] = trajectory.reward
+            if job.keep:
+                await self.episodes.put(key, trajectory, job.task, tags[key])
+
+        await gather_or_cancel([run_and_store(key, i) for i, key in enumerate(job.keys) if key not in tags])
+        if len(refusals) == job.size:
+            await self.episodes.delete(job.keys)
+            return Group(skipped=refusals[0])
+        start = time.perf_counter()
+        scored = await self._score(job, {key: trajectories[key] for key in job.keys})
+        if job.keep:
+            await self.episodes.tag(list(scored), list(scored.values()))
+        episodes = {key: tags[key] | scored[key] for key in job.keys}
+        return Group(episodes=episodes, reward_seconds=time.perf_counter() - start)
+
+    async def run_episode(self, job: Job, index: int) -> tuple[Trajectory, Exception | None]:
+        session = Session(
+            self.engine,
+            self.chat_format,
+            sampling=replace(job.sampling, seed=derive_seed(job.sampling.seed, index)),
+            max_tokens=self.settings.max_tokens,
+            group_seed=derive_seed(job.sampling.seed) % 2**31,  # numpy's legacy seeding takes no more
+        )
+        agent, reward, failure = self.programs[job.program].agent, None, None
+        try:
+            given = await call(agent, session, copy.deepcopy(job.task), timeout=self.settings.episode_timeout)
+            if given is not None and not hasattr(given, "__float__"):
+                raise ConfigError(f"an agent returns the episode's reward or None, not {given!r:.80}")
+            reward = None if given is None else float(given)
+        except DeadlineExceeded:
+            session.finish(StopReason.TIMEOUT)
+        except ContextFull:
+            session.finish(StopReason.MAX_TOKENS)
+        except ConfigError:
+            raise
+        except Exception as error:
+            session.finish(StopReason.ERROR, error=describe(error))
+            failure = error
+        trajectory = session.trajectory()
+        if reward is not None:
+            trajectory.reward = reward
+        return trajectory, failure
+
+    async def _score(self, job: Job, trajectories: dict[str, Trajectory]) -> dict[str, Tags]:
+        ended = {key: each for key, each in trajectories.items() if each.stop_reason != StopReason.ERROR}
+        scores = await self.programs[job.program].rewards.score(list(ended.values()), job.task)
+        scored: dict[str, Tags] = {key: {"reward": None} for key in trajectories}
+        for key, score in zip(ended, scores, strict=True):
+            scored[key] = {"reward": score.total, "rewards": score.parts, "error": score.error}
+        return scored

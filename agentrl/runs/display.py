@@ -1,0 +1,104 @@
+"""What a run shows while it goes: a live panel on a terminal, and plain lines anywhere else."""
+
+import logging
+import statistics
+import time
+from typing import Any, Self
+
+from rich.console import Console, RenderableType
+from rich.console import Group as Stack
+from rich.live import Live
+from rich.panel import Panel
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
+from rich.text import Text
+
+from agentrl.messages import Message, text_of
+from agentrl.rollouts.group import Group
+from agentrl.terminal import printable
+from agentrl.trajectory import Trajectory
+
+BARS = "▁▂▃▄▅▆▇█"
+SAMPLE_MESSAGES = 6
+SECONDS_BETWEEN_LINES = 5.0
+HEADLINE = {"reward": ".3f", "eval_reward": ".3f", "logprob_gap": ".4f", "tokens": "d", "step_seconds": ".1f"}
+
+
+def curve(values: list[float], width: int) -> str:
+    """One bar per value, or per run of values where there are more than fit."""
+    size = -(-len(values) // max(width, 1))
+    means = [statistics.fmean(values[start : start + size]) for start in range(0, len(values), size)]
+    low, span = min(means), (max(means) - min(means)) or 1
+    return "".join(BARS[round((mean - low) / span * (len(BARS) - 1))] for mean in means)
+
+
+class Display(logging.Handler):
+    """While it is open, it also shows agentrl's warnings."""
+
+    def __init__(self, total: int | None, unit: str) -> None:
+        super().__init__(logging.WARNING)
+        self._total, self._unit = total, unit
+        self._console = Console(highlight=False)
+        columns = unit, MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn()
+        self._progress = Progress(*columns, console=self._console, speed_estimate_period=3600)
+        self._bar = self._progress.add_task(unit, total=total)
+        self._rewards: list[float] = []
+        self._sample: Trajectory | None = None
+        self._last_line = time.monotonic()
+        self._live = Live(console=self._console, get_renderable=self._render, refresh_per_second=2)
+
+    def __enter__(self) -> Self:
+        logging.getLogger("agentrl").addHandler(self)
+        if self._console.is_terminal:
+            self._live.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._live.stop()
+        logging.getLogger("agentrl").removeHandler(self)
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.say(f"warning: {record.getMessage()}")
+
+    def say(self, line: str) -> None:
+        self._console.print(Text(printable(line)), soft_wrap=True)
+
+    def history(self, rows: list[dict[str, Any]]) -> None:
+        self._rewards = [row["reward"] for row in rows if "reward" in row]
+        self._progress.reset(self._bar, completed=max((row["step"] + 1 for row in rows), default=0))
+
+    def step(self, row: dict[str, Any], sample: Trajectory | None) -> None:
+        self._advance(row["step"], [row["reward"]] if "reward" in row else [], sample)
+        figures = [f"{name} {row[name]:{form}}" for name, form in HEADLINE.items() if row.get(name) is not None]
+        problems = [f"{name} {row[name]}" for name in ("failed_episodes", "skipped_tasks") if row.get(name)]
+        self.say("  ".join([f"step {row['step']}/{self._total}", *figures, *problems]))
+
+    def task(self, done: int, group: Group, sample: Trajectory | None) -> None:
+        self._advance(done, list(group.rewards.values()), sample)
+        if not self._live.is_started and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
+            self._last_line = time.monotonic()
+            self.say(f"task {done}/{self._total or '?'}")
+
+    def _advance(self, done: int, rewards: list[float], sample: Trajectory | None) -> None:
+        self._progress.update(self._bar, completed=done)
+        self._rewards += rewards
+        self._sample = sample or self._sample
+
+    def _render(self) -> RenderableType:
+        parts: list[RenderableType] = [self._progress]
+        if rewards := self._rewards:
+            bars = curve(rewards, self._console.width - 32)
+            parts.append(Text.assemble("reward ", (bars, "green"), f" {min(rewards):.2f} to {max(rewards):.2f}"))
+        if sample := self._sample:
+            lines = [_one_line(message) for message in sample.messages[-SAMPLE_MESSAGES:]]
+            title = f"an episode: reward {sample.reward}, {sample.stop_reason}"
+            parts.append(Panel(Stack(*lines), title=title, title_align="left"))
+        return Stack(*parts)
+
+
+def _one_line(message: Message) -> Text:
+    calls = [f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls") or ()]
+    said = printable(" ".join(" ".join([text_of(message)[:500], *calls]).split()))
+    style = "bold" if message["role"] == "assistant" else "dim"
+    return Text.assemble(
+        (f"{printable(message['role']):>9} ", "cyan"), (said, style), no_wrap=True, overflow="ellipsis"
+    )

@@ -1,0 +1,76 @@
+"""What must stay the same for a command to resume a run."""
+
+import ast
+import functools
+import inspect
+import textwrap
+from collections.abc import Mapping
+from dataclasses import fields
+from pathlib import Path
+from types import BuiltinFunctionType, FunctionType, MethodType
+from typing import Any
+
+from agentrl.recipe import Recipe
+from agentrl.sampling import derive_seed
+from agentrl.settings import Settings
+from agentrl.tasks import TaskSet
+
+
+def identity(command: str, recipe: Recipe, tasks: TaskSet | None) -> dict[str, Any]:
+    folder, sources = Path(recipe.model), tasks.sources if tasks else []
+    chat = [recipe.chat_template, recipe.template_kwargs, recipe.response_format, recipe.processor_kwargs]
+    return {
+        "command": command,
+        "model": str(folder.resolve()) if folder.is_dir() else recipe.model,
+        **{spec.name: getattr(recipe, spec.name) for spec in fields(Settings) if not spec.metadata["free"]},
+        "tasks": {"hash": tasks and tasks.fingerprint()},
+        "agent": {"hash": derive_seed(_outline([source.agent or recipe.agent for source in sources]))},
+        "reward": {"hash": derive_seed(_outline([source.reward or recipe.reward for source in sources]))},
+        "chat format": {"hash": derive_seed(_outline(chat))},
+    }
+
+
+@functools.singledispatch
+def _outline(value: Any) -> Any:
+    """The user's own code, without comments or layout, and the arguments given to agentrl's classes.
+
+    The state of the user's objects is left out: it may change as a run goes, and must not prevent resuming.
+    """
+    if value is None or isinstance(value, str | int | float):
+        return value
+    is_code = isinstance(value, FunctionType | MethodType | BuiltinFunctionType | type)
+    code = value if is_code else type(value)
+    if not (code.__module__ or "").startswith("agentrl."):
+        return _source(code)
+    # Our own source is left out too, so that an upgrade does not lock a run out.
+    arguments = [] if is_code else list(inspect.signature(code).parameters.values())
+    given = {a.name: getattr(value, a.name, a.default) for a in arguments if not any(s in a.name for s in _INCIDENTAL)}
+    return code.__name__, _outline(
+        {a.name: given[a.name] for a in arguments if given.get(a.name, a.default) != a.default}
+    )
+
+
+_INCIDENTAL = ("timeout", "concurrency", "url", "key", "headers")
+"""Arguments that say where and how fast, not what."""
+
+
+@_outline.register(list | tuple)
+def _(value: list[Any] | tuple[Any, ...]) -> Any:
+    return [_outline(item) for item in value]
+
+
+@_outline.register(Mapping)
+def _(value: Mapping[Any, Any]) -> Any:
+    return sorted((str(key), _outline(item)) for key, item in value.items())
+
+
+@_outline.register(functools.partial)
+def _(value: functools.partial) -> Any:
+    return _outline([value.func, value.args, value.keywords])
+
+
+def _source(code: Any) -> str:
+    try:
+        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
+    except (OSError, TypeError, SyntaxError):  # typed at a prompt, compiled, or a lambda within a longer statement
+        return code.__qualname__

@@ -1,0 +1,95 @@
+"""`agentrl.rollout` and `agentrl.evaluate`: one pass over the tasks, with no training."""
+
+import re
+from contextlib import AsyncExitStack, aclosing
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from agentrl.concurrency import run_blocking
+from agentrl.errors import AgentRLError
+from agentrl.recipe import Recipe
+from agentrl.rollouts.group import Group, summarize
+from agentrl.rollouts.schedule import Plan, by_group, one_pass
+from agentrl.runs.display import Display
+from agentrl.runs.identity import identity
+from agentrl.runs.runtime import Runtime, Setup, plan
+from agentrl.store import read_episodes
+from agentrl.trainers.run_folder import RunFolder
+from agentrl.trajectory import StopReason, Trajectory
+
+Out = str | PathLike[str] | None
+
+
+def rollout(recipe: Recipe, out: Out = None, **overrides: Any) -> list[Trajectory]:
+    """`group_size` episodes of each task, in task order. With `out` they are stored too, and the pass can resume."""
+    return run_blocking(arollout(recipe, out, **overrides))
+
+
+async def arollout(recipe: Recipe, out: Out = None, **overrides: Any) -> list[Trajectory]:
+    found: dict[str, Trajectory] = {}
+    await roll_out(recipe.override(**overrides), out, found)
+    return [found[key] for key in sorted(found, key=lambda key: [int(n) for n in re.findall(r"\d+", key)])]
+
+
+async def roll_out(recipe: Recipe, out: Out, found: dict[str, Trajectory] | None = None) -> dict[str, Any]:
+    """Returns the metrics. Memory holds the trajectories only if `found` is given."""
+    groups = await _pass(recipe, plan(recipe, "rollout", recipe.tasks), out, found, needs_reward=False)
+    if all(tags["stop_reason"] == StopReason.ERROR for group in groups for tags in group.episodes.values()):
+        raise AgentRLError(f"no episode finished: {groups[-1].problem}")
+    return summarize(groups)
+
+
+def evaluate(recipe: Recipe, out: Out = None, **overrides: Any) -> dict[str, Any]:
+    """The metrics, `reward` among them, of one episode of each of `eval_tasks`, or of `tasks` if there are none."""
+    return run_blocking(aevaluate(recipe, out, **overrides))
+
+
+async def aevaluate(recipe: Recipe, out: Out = None, **overrides: Any) -> dict[str, Any]:
+    # Whoever passes these to an evaluation means them for it.
+    aliases = {f"eval_{name}": overrides[name] for name in ("tasks", "temperature") if name in overrides}
+    recipe = recipe.override(**aliases | overrides)
+    tasks = recipe.tasks if recipe.eval_tasks is None else recipe.eval_tasks
+    held_out = plan(recipe, "eval", tasks, evaluation=True)
+    return conclusive_summary(await _pass(recipe, held_out, out, None, needs_reward=True))
+
+
+def conclusive_summary(groups: list[Group]) -> dict[str, Any]:
+    if not any(group.rewards for group in groups):
+        raise AgentRLError(f"no episode of the evaluation has a reward: {groups[-1].problem}")
+    return summarize(groups)
+
+
+async def _pass(
+    recipe: Recipe, tasks: Plan, out: Out, found: dict[str, Trajectory] | None, needs_reward: bool
+) -> list[Group]:
+    async with AsyncExitStack() as stack:
+        setup = await stack.enter_async_context(Setup.load(recipe, [tasks], needs_reward=needs_reward))
+        folder = (
+            stack.enter_context(RunFolder.claim(Path(out), identity(tasks.name, recipe, tasks.tasks))) if out else None
+        )
+        display = stack.enter_context(Display(tasks.tasks.size, "task"))
+        runtime = await stack.enter_async_context(Runtime.start(setup, folder, train=False))
+        episodes = runtime.episodes
+        unfinished, archived = await episodes.tags(), {}
+        for episode in read_episodes(folder.store) if folder else ():
+            if episode.key not in unfinished:
+                archived[episode.key] = episode.tags
+                if found is not None:
+                    found[episode.key] = episode.trajectory
+        done = by_group(archived)
+        groups = [Group(episodes=tags) for tags in done.values()]
+        async for group in await stack.enter_async_context(
+            aclosing(one_pass(tasks, runtime.rollouts, unfinished, done))
+        ):
+            groups.append(group)
+            finished = {each.key: each.trajectory for each in await episodes.get(group.episodes)}
+            display.task(len(groups), group, next(iter(finished.values()), None))
+            if found is not None:
+                found |= finished
+            # A group with a failure stays open, so that the same command tries that part again.
+            if not folder:
+                await episodes.delete(group.episodes)
+            elif not group.problem:
+                await episodes.archive(group.episodes)
+        return groups

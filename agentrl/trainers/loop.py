@@ -1,0 +1,140 @@
+"""The one training loop. With `max_lag=0` it is synchronous."""
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+from agentrl.concurrency import uninterrupted
+from agentrl.errors import AgentRLError
+from agentrl.rollouts.group import Group, Rollouts, summarize
+from agentrl.trainers.run_folder import Progress, RunFolder
+from agentrl.trainers.stages import Stages
+from agentrl.trajectory import Trajectory
+
+CHECKPOINT_SECONDS = 900
+"""Slow steps are checkpointed sooner than `checkpoint_every` says."""
+
+
+class Feed(Protocol):
+    """Where scored groups come from."""
+
+    cursor: int
+    """What a feed needs to go on after the groups that `take` has returned."""
+
+    def open(self, slots: int) -> None:
+        """Allow this many more groups to be sampled."""
+        ...
+
+    async def take(self, count: int) -> list[Group]:
+        """`count` groups that have rewards, and any that were passed over on the way."""
+        ...
+
+    async def aclose(self) -> None: ...
+
+
+@dataclass(kw_only=True)
+class Trainer:
+    stages: Stages
+    rollouts: Rollouts
+    folder: RunFolder
+    evaluate: Callable[[], Awaitable[dict[str, Any]]] | None
+    report: Callable[[dict[str, Any], Trajectory | None], None]
+    progress: Progress = field(default_factory=Progress)
+    _saved: tuple[int, float] = (0, 0.0)
+    """The step and time of the last checkpoint."""
+    _mid_update: bool = False
+
+    async def restore(self) -> None:
+        """Go back to the last checkpoint. Steps after it are trained again, on the episodes that they left stored."""
+        stages = self.stages
+        self.progress = self.folder.progress()
+        self._saved = self.progress.step, time.monotonic()
+        if self.progress.step:
+            await stages.compute.run(stages.backend.load, self.folder.checkpoints()[-1])
+            await self._publish_weights()
+        rows = {row["step"]: row for row in self.folder.read_metrics() if row["step"] <= self.progress.step}
+        self.progress.metrics.update(rows.pop(self.progress.step, {}))
+        self.folder.write_metrics(list(rows.values()))
+        await self._archive()
+        undone = [key for key, tags in (await stages.episodes.tags()).items() if tags.get("taken")]
+        await stages.episodes.tag(undone, [{"step": None, "taken": None}] * len(undone))
+
+    async def run(self, feed: Feed) -> None:
+        settings = self.stages.settings
+        try:
+            await self._conclude(None)
+            feed.open(min(settings.max_lag + 1, settings.steps - self.progress.step) * settings.groups_per_step)
+            while self.progress.step < settings.steps:
+                start = time.perf_counter()
+                groups = await feed.take(settings.groups_per_step)
+                await self._conclude(self._learn(groups, feed.cursor, start))
+                step, saved_at = self.progress.step, self._saved[1]
+                if step + settings.max_lag < settings.steps:
+                    feed.open(settings.groups_per_step)
+                if step % settings.checkpoint_every == 0 or time.monotonic() - saved_at > CHECKPOINT_SECONDS:
+                    await uninterrupted(self._checkpoint())
+        except Exception:
+            await feed.aclose()
+            with contextlib.suppress(AgentRLError):  # the first error is the one to show
+                await self._checkpoint()
+            raise
+        except asyncio.CancelledError:
+            await feed.aclose()
+            await self._checkpoint()
+            raise
+        await uninterrupted(self._checkpoint())
+
+    async def _learn(self, groups: list[Group], cursor: int, start: float) -> Trajectory:
+        """Returns one of the step's episodes, to show."""
+        step, episodes = self.progress.step + 1, self.stages.episodes
+        row = {"step": step} | summarize(groups) | {"seconds/rollout": time.perf_counter() - start}
+        trained = {key: group.episodes[key] for group in groups for key in group.rewards}
+        versions = [tags["version"] for tags in trained.values() if tags["version"] is not None]
+        row["lag"] = max(0, step - 1 - min(versions, default=step))
+        self._mid_update = True
+        row |= await self.stages.run(groups)
+        taken = [key for group in groups for key in group.episodes]
+        await episodes.tag(taken, [{"taken": step, "step": step if key in trained else None} for key in taken])
+        self.progress, self._mid_update = Progress(step=step, cursor=cursor, metrics=row), False
+        updated = time.perf_counter()
+        await self._publish_weights()
+        row |= {"seconds/weights": time.perf_counter() - updated, "step_seconds": time.perf_counter() - start}
+        return (await episodes.get([next(iter(trained))]))[0].trajectory
+
+    async def _conclude(self, learning: Awaitable[Trajectory] | None) -> None:
+        """Finish a step, evaluate if that is due, and write the step's row even if the evaluation is interrupted."""
+        settings, before, sample = self.stages.settings, self.progress, None
+        try:
+            if learning:
+                sample = await uninterrupted(learning)
+            step, row = self.progress.step, self.progress.metrics
+            due = step in (0, settings.steps) or (settings.eval_every and step % settings.eval_every == 0)
+            if self.evaluate and due and "eval_reward" not in row:
+                row |= {f"eval_{name}": value for name, value in (await self.evaluate()).items()}
+        finally:
+            if (self.progress is not before or not learning) and len(self.progress.metrics) > 1:
+                self.folder.append_metrics(self.progress.metrics)
+                self.report(self.progress.metrics, sample)
+
+    async def _publish_weights(self) -> None:
+        weights = await self.stages.compute.run(self.stages.backend.weights)
+        await self.rollouts.update_weights(weights, self.progress.step)
+
+    async def _checkpoint(self) -> None:
+        if self._mid_update or self.progress.step == self._saved[0]:
+            return
+        stages = self.stages
+        await stages.episodes.store.sync()
+        keep = stages.settings.keep_checkpoints
+        await stages.compute.run(self.folder.save_checkpoint, self.progress, stages.backend.save, keep)
+        self._saved = self.progress.step, time.monotonic()
+        await self._archive()
+
+    async def _archive(self) -> None:
+        """Episodes leave memory once a checkpoint covers their step. Until then a resumed run would need them."""
+        stored = await self.stages.episodes.tags()
+        covered = [key for key, tags in stored.items() if 0 < (tags.get("taken") or 0) <= self._saved[0]]
+        await self.stages.episodes.archive(covered)

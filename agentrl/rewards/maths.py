@@ -17,6 +17,9 @@ from agentrl.trajectory import Trajectory
 _WORKER_BYTES = 2 << 30
 _MARKED = re.compile(r"(?:^|\s)####[ \t]*([^\n#]+)\Z")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
+_COMMAND = re.compile(r"\\[A-Za-z]+(\{[^{}]*\})?")
+_PROSE = re.compile(r"\n|[A-Za-z]{2}(:|[,.]? \w)|\w [A-Za-z]{2}")
+"""A word beside another word or a number. Letters beside an operator, as in `2 + ab`, are a formula."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +74,7 @@ def _delimited(text: str) -> str:
         return f"${Decimal(text):f}$"
     if re.search(r"(?<!\\)\$|\\boxed|\\\(|\\\[", text):
         return text
-    prose = "\n" in text or re.search(r"(?<![\\A-Za-z])[A-Za-z]{2,}", re.sub(r"\\[a-z]+\{[^{}]*\}", "", text))
+    prose = _PROSE.search(_COMMAND.sub("+", text))
     return text if prose else f"${text.rstrip('.')}$"
 
 

@@ -26,7 +26,6 @@ class Layout:
         return _find_columns(keys, self.column)[0]
 
     def to_task(self, row: Any) -> Task:
-        """Every row of a text file passes through here at the start, so the common case must stay quick."""
         if not isinstance(row, dict):
             raise TaskError(f"a task must be a dict, not {type(row).__name__} {row!r:.60}")
         task = dict(row)

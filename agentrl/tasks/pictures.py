@@ -25,11 +25,10 @@ def picture_part(picture: Any, folder: Path) -> Part:
     if isinstance(picture, str) and picture.startswith(_URLS):
         return {"type": "image_url", "image_url": {"url": picture}}
     if isinstance(picture, str | os.PathLike):
-        # os.path, because this runs for every row of a file and pathlib is several times slower.
-        path = os.path.join(folder, os.path.expanduser(str(picture).removeprefix("file://")))  # noqa: PTH111, PTH118
-        if not os.path.isfile(path):  # noqa: PTH113
-            raise TaskError(f"there is no image file {path:.300}")
-        return {"type": "image", "image": path}
+        path = folder / str(picture).removeprefix("file://")
+        if not _is_file(path):
+            raise TaskError(f"there is no image file {path!s:.300}")
+        return {"type": "image", "image": str(path)}
     if isinstance(picture, bytes):
         try:
             picture = Image.open(io.BytesIO(picture))
@@ -58,7 +57,11 @@ def _is_picture(value: Any, folder: Path) -> bool:
     if not isinstance(value, str):
         return isinstance(value, dict | bytes | os.PathLike | Image.Image)
     suffix = "." + value.rpartition(".")[2].lower()
-    return value.startswith(_URLS) or suffix in Image.registered_extensions() or os.path.isfile(folder / value)  # noqa: PTH113
+    return value.startswith(_URLS) or suffix in Image.registered_extensions() or _is_file(folder / value)
+
+
+def _is_file(path: Path) -> bool:
+    return os.path.isfile(path)  # noqa: PTH113 (Path.is_file raises on a name that is too long)
 
 
 def place_pictures(messages: list[Message], pictures: list[Part]) -> list[Message]:

@@ -16,6 +16,9 @@ from agentrl.errors import ConfigError, TaskError
 from agentrl.tasks.layout import Layout
 from agentrl.tasks.values import content_hash, plain
 
+FULLY_CHECKED = 20_000
+"""So many rows of a file or list are checked in full at the start. Checking a million would take too long."""
+
 
 class Rows(ABC):
     label: str
@@ -57,11 +60,14 @@ class Spool:
     def __len__(self) -> int:
         return len(self._ends) - 1
 
-    def extend(self, records: list[bytes]) -> None:
+    def extend(self, records: list[bytes]) -> bytes:
+        """Returns the bytes that were added."""
+        joined = b"".join(records)
         with self._lock:
             self._file.seek(self._ends[-1])
-            self._file.write(b"".join(records))
+            self._file.write(joined)
             self._ends.extend(itertools.accumulate(map(len, records), initial=self._ends.pop()))
+        return joined
 
     def __getitem__(self, index: int) -> bytes:
         with self._lock:
@@ -76,14 +82,14 @@ class ListedRows(Rows):
     @classmethod
     def read(cls, tasks: Iterable[Any], label: str, layout: Layout) -> Self:
         rows = list(tasks)
-        return cls(rows, label).check(range(len(rows)), layout)
+        return cls(rows, label).check(range(min(len(rows), FULLY_CHECKED)), layout)
 
     def row(self, index: int) -> Any:
         return plain(self._rows[index])
 
     def digest(self) -> str:
         starts = range(0, len(self._rows), 1000)
-        return content_hash([content_hash(plain(self._rows[start : start + 1000])) for start in starts])
+        return content_hash([content_hash(self._rows[start : start + 1000]) for start in starts])
 
 
 class StreamedRows(Rows):

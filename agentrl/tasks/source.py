@@ -18,7 +18,7 @@ _SUFFIXES = (*_TEXT_SUFFIXES, ".parquet")
 _HUB_NAME = re.compile(r"\w[\w-]*(/\w[\w.-]*)?")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Source:
     """One source of tasks. Making one loads nothing."""
 

@@ -23,7 +23,8 @@ _HEAD = 100
 
 
 class ParquetRows(Rows):
-    def __init__(self, table: pa.Table, label: str, digest: str) -> None:
+    def __init__(self, table: pa.Table, mapped: mmap.mmap, label: str, digest: str) -> None:
+        self._mapped = mapped
         self._table, self.label, self._digest, self.size = table, label, digest, len(table)
         self._type = pa.struct(table.schema)
 
@@ -45,11 +46,13 @@ class ParquetRows(Rows):
                 raise ConfigError(f"{path} is not a readable Parquet file: {error}") from error
             unpacked.flush()
             mapped = mmap.mmap(unpacked.fileno(), 0, access=mmap.ACCESS_READ)
-        rows = cls(pa.ipc.open_stream(pa.py_buffer(mapped)).read_all(), str(path), digest)
+        rows = cls(pa.ipc.open_stream(pa.py_buffer(mapped)).read_all(), mapped, str(path), digest)
         return rows.check([*range(rows.count(_HEAD)), *suspects], layout)
 
     def row(self, index: int) -> Any:
-        return _unpadded(self._table.slice(index, 1).to_pylist()[0], self._type)
+        row = self._table.slice(index, 1).to_pylist()[0]
+        self._mapped.madvise(mmap.MADV_DONTNEED)  # or scattered reads would make the whole file count as our memory
+        return _unpadded(row, self._type)
 
     def digest(self) -> str:
         return self._digest

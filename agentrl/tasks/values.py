@@ -59,6 +59,8 @@ def _describe(value: Any) -> Any:
         return hashlib.sha256(value).hexdigest()
     if isinstance(value, Image.Image):
         return [value.mode, value.size, value.tobytes()]
+    if isinstance(value, Mapping) or hasattr(value, "tolist"):
+        return plain(value)
     if isinstance(value, set | frozenset):
         return sorted(map(content_hash, value))
     return re.sub(r" at 0x[0-9a-f]+", "", repr(value))

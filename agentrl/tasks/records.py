@@ -1,0 +1,211 @@
+"""Splitting JSONL, JSON, CSV and TSV files into rows, each with its line number, in bounded memory."""
+
+import csv
+import functools
+import itertools
+import json
+import marshal
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from pydantic_core import from_json
+
+from agentrl.tasks.values import parse_float
+
+MAX_ROW_CHARACTERS = 64 << 20
+_CHUNK = 1 << 18
+_TOO_LONG = f"a task may have at most {MAX_ROW_CHARACTERS:,} characters"
+_NOT_SPACE = re.compile(r"\S")
+
+Record = tuple[int, Any, bytes]
+"""The line that a row starts on; the row, quickly parsed; and the bytes that give it exactly."""
+
+
+class BadLine(Exception):
+    """A line number and a cause."""
+
+
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    row = dict(pairs)
+    if len(row) < len(pairs):
+        seen: set[str] = set()
+        for key, _ in pairs:
+            if key in seen:
+                raise ValueError(f"{key!r} appears twice")
+            seen.add(key)
+    return row
+
+
+_EXACT = json.JSONDecoder(parse_float=parse_float, object_pairs_hook=_without_repeats)
+_QUICK = json.JSONDecoder()
+
+
+def decode_json(record: bytes) -> Any:
+    return _EXACT.decode(record.decode("utf-8-sig"))
+
+
+def json_records(path: Path) -> Iterator[Record]:
+    """Either suffix may hold either form: `datasets` writes one task a line into `.json` files."""
+    with path.open("rb", buffering=_CHUNK) as file:
+        lines = iter(functools.partial(file.readline, MAX_ROW_CHARACTERS + 1), b"")
+        head = list(itertools.islice(lines, 2))
+        if len(head) == 2 and all(_is_object(line) for line in head):
+            yield from _line_records(itertools.chain(head, lines))
+            return
+    del head
+    with path.open(encoding="utf-8-sig") as text:
+        yield from _JsonScanner(text).records(lone_object=path.suffix.lower() != ".json")
+
+
+def _is_object(line: bytes) -> bool:
+    try:
+        return line.startswith(b"{") and isinstance(from_json(line), dict)
+    except ValueError:
+        return False
+
+
+def _line_records(lines: Iterator[bytes]) -> Iterator[Record]:
+    """Twice as fast as the scanner, for the usual file."""
+    for number, line in enumerate(lines, 1):
+        if len(line) > MAX_ROW_CHARACTERS:
+            raise BadLine(number, _TOO_LONG)
+        try:
+            row = from_json(line, cache_strings="keys")
+        except ValueError:
+            if line.isspace():
+                continue
+            try:
+                row = decode_json(line)
+            except UnicodeDecodeError:
+                raise
+            except (ValueError, RecursionError) as error:
+                raise _not_json(number, error) from error
+        yield number, row, line
+
+
+def _not_json(line: int, error: Exception) -> BadLine:
+    if isinstance(error, json.JSONDecodeError):
+        return BadLine(line, f"not valid JSON: {error.msg.removesuffix(' at')} at {error.doc[error.pos :][:20]!r}")
+    return BadLine(line, error)
+
+
+class _JsonScanner:
+    """Reads one list of values, or values one after another, holding little more than a row at a time."""
+
+    def __init__(self, file: TextIO) -> None:
+        self._file, self._text, self._at = file, "", 0
+        self._line, self._counted = 1, 0
+
+    def records(self, *, lone_object: bool) -> Iterator[Record]:
+        if self._peek() == "[":
+            yield from self._list()
+        elif self._peek():
+            first = self._value()
+            # It might be a task, a wrapper around the tasks, or a table by columns.
+            if not self._peek() and not lone_object:
+                raise BadLine(first[0], "expected a list of tasks, or one task a line, but found a single value")
+            yield first
+            while self._peek():
+                yield self._value()
+
+    def _list(self) -> Iterator[Record]:
+        self._at += 1
+        while self._peek() != "]":
+            yield self._value()
+            after = self._peek()
+            if after == ",":
+                self._at += 1
+            elif after != "]":
+                raise BadLine(self._line_at(self._at), "not valid JSON: expected ',' or ']'")
+        self._at += 1
+        if self._peek():
+            raise BadLine(self._line_at(self._at), "not valid JSON: more text follows the list of tasks")
+
+    def _peek(self) -> str:
+        """Move to the next character that is not white space. It is empty at the end of the file."""
+        while not (found := _NOT_SPACE.search(self._text, self._at)):
+            self._at = len(self._text)
+            if not self._read_more():
+                return ""
+        self._at = found.start()
+        return found[0]
+
+    def _value(self) -> Record:
+        line = self._line_at(self._at)
+        while True:
+            try:
+                row, end = _QUICK.raw_decode(self._text, self._at)
+                break
+            except json.JSONDecodeError as error:
+                # No JSON token spans lines, so more text cannot mend an error that has a line break after it.
+                if self._text.find("\n", error.pos) >= 0 or not self._read_more():
+                    raise _not_json(line, error) from error
+            except (ValueError, RecursionError) as error:
+                raise BadLine(line, error) from error
+        record = self._text[self._at : end].encode()
+        self._at = end
+        return line, row, record
+
+    def _read_more(self) -> bool:
+        line, rest = self._line_at(self._at), self._text[self._at :]
+        if len(rest) > MAX_ROW_CHARACTERS:
+            raise BadLine(line, _TOO_LONG)
+        more = self._file.read(max(_CHUNK, len(rest)))
+        self._text, self._at, self._counted = rest + more, 0, 0
+        return bool(more)
+
+    def _line_at(self, position: int) -> int:
+        self._line += self._text.count("\n", self._counted, position)
+        self._counted = position
+        return self._line
+
+
+def decode_csv(record: bytes) -> Any:
+    return marshal.loads(record)
+
+
+def csv_records(path: Path) -> Iterator[Record]:
+    """Every cell stays text, so `007` and `1e3` are not taken for numbers."""
+    rows = _csv_cells(path)
+    line, header = next(rows, (1, []))
+    names, cells = [cell.strip() for cell in header], []
+    try:
+        _without_repeats([(name, None) for name in names if name])
+    except ValueError as error:
+        raise BadLine(line, f"the column {error}") from error
+    unnamed = [index for index, name in enumerate(names) if index and not name]  # the first is a data frame's index
+    for line, cells in rows:
+        if len(cells) != len(names):
+            raise BadLine(line, f"{len(cells)} cells, but the header has {len(names)}: {names}")
+        if cells == header:
+            raise BadLine(line, "the header appears again")
+        if unnamed and any(cells[index].strip() for index in unnamed):
+            raise BadLine(line, f"a value in a column that has no name; the header is {names}")
+        row = dict(zip(names, cells))  # noqa: B905 (checked above, and the keyword is slow)
+        row.pop("", None)
+        yield line, row, marshal.dumps(row, 2)  # later versions depend on reference counts, which a digest must not
+    if "" in cells and cells[0].strip().lower() in ("total", "totals", "grand total"):
+        raise BadLine(line, "this is a spreadsheet's row of totals, not a task: delete it")
+
+
+def _csv_cells(path: Path) -> Iterator[tuple[int, list[str]]]:
+    """The rows that are not blank, split in the way that the header is."""
+    with path.open(encoding="utf-8-sig") as file:
+        starts = ((n, text) for n, text in enumerate(file, 1) if text.strip() and not re.fullmatch(r"sep=.\n", text))
+        first, header = next(starts, (1, ""))
+        bare = re.sub(r'"[^"]*"', "x", header)
+        delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t|", key=bare.count)
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
+        reader = csv.reader(
+            itertools.chain([header], file), delimiter=delimiter, skipinitialspace=f"{delimiter} " in bare, strict=True
+        )
+        line = first
+        try:
+            for cells in reader:
+                if cells and (cells[0].strip() or any(map(str.strip, cells))):
+                    yield line, cells
+                line = first + reader.line_num
+        except csv.Error as error:
+            raise BadLine(line, f"not valid CSV, look for a stray quote: {error}") from error

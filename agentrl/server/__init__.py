@@ -1,0 +1,1 @@
+"""HTTP in front of `Session`. Importing this package, `host` or `limits` loads no web stack."""

@@ -1,0 +1,188 @@
+"""A `Session` that is reached over HTTP, and the call that every API's request becomes."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections import OrderedDict
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+from agentrl.concurrency import gather_or_cancel
+from agentrl.errors import EngineError
+from agentrl.messages import Message, ToolSchema, text_of
+from agentrl.rollouts.session import ContextFull, PromptTooLong, Reply, Session
+from agentrl.sampling import Sampling, derive_seed
+from agentrl.server.errors import ApiError
+from agentrl.server.limits import MAX_CALLS_PER_SESSION, MAX_CHARACTERS_PER_TOKEN, REMEMBERED_BYTES
+
+OnDelta = Callable[[int, str, str], None]
+"""Gets the choice's index, "content" or "reasoning", and the text."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    id: str
+    messages: list[Message]
+    tools: list[ToolSchema]
+    tool_choice: str | dict[str, Any] = "auto"
+    sampling: dict[str, Any] = field(default_factory=dict)
+    """Fields of `Sampling`. Where one is None, the session's own holds."""
+    stop: Sequence[str] = ()
+    n: int = 1
+    top_logprobs: int = 0
+
+
+class Memory:
+    """The histories that `previous_response_id` can name. The oldest go first."""
+
+    def __init__(self) -> None:
+        self._histories: OrderedDict[str, tuple[list[Message], int]] = OrderedDict()
+        self._bytes = 0
+
+    def keep(self, name: str, messages: list[Message]) -> None:
+        size = 1024 + len(json.dumps(messages))
+        self._histories[name] = messages, size
+        self._bytes += size
+        while self._bytes > REMEMBERED_BYTES:
+            self._bytes -= self._histories.popitem(last=False)[1][1]
+
+    def recall(self, name: str) -> list[Message]:
+        if name not in self._histories:
+            message = f"there is no response {name!r:.80} under this base URL; send the whole history"
+            raise ApiError(400, message, code="previous_response_not_found", param="previous_response_id")
+        return self._histories[name][0]
+
+
+class Conversation:
+    def __init__(
+        self,
+        session: Session,
+        *,
+        trained: bool = False,
+        memory: Memory | None = None,
+        ready: Callable[[], Awaitable[object]] | None = None,
+    ) -> None:
+        """The first reply waits for `ready`."""
+        self.id = secrets.token_hex(16)
+        self.session, self.trained, self.memory = session, trained, memory or Memory()
+        self.turns: dict[str, int] = {}
+        """The index of each reply for `Session.reward_turn`, by the id that its client got."""
+        self.failure: Exception | None = None
+        """What ended the latest call, if that would have ended an episode in process."""
+        self.closed = False
+        self.last_used = time.monotonic()
+        self._ready = ready
+        self._running: set[asyncio.Task[list[Reply]]] = set()
+        self._calls = 0
+
+    def base_url(self, server: str) -> str:
+        return f"{server}/sessions/{self.id}/v1"
+
+    @property
+    def idle_seconds(self) -> float:
+        return 0.0 if self._running else time.monotonic() - self.last_used
+
+    def start(self, call: Call, on_delta: OnDelta | None) -> "asyncio.Task[list[Reply]]":
+        if self.closed:
+            raise ended()
+        if self._calls + call.n > MAX_CALLS_PER_SESSION:
+            raise ApiError(400, f"a session takes at most {MAX_CALLS_PER_SESSION} calls; finish it")
+        task = asyncio.create_task(self._complete(call, self._sampling(call), on_delta))
+        self._calls += call.n
+        self._running.add(task)
+        task.add_done_callback(self._running.discard)
+        return task
+
+    def close(self) -> None:
+        """From here on the record does not change."""
+        self.closed = True
+        for task in self._running:
+            task.cancel()
+
+    async def _complete(self, call: Call, sampling: Sampling, on_delta: OnDelta | None) -> list[Reply]:
+        complete = partial(
+            self.session.complete,
+            call.messages,
+            call.tools,
+            sampling=sampling,
+            stop=call.stop,
+            tool_choice=call.tool_choice,
+            top_logprobs=call.top_logprobs,
+        )
+        try:
+            self._check_length(call)
+            if self._ready and not self.turns:
+                await self._ready()
+            # Of unused choices a session keeps the last to start, and a client most likely took the first.
+            choices = [complete(on_delta=on_delta and partial(on_delta, index)) for index in reversed(range(call.n))]
+            replies = [await choices[0]] if call.n == 1 else (await gather_or_cancel(choices))[::-1]
+        except (ContextFull, PromptTooLong, EngineError) as error:
+            self.failure = error
+            raise
+        finally:
+            self.last_used = time.monotonic()
+        self.failure, self.turns[call.id] = None, replies[0].turn
+        return replies
+
+    def _sampling(self, call: Call) -> Sampling:
+        own = self.session.sampling
+        sampling = replace(own, **{name: value for name, value in call.sampling.items() if value is not None})
+        # Anything smaller picks the same token, and would round to 0 in the sampler.
+        temperature = sampling.temperature if sampling.temperature >= 1e-5 else 0.0
+        sampling = replace(sampling, temperature=temperature, top_p=max(sampling.top_p, 1e-9))
+        if not self.trained:
+            return sampling
+        if not sampling.is_trainable:
+            message = (
+                "this session is trained on, so it needs a temperature above 0, top_p=1 and no top_k: "
+                "other samples do not follow the policy, and would bias the gradient"
+            )
+            param = "temperature" if not temperature else "top_k" if sampling.top_k else "top_p"
+            raise ApiError(400, message, code="unsupported_value", param=param)
+        # One fixed seed would make a group's episodes equal, which leaves nothing to learn.
+        return sampling if sampling.seed == own.seed else replace(sampling, seed=derive_seed(own.seed, sampling.seed))
+
+    def _check_length(self, call: Call) -> None:
+        """Tokenizing megabytes would stall every other session."""
+        if (limit := self.session.max_tokens) is None:
+            return
+        size = len(json.dumps(call.tools, ensure_ascii=False)) + MAX_CHARACTERS_PER_TOKEN * len(call.messages)
+        for message in call.messages:
+            size += sum(len(str(message.get(key, ""))) for key in ("reasoning_content", "tool_calls", "name"))
+            size += len(text_of(message))
+        if size > MAX_CHARACTERS_PER_TOKEN * limit:
+            problem = ContextFull if self.turns else PromptTooLong
+            raise problem(f"about {size} characters do not fit in {limit} tokens")
+
+
+def ended() -> ApiError:
+    return ApiError(409, "this session has ended", code="session_ended")
+
+
+class Directory:
+    """The open conversations by id. The latest ids to end are known too, so that a repeated request gets an answer."""
+
+    REMEMBERED = 100_000
+
+    def __init__(self) -> None:
+        self.open: dict[str, Conversation] = {}
+        self._ended: OrderedDict[str, str] = OrderedDict()
+
+    def add(self, conversation: Conversation) -> None:
+        self.open[conversation.id] = conversation
+
+    def remove(self, name: str, fate: str = "ended") -> None:
+        if self.open.pop(name, None):
+            self._ended[name] = fate
+            if len(self._ended) > self.REMEMBERED:
+                self._ended.popitem(last=False)
+
+    def find(self, name: str) -> Conversation:
+        if name in self.open:
+            return self.open[name]
+        if fate := self._ended.get(name):
+            raise ApiError(409, f"this session has {fate}", code=f"session_{fate}")
+        raise ApiError(404, "there is no such session", code="session_not_found")

@@ -1,0 +1,77 @@
+"""`session.base_url` in a recipe: a private server that starts only if an agent asks for it."""
+
+import asyncio
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from agentrl.calling import DeadlineExceeded
+from agentrl.errors import import_extra
+from agentrl.rollouts.session import ContextFull, Session
+from agentrl.server.conversation import Conversation, Directory
+from agentrl.trajectory import StopReason
+
+if TYPE_CHECKING:
+    from agentrl.server.listener import Listener
+
+
+class SessionHost:
+    """Serves the sessions of one event loop. It has no route that creates, rewards or finishes one."""
+
+    def __init__(self) -> None:
+        self._directory = Directory()
+        self._listener: Listener | None = None
+        self._lock = threading.Lock()  # an agent may first read `base_url` on a thread
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return SessionHost, ()
+
+    @contextmanager
+    def expose(self, session: Session, *, trained: bool = True) -> Iterator[None]:
+        """Give `session` a `base_url` until the block ends.
+
+        An episode whose last call over HTTP failed ends as it would in process, whatever its client made of the error.
+        """
+        loop = asyncio.get_running_loop()
+        conversation = Conversation(session, trained=trained and session.sampling.is_trainable)
+
+        def publish() -> str:
+            with self._lock:
+                self._listener = self._listener or self._listen(loop, session)
+                if not conversation.closed:
+                    self._directory.add(conversation)
+                return conversation.base_url(self._listener.url)
+
+        session.publish = publish
+        try:
+            yield
+        except Exception as error:
+            if conversation.failure and not isinstance(error, DeadlineExceeded):
+                raise conversation.failure from error
+            raise
+        finally:
+            conversation.close()
+            self._directory.remove(conversation.id)
+        if isinstance(conversation.failure, ContextFull):
+            session.finish(StopReason.MAX_TOKENS)
+        elif conversation.failure:
+            raise conversation.failure
+
+    async def aclose(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener:
+            await listener.aclose()
+
+    def _listen(self, loop: asyncio.AbstractEventLoop, session: Session) -> "Listener":
+        for module in ("fastapi", "uvicorn", "prometheus_client"):
+            import_extra(module, "server")
+        from agentrl.server.app import build_app
+        from agentrl.server.core import Core
+        from agentrl.server.limits import Limits
+        from agentrl.server.listener import Listener
+
+        core = Core(model=session.chat_format.tokenizer.name_or_path or "policy", limits=Limits())
+        listener = Listener.bind("127.0.0.1", 0)
+        listener.start(build_app(core, self._directory), loop)
+        return listener

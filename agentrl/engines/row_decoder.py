@@ -53,7 +53,9 @@ class RowDecoder:
     def _advance(self, sequence: Decoding) -> None:
         keys, is_new = sequence.keys, sequence.state is None
         if is_new:
-            usable = (s for s in self._kept if s.keys == (keys[: len(s.keys)] if self._resumes else keys))
+            # Models whose image tokens see each other allow that only in a first pass.
+            shortest = max((p.end for p in sequence.request.images), default=0) if self._resumes else len(keys)
+            usable = (s for s in self._kept if len(s.keys) >= shortest and s.keys == keys[: len(s.keys)])
             sequence.state = copy.deepcopy(max(usable, key=lambda state: len(state.keys), default=None))
         state = sequence.state
         if state and len(state.keys) == len(keys):

@@ -15,7 +15,9 @@ PROBLEMS = [
     ("A shop had {a} pens and sold {b}. How many pens are left?", operator.sub),
     ("There are {a} boxes with {b} nails in each. How many nails are there?", operator.mul),
     ("A train goes {a} km and then another {b} km. How far does it go in total?", operator.add),
-    ("One ticket costs {a} dollars. How much do {b} tickets cost?", operator.mul),
+    ("A tank holds {a} litres and {b} litres leak out. How much water remains?", operator.sub),
+    ("A school has {a} girls and {b} boys. How many pupils does it have?", operator.add),
+    ("A book has {a} pages and {b} are read. How many pages are left?", operator.sub),
 ]
 
 
@@ -60,7 +62,7 @@ def problems(count: int) -> list[Task]:
     return tasks
 
 
-TASKS, HELD_OUT = problems(550), 50
+TASKS, HELD_OUT = problems(756), 56
 
 recipe = Recipe(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -68,7 +70,7 @@ recipe = Recipe(
     reward=exact_match,
     tasks=TASKS[HELD_OUT:],
     eval_tasks=TASKS[:HELD_OUT],
-    steps=24,
+    steps=16,
     max_new_tokens=32,
     learning_rate=2e-5,
 )

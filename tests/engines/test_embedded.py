@@ -1,0 +1,214 @@
+import asyncio
+import math
+import random
+from collections import Counter
+
+import pytest
+import torch
+
+from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.engines.protocol import Request
+from agentrl.errors import EngineError
+from agentrl.models.scoring import score
+from agentrl.sampling import Sampling
+from tests.architectures import ARCHITECTURES, VOCABULARY, naive_logprobs, policy_of, segment, stock_model
+
+BYTES_PER_TOKEN = 2 * 2 * 2 * 8 * 4  # layers, key and value, heads, width, float32
+
+
+def request(prompt, tokens=6, stop_ids=(), **sampling):
+    sampling = Sampling(max_new_tokens=tokens, **{"seed": 0} | sampling)
+    return Request(prompt=list(prompt), sampling=sampling, stop_ids=frozenset(stop_ids))
+
+
+def ids_of(generation):
+    return [token.id for token in generation.tokens]
+
+
+def engine_of(model, **options):
+    return EmbeddedEngine.of(policy_of(model), **options)
+
+
+def assert_exact(model, asked, generation):
+    ids = [*asked.prompt, *ids_of(generation)]
+    expected = naive_logprobs(model, ids, asked.sampling.logprob_temperature)[len(asked.prompt) - 1 :]
+    assert [token.logprob for token in generation.tokens] == pytest.approx(expected.tolist(), abs=1e-4)
+
+
+async def play_episodes(model, engine, seed, episodes=6):
+    """Episodes share prefixes, join at different times, and come back for more turns."""
+    rng = random.Random(seed)
+    system = [rng.randrange(VOCABULARY) for _ in range(9)]
+
+    async def episode(number):
+        context = system + [number % 2] * (number % 3)
+        for _ in range(3):
+            asked = request(context, rng.randint(1, 6), seed=number // 2, temperature=rng.choice([0, 0.7, 1.0]))
+            generation = await engine.generate(asked)
+            assert_exact(model, asked, generation)
+            context = context + ids_of(generation) + [rng.randrange(VOCABULARY) for _ in range(rng.randint(0, 4))]
+
+    await asyncio.gather(*map(episode, range(episodes)))
+
+
+def fixed_logits_model(logits):
+    """Whatever the context, the first tokens get these logits and the others none."""
+    model = stock_model("qwen3")
+    model.lm_head = torch.nn.Linear(32, VOCABULARY)
+    model.lm_head.weight.data.zero_()
+    model.lm_head.bias.data = torch.tensor(logits + [-1e4] * (VOCABULARY - len(logits)))
+    return model
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+async def test_logprobs_match_a_plain_forward_pass(name):
+    model = stock_model(name)
+    await play_episodes(model, engine_of(model), seed=0)
+
+
+@pytest.mark.parametrize("seed", range(4))
+async def test_a_small_cache_evicts_and_preempts_and_stays_exact(seed):
+    model = stock_model()
+    engine = engine_of(model, cache_gb=45.5 * BYTES_PER_TOKEN / 1e9)
+    engine.decoder.prefill_tokens = 4
+    await play_episodes(model, engine, seed, episodes=12)
+    assert engine.decoder.cache.capacity == 45
+    assert sum(layer.nbytes for layer in engine.decoder.cache._layers) <= 45 * BYTES_PER_TOKEN
+    with pytest.raises(EngineError, match="raise cache_gb"):
+        await engine.generate(request(range(40)))
+
+
+async def test_a_small_cache_of_recurrent_states_stays_exact():
+    model = stock_model("lfm2, convolutions")
+    await play_episodes(model, engine_of(model, cache_gb=8e-6), seed=1)
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2, convolutions"])
+async def test_a_prefix_is_computed_once_for_a_group_and_kept_between_turns(name):
+    engine, prompt = engine_of(stock_model(name)), list(range(50))
+    replies = await asyncio.gather(*(engine.generate(request(prompt, 4, seed=seed)) for seed in range(8)))
+    first_turn = engine.decoder.computed_tokens
+    assert first_turn <= 50 + 8 * 3
+    await engine.generate(request([*prompt, *ids_of(replies[0]), 7, 8], 1))
+    assert engine.decoder.computed_tokens - first_turn == 3
+
+
+async def test_a_request_joins_a_running_batch_and_leaves_it_first():
+    engine, seen = engine_of(stock_model()), []
+    long = asyncio.create_task(engine.generate(request([1], 200), seen.append))
+    while not seen:
+        await asyncio.sleep(0)
+    await engine.generate(request([2], 2))
+    assert len(seen) < 20
+    assert (await long).tokens == seen
+
+
+async def test_a_seed_fixes_the_reply_whatever_else_is_in_the_batch():
+    engine = engine_of(stock_model())
+    alone = await engine.generate(request([1, 2], 12, seed=3))
+    crowd = await asyncio.gather(*(engine.generate(request([1, 2], 12, seed=seed)) for seed in range(8)))
+    assert ids_of(crowd[3]) == ids_of(alone)
+    assert len({tuple(ids_of(each)) for each in crowd}) == 8
+
+
+async def test_sampler_and_trainer_take_logprobs_at_the_temperature():
+    model = fixed_logits_model([2.0, 0.0])
+    [token] = (await engine_of(model).generate(request([5], 1, temperature=0.5))).tokens
+    [scores] = score(policy_of(model), [segment([5, token.id], [0, 1], temperature=0.5)], 100)
+    assert token.logprob == pytest.approx(-0.018, abs=1e-3) == scores.logprobs.item()
+
+
+@pytest.mark.parametrize(
+    ("sampling", "shares"),
+    [({}, [0.5, 0.3, 0.2]), ({"top_p": 0.7}, [0.625, 0.375]), ({"top_k": 2}, [0.625, 0.375]), ({"temperature": 0}, [1])],
+)
+async def test_samples_follow_the_distribution_and_ignore_the_generation_config(sampling, shares):
+    model = fixed_logits_model([math.log(p) for p in (0.5, 0.3, 0.2)])
+    model.generation_config.top_k, model.generation_config.temperature = 1, 0.1
+    engine = engine_of(model)
+    replies = await asyncio.gather(*(engine.generate(request([5], 8, seed=seed, **sampling)) for seed in range(300)))
+    counts = Counter(token for reply in replies for token in ids_of(reply))
+    assert [counts[token] / 2400 for token in sorted(counts)] == pytest.approx(shares, abs=0.03)
+
+
+async def test_samples_cover_a_vocabulary_of_several_blocks(tiny_model):
+    engine = EmbeddedEngine.load(tiny_model, dtype="float32")
+    replies = await asyncio.gather(*(engine.generate(request([5], 1, seed=seed)) for seed in range(1000)))
+    probabilities = engine.policy.logits([engine.policy.probe([5])], [0])[0].softmax(-1)
+    assert sum(reply.tokens[0].logprob for reply in replies) / 1000 == pytest.approx(
+        (probabilities * probabilities.log()).sum().item(), abs=0.1
+    )
+
+
+async def test_stop_tokens_are_kept_and_are_not_truncation_even_at_the_cap():
+    model = fixed_logits_model([0.0])
+    assert (await engine_of(model).generate(request([5], 3))).finish == "length"
+    at_cap = await engine_of(model).generate(request([5], 1, stop_ids=[0]))
+    model.generation_config.eos_token_id = [9, 0]
+    second_end_id = await engine_of(model).generate(request([5], 3))
+    assert [(ids_of(each), each.finish) for each in (at_cap, second_end_id)] == [([0], "stop")] * 2
+
+
+async def test_cancelling_stops_the_work_and_spares_the_others():
+    model = stock_model()
+    engine, seen, other = engine_of(model), [], request([1, 2, 3], 30, seed=1)
+    cancelled = asyncio.create_task(engine.generate(request([1, 2, 3], 1000), seen.append))
+    spared = asyncio.create_task(engine.generate(other))
+    while len(seen) < 3:
+        await asyncio.sleep(0)
+    cancelled.cancel()
+    assert_exact(model, other, await spared)
+    await engine._pump
+    assert engine.decoder.computed_tokens < 45
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2, convolutions"])
+async def test_new_weights_reach_cached_prefixes_tied_heads_and_requests_in_flight(name):
+    old, new, asked, seen = stock_model(name, 0), stock_model(name, 1), request(range(20), 40), []
+    engine = engine_of(old)
+    flying = asyncio.create_task(engine.generate(asked, seen.append))
+    while len(seen) < 6:
+        await asyncio.sleep(0)
+    await engine.update_weights(dict(new.named_parameters()), 1)
+    tokens = (await flying).tokens
+    ids = [*asked.prompt, *(token.id for token in tokens)]
+    by_version = [naive_logprobs(model, ids)[19:] for model in (old, new)]
+    assert len(tokens) == 40 and {token.version for token in tokens} == {0, 1}
+    assert [t.logprob for t in tokens] == pytest.approx(
+        [by_version[t.version][i].item() for i, t in enumerate(tokens)], abs=1e-4
+    )
+    assert_exact(new, asked, await engine.generate(asked))
+
+
+async def test_a_missing_tensor_changes_nothing():
+    model, weights = stock_model(), dict(stock_model(seed=1).named_parameters())
+    engine = engine_of(model)
+    del weights["model.norm.weight"]
+    with pytest.raises(EngineError, match=r"model\.norm\.weight"):
+        await engine.update_weights(weights, 1)
+    generation = await engine.generate(request([1, 2]))
+    assert generation.tokens[0].version == 0
+    assert_exact(model, request([1, 2]), generation)
+
+
+@pytest.mark.parametrize(("prompt", "cause"), [([], "empty"), ([VOCABULARY], "vocabulary"), ([1] * 3000, "takes 2048")])
+async def test_a_bad_request_fails_alone(prompt, cause):
+    engine = engine_of(stock_model())
+    good, bad = await asyncio.gather(*(engine.generate(request(p)) for p in ([1], prompt)), return_exceptions=True)
+    assert len(good.tokens) == 6
+    assert isinstance(bad, EngineError) and cause in str(bad)
+
+
+async def test_a_failed_pass_leaves_no_uncomputed_node_behind():
+    model = stock_model()
+    engine, asked = engine_of(model), request(range(10))
+    hook = engine.policy.model.model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    with pytest.raises(EngineError, match="ZeroDivisionError"):
+        await engine.generate(asked)
+    hook.remove()
+    assert_exact(model, asked, await engine.generate(asked))
+
+
+async def test_logits_that_are_not_finite_are_an_error():
+    with pytest.raises(EngineError, match="not finite"):
+        await engine_of(fixed_logits_model([math.nan])).generate(request([1]))

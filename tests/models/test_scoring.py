@@ -1,0 +1,96 @@
+import copy
+
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from agentrl.models import logprobs
+from agentrl.models.policy import Policy
+from agentrl.models.scoring import score
+from agentrl.models.tree import pack_trees
+from tests.architectures import (
+    ARCHITECTURES,
+    SIZES,
+    TREES,
+    assert_same_gradients,
+    branching_segments,
+    naive_sampled_logprobs,
+    policy_of,
+    segment,
+    stock_model,
+)
+
+
+def assert_matches_naive(model, policy, segments, budget):
+    expected = naive_sampled_logprobs(model, segments)
+    weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
+    (expected * weights).sum().backward()
+    found = torch.full_like(expected, torch.nan)
+    for scores in score(policy, segments, budget):
+        found[scores.places] = scores.logprobs.detach()
+        (scores.logprobs * weights[scores.places]).sum().backward()
+    torch.testing.assert_close(found, expected.detach(), rtol=0, atol=1e-4)
+    assert_same_gradients({n: p.grad for n, p in policy.trained_parameters().items() if p.grad is not None}, model)
+
+
+@pytest.mark.parametrize("budget", [30, 1000])
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_logprobs_and_gradients_match_one_sequence_at_a_time(name, budget):
+    model = stock_model(name)
+    policy = policy_of(model)
+    assert policy.shares_prefixes == (name in TREES)
+    assert_matches_naive(model, policy, branching_segments(seed=budget), budget)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2, soft caps"])
+@pytest.mark.parametrize("seed", range(3))
+def test_long_trees_of_many_blocks_and_chunks(name, seed, monkeypatch):
+    monkeypatch.setattr(logprobs, "CHUNK_ELEMENTS", 5000)
+    model = stock_model(name)
+    assert_matches_naive(model, policy_of(model), branching_segments(seed, count=12, longest=300), 2000)
+
+
+def test_shared_tokens_are_computed_once():
+    prompt = list(range(40))
+    segments = [segment([*prompt, 50 + i, 60, 61, 62], [0] * 40 + [1, 1, 1, 0]) for i in range(8)]
+    [scores] = score(policy_of(stock_model()), segments, 1000)
+    assert scores.computed_tokens == 40 + 8 * 2
+
+
+def test_dropout_is_off():
+    policy, segments = Policy.adopt(stock_model("gpt2").train()), branching_segments(0)
+    first, second = (next(score(policy, segments, 1000)).logprobs for _ in range(2))
+    assert torch.equal(first, second)
+
+
+def test_a_model_that_mixes_tokens_behind_its_config_takes_one_sequence_per_row():
+    model = stock_model()
+    model.model.layers[0].mlp.register_forward_hook(lambda module, inputs, output: output + output.cumsum(1))
+    policy = policy_of(model)
+    assert not policy.shares_prefixes
+    assert_matches_naive(model, policy, branching_segments(1), 1000)
+
+
+def test_rope_that_rescales_with_length_takes_one_sequence_per_row():
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, rope_parameters=rope))
+    assert not Policy.adopt(copy.deepcopy(model)).shares_prefixes
+
+
+def test_entropy_is_that_of_the_distribution():
+    logits = torch.randn(3, 7)
+    _, entropy = logprobs.target_logprobs(logits, torch.full([3], 0.5), [6], torch.arange(3), torch.zeros(3).long())
+    torch.testing.assert_close(entropy, torch.distributions.Categorical(logits=logits[:, :6] / 0.5).entropy())
+
+
+@settings(max_examples=200, derandomize=True, deadline=None)
+@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), max_size=10), st.integers(1, 30))
+def test_packing_keeps_the_budget_and_gives_each_prefix_one_node(sequences, budget):
+    trees = pack_trees(sequences, budget)
+    assert sorted(branch.index for tree in trees for branch in tree) == list(range(len(sequences)))
+    for tree in trees:
+        nodes = {(tuple(sequences[b.index][: d + 1]), node) for b in tree for d, node in enumerate(b.path)}
+        assert len(nodes) == len({prefix for prefix, _ in nodes}) == len({node for _, node in nodes})
+        assert len(nodes) <= budget or len(tree) == 1

@@ -2,6 +2,8 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cache
+from os.path import commonprefix
 from typing import Any
 
 SEAM = "\ufdd0"
@@ -11,6 +13,10 @@ SEAM = "\ufdd0"
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
     """A pattern for the longest of `texts` that fits."""
     return re.compile("|".join(map(re.escape, sorted(texts, key=len, reverse=True))) or "(?!)")
+
+
+def common_start(first: str, second: str) -> str:
+    return commonprefix([first, second])  # noqa: RUF071 (characters are meant)
 
 
 class Codec:
@@ -44,13 +50,13 @@ class Codec:
     def encode(self, text: str, after: str = "") -> list[int]:
         """The ids that `text` has when it follows `after`.
 
-        That matters because tokenizers add a space at the start of a text, and some tokens swallow the space after them.
+        Some tokenizers add a space at the start of a text, and some tokens swallow the space after them.
         """
+        encode = cache(self._encode)  # Hostile text repeats itself.
         ids: list[int] = []
         for piece in text.split(SEAM):
-            lead = self._encode(after) if after else []
-            both = self._encode(after + piece)
-            ids += both[len(lead) :] if both[: len(lead)] == lead else self._encode(piece)
+            lead, both = encode(after), encode(after + piece)
+            ids += both[len(lead) :] if both[: len(lead)] == lead else encode(piece)
             after = "\n"
         return ids
 
@@ -58,4 +64,4 @@ class Codec:
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
     def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
+        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []

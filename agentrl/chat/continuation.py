@@ -3,10 +3,10 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from os.path import commonprefix
 from typing import NamedTuple
 
 from agentrl.chat import samples
+from agentrl.chat.codec import common_start
 from agentrl.chat.plain import image_urls
 from agentrl.chat.probing import Closers
 from agentrl.chat.samples import ARGUMENT, TOOLS
@@ -50,8 +50,8 @@ class Continuation:
         """Whether recent messages alone decide the tail. They do not in a template that counts turns, for one."""
         for reasoning in (False, True):
             messages: list[Message] = [{"role": "system", "content": "Be brief."}]
-            for calls in (1, 0, 0, 3):
-                messages.append(samples.user())
+            for turn, calls in enumerate((1, 0, 0, 3)):
+                messages.append(samples.user(f"Question {turn}"))
                 messages += samples.exchange(ARGUMENT, reasoning=reasoning) * calls
                 messages.append(samples.answer(reasoning=reasoning))
             messages.append(samples.user())
@@ -86,11 +86,13 @@ class Continuation:
         if not head.startswith(before):
             return None
         alone = self.template.attempt([*history, stand_in], tools, for_reply=False).partition(_END)[2]
-        own = len(commonprefix([alone, rest]))  # Past this, text belongs to the new messages and must not be cut.
+        own = len(common_start(alone, rest))  # Past this, text belongs to the new messages and must not be cut.
         closer = self.closers.any.search(rest)
         if closer and closer.start() <= own and (sampled.stop_token or "tool_calls" in reply):
             return self._after_closer(rest[closer.start() :], sampled.stop_token)
-        return None if "tool_calls" in reply else Tail(rest, "\n")
+        if "tool_calls" not in reply:
+            return Tail(rest, "\n")
+        return None if self.closers.stops else Tail(rest[own:], "\n")
 
     def _after_closer(self, rest: str, stop_token: str) -> Tail:
         closer = self.closers.any.match(rest)

@@ -4,11 +4,10 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from os.path import commonprefix
 from typing import Any
 
 from agentrl.chat import formats, probing, samples
-from agentrl.chat.codec import SEAM, Codec
+from agentrl.chat.codec import SEAM, Codec, common_start
 from agentrl.chat.continuation import Continuation, Sampled
 from agentrl.chat.formats import Fields
 from agentrl.chat.images import ImageCache
@@ -88,7 +87,7 @@ class ChatFormat:
             for reasoning in (False, True) if self.parser(with_calls=False).reasoning else (False,):
                 messages = [{"role": "system", "content": "Be brief."}, samples.user()]
                 messages += samples.exchange(ARGUMENT, reasoning=reasoning) * 2
-                messages += [samples.answer(reasoning=reasoning), samples.user()] if what == "answers" else []
+                messages += [samples.answer(reasoning=reasoning), samples.user("And?")] if what == "answers" else []
                 if self._continuation.tail(messages, len(messages) - 2, Sampled(), TOOLS) is None:
                     change = "drops earlier reasoning" if reasoning else "rewrites earlier turns"
                     sentences.append(f"After {event}, the template {change}, so a new segment starts.")
@@ -104,7 +103,11 @@ class ChatFormat:
         if not messages:
             raise TaskError("a conversation needs at least one message")
         shaped = self.template.dialect.reshape(messages, tools)
-        encoded = self._encode(self.template.render_shaped(shaped, tools), image_urls(shaped))
+        urls = image_urls(shaped)
+        if urls and self._images is None:
+            raise TaskError("the conversation has an image, but this model has no image processor")
+        text = self.template.render_shaped(shaped, tools)
+        encoded = self._encode(self._start_token + text.removeprefix(self._start_token), urls)
         if not encoded.ids:
             raise TaskError("the prompt is empty")
         return encoded
@@ -113,10 +116,11 @@ class ChatFormat:
         self, messages: list[Message], at: int, sampled: Sampled, tools: list[ToolSchema]
     ) -> Encoded | None:
         """The part of a prompt after the sampled reply `messages[at]`, or None if the whole must be encoded afresh."""
+        urls = image_urls(self.template.dialect.reshape(messages[at:], []))
         tail = self._continuation.tail(messages, at, sampled, tools)
-        if tail is None:
+        if tail is None or (urls and self._images is None):
             return None
-        return self._encode(tail.text, image_urls(self.template.dialect.reshape(messages[at:], [])), tail.after)
+        return self._encode(tail.text, urls, tail.after)
 
     def decode_reply(self, ids: list[int], *, stopped: bool) -> Sampled:
         """A reply's text, and apart from it the stop token, if it ended on one."""
@@ -128,7 +132,7 @@ class ChatFormat:
         prompt = self.template.render([samples.user()], TOOLS)
         calls = [samples.call(arguments) for arguments in ({"a": 1}, {"b": 1})]
         replies = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
-        shared = commonprefix([self.template.attempt([samples.user(), r], TOOLS, for_reply=False) for r in replies])
+        shared = common_start(*(self.template.attempt([samples.user(), r], TOOLS, for_reply=False) for r in replies))
         if not shared.startswith(prompt) or TOOL_NAME not in shared[len(prompt) :]:
             raise ConfigError(f"tool_choice cannot force a call in this template's format ({self.tool_format})")
         opening = shared[len(prompt) :]
@@ -136,6 +140,8 @@ class ChatFormat:
             return opening.partition(TOOL_NAME)[0].rstrip(" ")  # A space belongs to the next token.
         # Stop short of the first argument, since the call may have none.
         opening = re.sub(r'(?<=[{(\s>])(?:"|<[^<>]*>?)\Z', "", opening)
+        if not opening.rstrip("{ ").endswith(TOOL_NAME):
+            opening = opening.rstrip("{ ")  # The brace shares a token with what follows it.
         return opening.replace(TOOL_NAME, self.codec.escape(name))
 
     def parser(self, *, with_calls: bool) -> ReplyParser:
@@ -160,16 +166,20 @@ class ChatFormat:
 
     @cached_property
     def template(self) -> Template:
-        codec, sources = self.codec, self._sources
-        if not sources:
-            start = self.tokenizer.encode("a")[0]
-            sources = {"default": ("{{ bos_token }}" if start == self.tokenizer.bos_token_id else "") + _PLAIN_TEXT}
-        return Template.probe(codec, sources, self._template_kwargs or {}, self._images and self._images.placeholder)
+        placeholder = self._images.placeholder if self._images else None
+        sources = self._sources or {"default": _PLAIN_TEXT}
+        return Template.probe(self.codec, sources, self._template_kwargs or {}, placeholder)
+
+    @cached_property
+    def _start_token(self) -> str:
+        """As in transformers: a tokenizer leaves BOS to its template, and a processor adds it if that has none."""
+        adds_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
+        return self.tokenizer.bos_token if adds_bos and (self._images or not self._sources) else ""
 
     @cached_property
     def _sources(self) -> dict[str, str]:
         owners = (self._owner, self.tokenizer)
-        source = self._chat_template or next(filter(None, (getattr(o, "chat_template", None) for o in owners)), {})
+        source: Any = self._chat_template or next(filter(None, (getattr(o, "chat_template", None) for o in owners)), {})
         return {"default": source} if isinstance(source, str) else source
 
     @cached_property
@@ -186,10 +196,9 @@ class ChatFormat:
 
     @cached_property
     def _reply_fields(self) -> Fields:
-        if self._response_format is None:
-            return probing.reply_fields(self.template, self._closers)
+        fields = probing.reply_fields(self.template, self._closers)
         try:
-            fields = self._response_format["fields"]
+            fields = fields | (self._response_format["fields"] if self._response_format is not None else {})
             ReplyParser(fields)
         except (KeyError, TypeError, ValueError, AttributeError) as error:
             raise ConfigError(f"response_format is not a response template with `fields`: {error}") from error
@@ -197,14 +206,17 @@ class ChatFormat:
 
     @cached_property
     def _call_format(self) -> tuple[str, Fields | None]:
-        rest = self._reply_fields
-        if self._response_format and CALLS in self._response_format["fields"]:
-            return "response_format", self._response_format["fields"]
+        rest, given = self._reply_fields, (self._response_format or {}).get("fields", {})
         if self.template.dialect.calls == "text":
+            if CALLS in given:
+                raise ConfigError("response_format has calls, but the chat template shows none; pass `chat_template`")
             return TEXT_FORMAT, formats.TEXT_CALLS
-        candidates = formats.CALL_FORMATS | probing.delimited_json(self.template, self._closers)
-        if shipped := getattr(self.tokenizer, "response_template", None):
-            candidates["the tokenizer's response_template"] = shipped["fields"]
+        if CALLS in given:
+            candidates = {"response_format": given}
+        else:
+            candidates = formats.CALL_FORMATS | probing.delimited_json(self.template, self._closers)
+            if shipped := getattr(self.tokenizer, "response_template", None):
+                candidates["the tokenizer's response_template"] = shipped["fields"]
         name = probing.call_format(self.template, self._closers, candidates, rest)
         return (name, candidates[name]) if name else (UNKNOWN_FORMAT, None)
 
@@ -219,16 +231,15 @@ class ChatFormat:
             example = probing.written(self.template, self._closers, samples.exchange(ARGUMENT)[0])
             raise ConfigError(
                 f"the chat template writes tool calls in an unknown format: {example!r}. Describe it with "
-                "`response_format`, a transformers response template with a `tool_calls` field (see docs/chat.md)"
+                "`response_format`, a transformers response template whose `tool_calls` field reads that "
+                "(see docs/chat.md)"
             )
         return ReplyParser(self._reply_fields | fields, strip=bool(self._sources))
 
     def _encode(self, text: str, urls: list[str], after: str = "") -> Encoded:
         ending = text[-200:].replace(SEAM, "")
-        if not urls:
+        if not urls or self._images is None:
             return Encoded(ids=self.codec.encode(text, after), ending=ending)
-        if self._images is None:
-            raise TaskError("the conversation has an image, but this model has no image processor")
         waiting, *pieces = text.split(self._images.placeholder)
         if len(pieces) != len(urls):
             raise TaskError(f"the chat template shows {len(pieces)} of the conversation's {len(urls)} images")

@@ -19,9 +19,9 @@ def _outside_strings(closer: str, string: str = _STRING, other: str = '[^"]') ->
     return rf"\G(?:{string}|{other})*?\K(?:{closer})"
 
 
-def _markup(pattern: str) -> Fields:
+def _markup(pattern: str, name: str = "markup") -> Fields:
     """Text that belongs to no part of the message."""
-    return {"markup": {"open_pattern": pattern, "close_pattern": r"\G"}}
+    return {name: {"open_pattern": pattern, "close_pattern": r"\G"}}
 
 
 def _calls(opener: str, closer: str, content: str = "json", **content_args: Any) -> Fields:
@@ -54,6 +54,7 @@ def _deepseek(tag: str) -> str:
 
 
 _DSML = "\uff5cDSML\uff5c ?"
+_SEPARATOR = _deepseek("tool sep")
 _HEADER = r"(?:<\|start\|>assistant)?"
 _RECIPIENT = rf" ?to=functions\.{_NAME}"
 
@@ -62,22 +63,24 @@ TEXT_CALLS = _calls(rf"(?<![^\n]) *CALL {_NAME} *|\bCALL {_NAME} *(?=\{{)", _OBJ
 CALL_FORMATS: dict[str, Fields] = {
     "Hermes JSON": json_between("<tool_call>", "</tool_call>"),
     "Qwen3-Coder XML": _tagged(
-        rf"<tool_call>\s*<function={_NAME}>",
-        r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>))",
+        rf"<tool_call>(?:\s*<function={_NAME}>)?",
+        r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>|\Z))",
         r"</function>\s*</tool_call>",
     ),
     "GLM": _tagged(
-        rf"<tool_call>\s*{_NAME}",
-        r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>))",
+        rf"<tool_call>\s*{_NAME}?",
+        r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>|\Z))",
         "</tool_call>",
     ),
     "Llama 3 JSON": _calls(
         rf'\A\s*(?:<\|python_tag\|>)?(?=\{{\s*(?:"type":\s*"function",\s*)?"name":\s*{_STRING},\s*"parameters")', r"\Z"
     ),
-    "Mistral": _calls(rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\]", _outside_strings(r"(?=\[TOOL_CALLS\])|\Z")),
+    "Mistral": _calls(
+        rf"\[TOOL_CALLS\](?:{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\])?", _outside_strings(r"(?=\[TOOL_CALLS\])|\Z")
+    ),
     "Mistral JSON list": json_between("[TOOL_CALLS]", ""),
     "DeepSeek V3": _calls(
-        rf"{_deepseek('tool call begin')}(?:function{_deepseek('tool sep')}{_NAME}\s*```json|{_NAME}{_deepseek('tool sep')})",
+        rf"{_deepseek('tool call begin')}(?:function{_SEPARATOR}{_NAME}\s*```json|{_NAME}{_SEPARATOR})",
         _outside_strings(rf"(?:```\s*)?{_deepseek('tool call end')}"),
     )
     | _markup(_deepseek("tool calls (?:begin|end)")),
@@ -88,13 +91,14 @@ CALL_FORMATS: dict[str, Fields] = {
     )
     | _markup(rf"</?{_DSML}\w*calls>"),
     "Gemma": _calls(
-        rf"<\|tool_call>call:{_NAME}",
+        rf"<\|tool_call>(?:call:{_NAME})?",
         _outside_strings(r"<tool_call\|>", r'<\|"\|>(?>.*?<\|"\|>)', r'(?!<\|"\|>).'),
         unquoted_keys=True,
         string_delims=[['<|"|>', '<|"|>']],
     ),
     "Harmony": _calls(
-        rf"{_HEADER}(?:{_RECIPIENT}<\|channel\|>\w+|<\|channel\|>\w+{_RECIPIENT}) ?(?:<\|constrain\|>)?\w*<\|message\|>",
+        rf"{_HEADER}(?:{_RECIPIENT}<\|channel\|>\w+|<\|channel\|>\w+{_RECIPIENT})"
+        r" ?(?:<\|constrain\|>)?\w*<\|message\|>",
         _outside_strings(r"<\|call\|>|\Z"),
     ),
     "pythonic list": _pythonic(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>"),
@@ -123,22 +127,22 @@ REPLY_FORMATS: dict[str, Fields] = {
             "open_pattern": rf"{_HEADER}<\|channel\|>(?:analysis|commentary)<\|message\|>",
             "close": "<|end|>",
         },
-        "header": _markup(rf"{_HEADER}<\|channel\|>final<\|message\|>|<\|end\|>")["markup"],
+        **_markup(rf"{_HEADER}<\|channel\|>final<\|message\|>|<\|end\|>", "header"),
     },
     " to=self<|message|>": {
         "reasoning_content": {"open_pattern": rf"{_HEADER} ?to=self<\|message\|>", "close": "<|eom|>"},
-        "header": _markup(rf"{_HEADER}(?: ?to=(?!self<)[\w.:-]+)?<\|message\|>|<\|eom\|>")["markup"],
+        **_markup(rf"{_HEADER}(?: ?to=(?!self<)[\w.:-]+)?<\|message\|>|<\|eom\|>", "header"),
     },
     "<|content_thinking|>": {
         "reasoning_content": {
             "open_pattern": r"(?:<\|message_model\|>)?<\|content_thinking\|>",
             "close": "<|end_message|>",
         },
-        "header": _markup(r"(?:<\|message_model\|>)?<\|content_text\|>|<\|end_message\|>")["markup"],
+        **_markup(r"(?:<\|message_model\|>)?<\|content_text\|>|<\|end_message\|>", "header"),
     },
-    "<|channel>thought": reasoning_between("<|channel>thought", "<channel|>"),
+    "<|channel>thought": reasoning_between("<|channel>thought", "<channel|>") | _markup(r"<\|turn>model\n", "header"),
     "[THINK]": reasoning_between("[THINK]", "[/THINK]"),
     "think>": reasoning_between("<think>", "</think>"),
     "<|END_RESPONSE|>": reasoning_between("<|START_THINKING|>", "<|END_THINKING|>")
-    | {"header": _markup(r"<\|(?:START|END)_RESPONSE\|>")["markup"]},
+    | _markup(r"<\|(?:START|END)_RESPONSE\|>", "header"),
 }

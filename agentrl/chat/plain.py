@@ -49,7 +49,10 @@ def tool_schemas(tools: Iterable[Any] | None) -> list[ToolSchema]:
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise ConfigError(f"a tool must be an OpenAI function schema, or be made by @tool; got {tool!r:.80}")
         parameters = function.get("parameters") or {}
-        if not isinstance(parameters, dict) or not isinstance(parameters.get("properties") or {}, dict):
+        shapes = {"properties": dict, "required": list}
+        if not isinstance(parameters, dict) or not all(
+            isinstance(parameters.get(k) or t(), t) for k, t in shapes.items()
+        ):
             raise ConfigError(f"the parameters of the tool {function['name']!r:.80} are not a JSON schema")
         schemas.append({"type": "function", "function": function})
     try:

@@ -4,11 +4,10 @@ import json
 import re
 from dataclasses import dataclass
 from itertools import takewhile
-from os.path import commonprefix
 from typing import Self
 
 from agentrl.chat import formats, samples
-from agentrl.chat.codec import any_of
+from agentrl.chat.codec import any_of, common_start
 from agentrl.chat.formats import Fields
 from agentrl.chat.parsing import ReplyParser
 from agentrl.chat.plain import arguments_of
@@ -53,7 +52,7 @@ def written(template: Template, closers: Closers, reply: Message) -> str:
     """What a model would write, up to its stop token, for the template to show `reply`."""
     prompt = template.attempt([samples.user()], TOOLS)
     whole = template.attempt([samples.user(), reply], TOOLS, for_reply=False)
-    shared = commonprefix([prompt, whole])
+    shared = common_start(prompt, whole)
     if shared != prompt:
         shared = re.sub(r"[<\[][^<>\[\]]*\Z", "", shared)  # Not half of a tag.
     stop = any_of([*closers.stops, *filter(None, [template.codec.tokenizer.eos_token])])

@@ -48,7 +48,7 @@ class ReplyStream:
         self.text += self._decoder.step(self._backend, token.id) or ""
         # A token that may turn out to be the stop token waits for the next one.
         sure = before if token.id in self._end_ids else len(self.text)
-        if found := [(at, stop) for stop in self._stop if 0 <= (at := self.text.find(stop, self._released, sure))]:
+        if found := [(at, stop) for stop in self._stop if (at := self.text.find(stop, self._released, sure)) >= 0]:
             at, self.stop_string = min(found)
             self.text = self.text[:at]
             raise StopStringFound

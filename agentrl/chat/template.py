@@ -1,7 +1,7 @@
 """Render a model's chat template, and find out by trial what it accepts."""
 
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any
 
 from agentrl.chat import samples
 from agentrl.chat.codec import Codec
@@ -20,11 +20,13 @@ class Template:
     dialect: Dialect
 
     @classmethod
-    def probe(cls, codec: Codec, sources: dict[str, str], kwargs: dict[str, Any], placeholder: str | None) -> Self:
-        template = cls(codec=codec, sources=sources, kwargs=kwargs, dialect=Dialect())
+    def probe(
+        cls, codec: Codec, sources: dict[str, str], kwargs: dict[str, Any], placeholder: str | None
+    ) -> "Template":
+        template: Template = cls(codec=codec, sources=sources, kwargs=kwargs, dialect=Dialect())
         user, system = samples.user(), {"role": "system", "content": ANSWER}
 
-        def unless(shown: bool, **changes: Any) -> Self:
+        def unless(shown: bool, **changes: Any) -> "Template":
             return template if shown else replace(template, dialect=replace(template.dialect, **changes))
 
         template = unless(template.shows([user], QUESTION), text_content=False)

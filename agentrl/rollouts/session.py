@@ -47,10 +47,17 @@ class Reply:
     """This reply's index for `Session.reward_turn`."""
 
 
+@dataclass(kw_only=True)
+class _Ending:
+    stop_reason: StopReason | None = None
+    messages: list[Message] | None = None
+    error: str | None = None
+
+
 class Session:
     """Takes the whole history on every call, as OpenAI's API does, and encodes only what is new.
 
-    Calls may overlap, repeat or rewrite history. Wherever the model's own reply is recognised, its sampled ids are used.
+    Calls may overlap, repeat or rewrite history. Where the model's own reply is recognised, its sampled ids are used.
     """
 
     def __init__(
@@ -67,15 +74,21 @@ class Session:
         self.sampling = sampling
         self.max_tokens = max_tokens
         self.group_seed = group_seed
-        self.base_url: str | None = None
+        self.publish: Callable[[], str] | None = None
+        """Set by whatever can serve this session over HTTP. It does so, and returns the URL."""
         self._counters: Counter[str] = Counter()
         self._history = History()
         self._steps: dict[Node, Step] = {}
         self._calls_started = 0
         self._latest_prompt: list[Node] = []
-        self._final_messages: list[Message] | None = None
-        self._stop_reason: StopReason | None = None
-        self._error: str | None = None
+        self._ending = _Ending()
+
+    @property
+    def base_url(self) -> str:
+        """Where an OpenAI client reaches this session. Never None, for which a client would call OpenAI itself."""
+        if self.publish is None:
+            raise ConfigError("this session is not served over HTTP; run the agent through a recipe")
+        return self.publish()
 
     @property
     def counters(self) -> Counter[str]:
@@ -108,7 +121,7 @@ class Session:
         parser = chat.parser(with_calls=bool(schemas))
         prefill = self._prefill(tool_choice, schemas)
         path = await self._follow(list(messages))
-        self._latest_prompt = path
+        self._latest_prompt, self._ending = path, _Ending()
         context = await self._context(path, schemas, prefill)
         prompt, images = context.flatten()
         sampling = self._fitted(sampling or self.sampling, len(prompt), number)
@@ -124,7 +137,10 @@ class Session:
             generation = Generation(tokens=stream.tokens, finish="stop")
         ids = [token.id for token in generation.tokens]
         text, stop_token = chat.decode_reply(ids, stopped=generation.finish == "stop" and not stream.stop_string)
-        parsed = parser.parse(opening + (stream.text if stream.stop_string else text), schemas, stop_token)
+        said = stream.text if stream.stop_string else text
+        if generation.finish == "length":
+            said = said.rstrip("\ufffd")  # Half of a character.
+        parsed = parser.parse(opening + said, schemas, stop_token)
         stream.close(parsed)
 
         node = self._history.add_reply(path[-1], _message(parsed, id_seed=(len(path), number)))
@@ -159,7 +175,7 @@ class Session:
 
     def finish(self, stop_reason: StopReason, messages: Iterable[Any] | None = None, error: str | None = None) -> None:
         """Record how the episode ended. `messages` is the final history, with whatever followed the last reply."""
-        self._stop_reason, self._error = StopReason(stop_reason), error
+        self._ending.stop_reason, self._ending.error = StopReason(stop_reason), error
         if messages is not None:
             messages = list(messages)
             path = self._history.known_prefix(messages)
@@ -168,13 +184,13 @@ class Session:
                 for message in messages[len(path) :]:
                     plain.append(plain_message(message))
             path = self._history.follow(path, messages[: len(path) + len(plain)], plain)
-            self._final_messages = [node.message for node in path]
+            self._ending.messages = [node.message for node in path]
 
     def trajectory(self) -> Trajectory:
         """The record so far. It shares nothing that the session will change."""
         steps = record.kept(list(self._steps.values()))
         segments, turns = record.lay_out(steps)
-        messages = self._final_messages
+        messages = self._ending.messages
         if messages is None:
             messages = [node.message for node in (steps[-1].reply.path() if steps else self._latest_prompt)]
         rewards = [turn.reward for turn in turns if turn.reward is not None]
@@ -183,10 +199,10 @@ class Session:
             messages=snapshot(messages),
             segments=segments,
             turns=turns,
-            stop_reason=self._stop_reason or (StopReason.MAX_NEW_TOKENS if was_cut else StopReason.DONE),
+            stop_reason=self._ending.stop_reason or (StopReason.MAX_NEW_TOKENS if was_cut else StopReason.DONE),
             reward=sum(rewards) if rewards and math.isfinite(sum(rewards)) else None,
             counters=dict(self.counters),
-            error=self._error,
+            error=self._ending.error,
         )
 
     async def _follow(self, messages: list[Any]) -> list[Node]:

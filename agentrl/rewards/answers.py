@@ -3,6 +3,7 @@
 import contextlib
 from decimal import Decimal, InvalidOperation
 from typing import Any
+from unicodedata import normalize
 
 from agentrl.errors import TaskError
 from agentrl.messages import Task
@@ -48,4 +49,4 @@ def _same(given: str, answer: Any) -> bool:
     if not isinstance(answer, str):  # a number has no one spelling: Parquet turns 72 into 72.0 beside a 0.5
         with contextlib.suppress(InvalidOperation):
             return Decimal(given) == Decimal(str(answer))
-    return given == str(answer).strip()
+    return normalize("NFC", given) == normalize("NFC", str(answer).strip())

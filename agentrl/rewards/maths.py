@@ -18,8 +18,8 @@ _WORKER_BYTES = 2 << 30
 _MARKED = re.compile(r"(?:^|\s)####[ \t]*([^\n#]+)\Z")
 _NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?")
 _COMMAND = re.compile(r"\\[A-Za-z]+(\{[^{}]*\})?")
-_PROSE = re.compile(r"\n|[A-Za-z]{2}(:|[,.]? \w)|\w [A-Za-z]{2}")
-"""A word beside another word or a number. Letters beside an operator, as in `2 + ab`, are a formula."""
+_PROSE = re.compile(r"\n|[A-Za-z]{2}(:|'s|[,.]? \w)|\w [A-Za-z]{2}|</|^\*\*|[€£¥]")
+"""A word beside another word or a number, markup, or money. Letters as in `2xy + z` are a formula."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +67,8 @@ def _start() -> Callable[[list[str], str], bool]:
 
 def _delimited(text: str) -> str:
     """math-verify reads LaTeX only between delimiters; outside them it would take `2\\sqrt{3}` for 2."""
+    if "<answer>" in text:
+        text = text.rpartition("<answer>")[2].partition("</answer>")[0].strip()
     marked = _MARKED.search(text)
     if marked and "\\boxed" not in text:
         text = marked[1].strip()

@@ -170,7 +170,8 @@ def csv_records(path: Path) -> Iterator[Record]:
     """Every cell stays text, so `007` and `1e3` are not taken for numbers."""
     rows = _csv_cells(path)
     line, header = next(rows, (1, []))
-    names, cells = [cell.strip() for cell in header], []
+    names = [cell.strip() for cell in header]
+    cells: list[str] = []
     try:
         _without_repeats([(name, None) for name in names if name])
     except ValueError as error:

@@ -7,7 +7,6 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from numbers import Real
 from typing import Any, Self
 
 import numpy as np
@@ -124,6 +123,7 @@ def _named_sources(spec: Any) -> list[Source]:
         if not source.name:
             sources[number] = source = replace(source, name=unused_name(default_name(source), taken))
             taken.append(source.name)
-        if isinstance(source.weight, bool) or not isinstance(source.weight, Real) or not 0 < source.weight < math.inf:
-            raise ConfigError(f"the weight of source {source.name!r} must be a number above 0, not {source.weight!r}")
+        weight = source.weight
+        if isinstance(weight, bool) or not isinstance(weight, int | float) or not 0 < weight < math.inf:
+            raise ConfigError(f"the weight of source {source.name!r} must be a number above 0, not {weight!r}")
     return sources

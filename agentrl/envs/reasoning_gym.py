@@ -46,7 +46,7 @@ class ReasoningGymEnv:
         answer, closed, _ = rest.partition("</answer>")
         if not (opened and closed):
             return Step(reward=0.0, done=True)
-        if _evaluates_answers(type(self._dataset)):
+        if _evaluates_answers(self._dataset.__class__):
             return Step(reward=await self._score_in_sandbox(answer.strip()), done=True)
         return Step(reward=await call(self._dataset.score_answer, answer.strip(), self._entry), done=True)
 

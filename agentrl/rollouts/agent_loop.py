@@ -4,6 +4,7 @@ import asyncio
 import copy
 import logging
 import math
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -14,11 +15,14 @@ from agentrl.errors import ConfigError
 from agentrl.messages import Message, Task, ToolSchema, opening_messages
 from agentrl.rollouts.session import ContextFull, Reply, Session
 from agentrl.tools import Tool, Toolbox, ToolContext, ToolSource
+from agentrl.tools.context import CLOSE_TIMEOUT
 from agentrl.tools.definition import MAX_OUTPUT, as_tools
 from agentrl.tools.results import to_content
 from agentrl.trajectory import StopReason
 
 logger = logging.getLogger(__name__)
+_playing = weakref.WeakSet[Any]()
+"""The asyncio tasks that are inside an episode."""
 
 
 class AgentLoop:
@@ -48,10 +52,10 @@ class AgentLoop:
             raise ConfigError(f"env_timeout must be seconds above 0, not {env_timeout}")
         if env is not None:
             check_factory(env)
-        given = list(tools)
-        self.sources = [each for each in given if isinstance(each, ToolSource)]
-        self.tools = as_tools(each for each in given if not isinstance(each, ToolSource))
-        as_tools([*self.tools, *declared_tools(env)])
+        self.tools = list(tools)
+        self._sources = [each for each in self.tools if isinstance(each, ToolSource)]
+        self._functions = as_tools(each for each in self.tools if not isinstance(each, ToolSource))
+        as_tools([*self._functions, *declared_tools(env)])  # refuses a name that both use
         self.env, self.max_turns, self.system, self.env_timeout = env, max_turns, system, env_timeout
 
     async def schemas(self) -> list[ToolSchema]:
@@ -59,8 +63,10 @@ class AgentLoop:
         return [each.schema for each in as_tools([*await self._all_tools(), *declared_tools(self.env)])]
 
     async def aclose(self) -> None:
-        """Stop what episodes share. The next episode would start it again."""
-        await asyncio.gather(*(source.aclose() for source in self.sources))
+        """Let cancelled episodes close their envs, then stop what episodes share. A new episode restarts it."""
+        if cancelled := [task for task in asyncio.all_tasks() if task in _playing and task.cancelling()]:
+            await asyncio.wait(cancelled, timeout=CLOSE_TIMEOUT)
+        await asyncio.gather(*(source.aclose() for source in self._sources))
 
     async def __call__(self, session: Session, task: Task) -> float | None:
         # A group shares one task, which an env or a tool must not be able to change for the others.
@@ -68,6 +74,7 @@ class AgentLoop:
         messages: list[Message] = []
         rewards: list[float | None] = []
         stop_reason = StopReason.ERROR
+        _playing.add(asyncio.current_task())
         try:
             stop_reason = await self._play(session, context, messages, rewards)
         except ContextFull:
@@ -84,6 +91,7 @@ class AgentLoop:
                 session.finish(stop_reason, messages)
             finally:
                 await asyncio.shield(_clean_up(context, session.counters))
+                _playing.discard(asyncio.current_task())
         if self.env is None or (rewards and all(reward is None for reward in rewards)):
             return None
         # An episode that never reached a step earned nothing. Dropping it would hide that failure from training.
@@ -117,7 +125,7 @@ class AgentLoop:
         return StopReason.MAX_TURNS
 
     async def _all_tools(self) -> list[Tool]:
-        return self.tools + [each for source in self.sources for each in await source.list_tools()]
+        return self._functions + [each for source in self._sources for each in await source.list_tools()]
 
 
 def _with_system(system: str | None, messages: list[Message]) -> list[Message]:
@@ -135,7 +143,7 @@ async def _answer_calls(reply: Reply, toolbox: Toolbox, counters: Counter[str]) 
     if not reply.malformed:
         return answers
     counters.update(malformed_calls=len(reply.malformed), tool_errors=len(reply.malformed))
-    problem = to_content(f"Error: {' '.join(dict.fromkeys(reply.malformed))}", MAX_OUTPUT)
+    problem = to_content(f"Error: {'; '.join(dict.fromkeys(reply.malformed))}", MAX_OUTPUT)
     # Some templates reject a tool message that answers no call, and others a user message after a tool's.
     if not answers:
         return [{"role": "user", "content": problem}]

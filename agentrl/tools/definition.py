@@ -125,7 +125,7 @@ def tool(
     if function is None:
         return functools.partial(tool, name=name, timeout=timeout, max_output=max_output, concurrency=concurrency)
     if isinstance(function, Tool):
-        function, name = function.function, name or function.name
+        name, function = name or function.name, function.function
     if not callable(function) or inspect.isclass(function):
         raise ConfigError(f"a tool must be a function with type hints, not {function!r}")
     name = name or getattr(getattr(function, "func", function), "__name__", type(function).__name__)

@@ -44,7 +44,7 @@ def command(*, memory: int, disk: int, keep: int, filter_fd: int, info_fd: int) 
     if bwrap is None:
         raise ConfigError(f"bwrap was not found: {INSTALL}")
     python, home = os.path.realpath(getattr(sys, "_base_executable", sys.executable)), Path(sys.base_prefix).resolve()
-    packages = site.getsitepackages()
+    packages = [os.path.realpath(path) for path in site.getsitepackages()]
     visible = dict.fromkeys([*_LIBRARIES, str(home / "lib"), str(home / sys.platlibdir), python, *packages])
     variables = {"HOME": "/tmp", "LD_LIBRARY_PATH": str(home / "lib"), "PYTHONHOME": str(home), "PYTHONHASHSEED": "0"}
     variables |= dict.fromkeys(["OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS"], "1")

@@ -44,7 +44,7 @@ class MCPServer:
         self._words = shlex.split(target) if isinstance(target, str) else [str(word) for word in target]
         if not self._words:
             raise ConfigError("an MCP server needs a URL or a command")
-        self._only, self._env, self._headers = only, env, headers
+        self.only, self.max_output, self._env, self._headers = only, max_output, env, headers
         self._limits: dict[str, Any] = {"timeout": timeout, "max_output": max_output, "slots": Slots(concurrency)}
         self._tools: list[Tool] | None = None
         self._links: dict[asyncio.AbstractEventLoop, tuple[asyncio.Task[None], asyncio.Future[Any]]] = {}
@@ -118,10 +118,10 @@ class MCPServer:
             page = await session.list_tools(params=PaginatedRequestParams(cursor=page.nextCursor))
             offered += page.tools
         named = {each.name: each for each in offered}
-        if missing := set(self._only or ()) - set(named):
+        if missing := set(self.only or ()) - set(named):
             raise LookupError(f"it has no tool {sorted(missing)}, only {list(named)}")
         tools = []
-        for name in named if self._only is None else self._only:
+        for name in named if self.only is None else self.only:
             about, parameters = (named[name].description or "").strip(), compact(named[name].inputSchema)
             schema = {"type": "function", "function": {"name": name, "description": about, "parameters": parameters}}
             tools.append(Tool(function=functools.partial(self._call, name), schema=schema, **self._limits))

@@ -40,6 +40,7 @@ class PythonSandbox:
     ) -> None:
         if memory_mb < 64 or disk_mb < 1:
             raise ConfigError(f"memory_mb must be at least 64 and disk_mb at least 1, not {memory_mb} and {disk_mb}")
+        self.memory_mb, self.disk_mb, self.max_output = memory_mb, disk_mb, max_output
         self._limits = (int(memory_mb * 2**20), int(disk_mb * 2**20), max(2, max_output - _GAP))
         slots = max(4, os.cpu_count() or 1) if concurrency is None else concurrency
         self._tool = tool(self._run, name="python", timeout=timeout, max_output=max_output, concurrency=slots)
@@ -63,7 +64,10 @@ class PythonSandbox:
         interpreter, note = context.state.get(self), ""
         if interpreter is None or interpreter.killed:
             note = "[Python was restarted: earlier variables and files are gone]\n" if interpreter else ""
-            interpreter = context.state[self] = await Interpreter.start(*self._limits)
+            try:
+                interpreter = context.state[self] = await Interpreter.start(*self._limits)
+            except OSError as error:  # the machine's fault, which the policy must not be scored on
+                raise AgentRLError(f"the sandbox did not start: {error}") from error
             context.on_close(interpreter.stop)
         succeeded, output = await interpreter.run(code)
         if not succeeded:

@@ -238,6 +238,27 @@ async def test_a_blocked_env_stalls_nobody_and_is_closed_on_cancellation(where):
     assert (log[-2:], session.trajectory().stop_reason) == ([where, "close"], StopReason.TIMEOUT)
 
 
+async def test_closing_the_agent_waits_for_the_envs_of_cancelled_episodes():
+    log = []
+
+    class Slow(Countdown):
+        async def step(self, message):
+            episode.cancel()
+            log.append("step")
+            await asyncio.Event().wait()
+
+        async def close(self):
+            await asyncio.sleep(0.05)
+            log.append("close")
+
+    agent = AgentLoop(env=Slow)
+    episode = asyncio.ensure_future(agent(scripted("a"), {}))
+    while not log:
+        await asyncio.sleep(0.001)
+    await agent.aclose()
+    assert log == ["step", "close"]
+
+
 async def test_an_env_that_never_returns_times_out_without_a_reward():
     log, release = [], threading.Event()
     agent = AgentLoop(env=functools.partial(Troubled, log, "step", release.wait), env_timeout=0.5)

@@ -2,7 +2,7 @@
 
 import asyncio
 import logging
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import AsyncIterator, Collection, Mapping
 from dataclasses import dataclass, replace
 
@@ -95,6 +95,8 @@ class TaskFeed:
         self._next = cursor
         self._launched: deque[asyncio.Task[Group]] = deque()
         self._watch = FailureWatch()
+        self.episodes: Counter[str] = Counter()
+        """Once no group is running, launched = finished + failed + cancelled."""
 
     def open(self, slots: int) -> None:
         for _ in range(slots):
@@ -118,6 +120,9 @@ class TaskFeed:
 
     async def aclose(self) -> None:
         await cancel_all(self._launched)
+        if self.episodes["cancelled"]:
+            counts = ", ".join(f"{self.episodes[name]} {name}" for name in ("finished", "failed", "cancelled"))
+            logger.warning("stopping with %d episodes launched: %s", self.episodes["launched"], counts)
 
     async def _run(self, position: int) -> Group:
         try:
@@ -125,7 +130,15 @@ class TaskFeed:
         except TaskError as error:
             return Group(skipped=str(error))
         stored = self._stored.pop(self._plan.group_name(position), {})
-        return await self._rollouts.run_group(self._plan.job(position, draw, stored))
+        job = self._plan.job(position, draw, stored)
+        self.episodes["launched"] += job.size
+        try:
+            group = await self._rollouts.run_group(job)
+        except BaseException:
+            self.episodes["cancelled"] += job.size
+            raise
+        self.episodes.update(finished=len(group.rewards), failed=job.size - len(group.rewards))
+        return group
 
 
 async def one_pass(

@@ -1,13 +1,14 @@
 """What must stay the same for a command to resume a run."""
 
 import ast
+import contextlib
 import functools
 import inspect
 import textwrap
 from collections.abc import Mapping
 from dataclasses import fields
 from pathlib import Path
-from types import BuiltinFunctionType, FunctionType, MethodType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from agentrl.recipe import Recipe
@@ -50,7 +51,7 @@ def _outline(value: Any) -> Any:
     )
 
 
-_INCIDENTAL = ("timeout", "concurrency", "url", "key", "headers")
+_INCIDENTAL = ("timeout", "concurrency", "slots", "url", "key", "headers")
 """Arguments that say where and how fast, not what."""
 
 
@@ -69,8 +70,40 @@ def _(value: functools.partial) -> Any:
     return _outline([value.func, value.args, value.keywords])
 
 
-def _source(code: Any) -> str:
-    try:
-        return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
-    except (OSError, TypeError, SyntaxError):  # typed at a prompt, compiled, or a lambda within a longer statement
+def _source(code: Any) -> list[str]:
+    """With the functions and classes of the same module that it names, and that those name."""
+    found = [inspect.unwrap(getattr(code, "__func__", code))]
+    for each in found:
+        for used in _named_by(each):
+            if isinstance(used, FunctionType | type) and used.__module__ == each.__module__ and used not in found:
+                found.append(used)
+    return [_text(each) for each in found]
+
+
+def _named_by(code: Any) -> list[Any]:
+    if isinstance(code, type):
+        methods = [member for member in vars(code).values() if isinstance(member, FunctionType)]
+        return [*code.__bases__, *methods]
+    if not isinstance(code, FunctionType):
+        return []
+    named = [code.__globals__.get(name) for block in _blocks(code.__code__) for name in block.co_names]
+    with contextlib.suppress(ValueError):  # a variable that has no value yet
+        named += [cell.cell_contents for cell in code.__closure__ or ()]
+    return named
+
+
+def _blocks(code: CodeType) -> list[CodeType]:
+    return [code, *(block for inner in code.co_consts if isinstance(inner, CodeType) for block in _blocks(inner))]
+
+
+def _text(code: Any) -> str:
+    # The lines of a lambda hold whatever stands beside it, such as `steps=`.
+    if code.__name__ != "<lambda>":
+        with contextlib.suppress(OSError, TypeError, SyntaxError):  # typed at a prompt, or compiled
+            return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
+    if not isinstance(code, FunctionType):
         return code.__qualname__
+    # Sets are left out, since their order differs from one process to the next.
+    blocks = _blocks(code.__code__)
+    constants = [each for block in blocks for each in block.co_consts if not isinstance(each, CodeType | frozenset)]
+    return repr([[(block.co_code, block.co_names) for block in blocks], constants])

@@ -3,23 +3,28 @@
 from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass, fields, replace
+from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
+import torch
+
 from agentrl.chat import ChatFormat
-from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.cluster import ray_cluster
 from agentrl.errors import ConfigError
-from agentrl.models.hardware import ComputeThread, keep_freed_memory, pick_device, pick_dtype
-from agentrl.models.policy import Policy
+from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
 from agentrl.models.pretrained import context_length, load_config, load_processor
 from agentrl.recipe import Recipe, check_agent
 from agentrl.rewards import Rewards
 from agentrl.rollouts.agent_loop import AgentLoop
 from agentrl.rollouts.group import Rollouts
+from agentrl.rollouts.parcel import Parcel
 from agentrl.rollouts.schedule import Plan
 from agentrl.rollouts.worker import AgentLoopWorker, Program
+from agentrl.runs.placement import compute_thread, gpus_per_engine, load_engine, load_policy, load_replica
 from agentrl.sampling import Sampling
 from agentrl.settings import Settings
-from agentrl.store import Episodes, LocalStore
+from agentrl.store import Episodes, LocalStore, ShardedStore
 from agentrl.tasks import Source, TaskSet
 from agentrl.trainers.run_folder import RunFolder
 from agentrl.trainers.torch_backend import TorchBackend
@@ -96,34 +101,44 @@ class Runtime:
     @classmethod
     @asynccontextmanager
     async def start(cls, setup: Setup, folder: RunFolder | None, *, train: bool) -> AsyncIterator[Self]:
-        settings = setup.settings
+        settings, threads = setup.settings, torch.get_num_threads()
+        together = train and settings.max_lag > 0
+        # Only asynchronous training has the engine and the trainer at work together, each on half of the cores.
+        trainer_threads = max(1, threads // 2) if together else threads
+        engine_threads = max(1, (threads - trainer_threads * together) // settings.engines)
         async with AsyncExitStack() as stack:
-            compute = stack.enter_context(closing(ComputeThread()))
-            # Only asynchronous training has the engine and the trainer at work together.
-            decoding = stack.enter_context(closing(ComputeThread())) if train and settings.max_lag else compute
-            policy, backend = await compute.run(_load, setup, train)
-            engine = await decoding.run(
-                lambda: EmbeddedEngine.of(
-                    policy.copy() if train else policy, cache_gb=settings.cache_gb, compute=decoding
-                )
-            )
+            stack.callback(torch.set_num_threads, threads)
+            parcel = Parcel.of((setup.chat_format, setup.programs)) if settings.workers else None
+            on_ray = bool(settings.workers or settings.shards)
+            if on_ray:
+                stack.enter_context(ray_cluster(settings.ray_address))
+            elif settings.ray_address:
+                raise ConfigError("ray_address needs workers or shards: without them nothing runs on Ray")
+            compute = stack.enter_context(closing(await compute_thread(trainer_threads)))
+            backend = await compute.run(_load_backend, setup) if train else None
+            if parcel:
+                gpus = stack.enter_context(gpus_per_engine(settings, backend and backend.policy.device))
+            else:
+                decoding = stack.enter_context(closing(await compute_thread(engine_threads))) if together else compute
+                engine = await load_engine(setup.model, settings, decoding, backend and backend.policy)
             if folder:
                 folder.begin()
-            retention = int(settings.retention_gb * 1e9)
-            store = await LocalStore.open(folder.store if folder else None, retention=retention)
+            opener = partial(ShardedStore.open, shards=settings.shards or 1) if on_ray else LocalStore.open
+            store = await opener(folder.store if folder else None, retention=int(settings.retention_gb * 1e9))
             episodes = Episodes(await stack.enter_async_context(store))
-            worker = AgentLoopWorker(engine, setup.chat_format, episodes, setup.programs, settings)
-            yield cls(episodes=episodes, rollouts=worker, compute=compute, backend=backend)
+            rollouts: Rollouts
+            if parcel:
+                from agentrl.rollouts.manager import AgentLoopManager
+
+                model = str(Path(setup.model).absolute()) if Path(setup.model).is_dir() else setup.model
+                load = partial(load_replica, model, replace(settings, device="auto" if gpus else "cpu"), engine_threads)
+                manager = AgentLoopManager.start(load, parcel, episodes, settings, gpus_per_engine=gpus)
+                rollouts = await stack.enter_async_context(manager)
+            else:
+                rollouts = AgentLoopWorker(engine, setup.chat_format, episodes, setup.programs, settings)
+            yield cls(episodes=episodes, rollouts=rollouts, compute=compute, backend=backend)
 
 
-def _load(setup: Setup, train: bool) -> tuple[Policy, TorchBackend | None]:
-    settings = setup.settings
-    device = pick_device(settings.device)
-    if device.type == "cpu":
-        keep_freed_memory()
-    policy = Policy.load(setup.model, device, train_vision=settings.train_vision)
-    dtype = pick_dtype(device, settings.dtype)
-    if train:
-        return policy, TorchBackend.of(policy, dtype, settings)
-    policy.cast(dtype)
-    return policy, None
+def _load_backend(setup: Setup) -> TorchBackend:
+    policy = load_policy(setup.model, setup.settings)
+    return TorchBackend.of(policy, pick_dtype(policy.device, setup.settings.dtype), setup.settings)

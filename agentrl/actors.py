@@ -1,0 +1,141 @@
+"""Ray actors that come back when they die: calling them, and deciding when to give up on one."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+
+from agentrl.concurrency import cancel_all
+from agentrl.errors import AgentRLError
+
+logger = logging.getLogger(__name__)
+
+DEATHS = (RayActorError, OutOfMemoryError)
+MAX_DEATHS = 4
+"""Of one actor, while one piece of work waits."""
+RESTART_SECONDS = 600
+"""For the cluster to find room for an actor. Loading a model comes after, and may take longer."""
+
+
+class Watched:
+    """The actor's side. Ray repeats only the constructor after a death, so the supervisor calls `start` again."""
+
+    def __init__(self) -> None:
+        self.started = asyncio.Event()
+
+    async def ping(self) -> None:
+        pass
+
+    async def watch(self) -> None:
+        """Lasts as long as the process that was started."""
+        if self.started.is_set():
+            await asyncio.Event().wait()
+
+
+async def answer(call: ray.ObjectRef) -> Any:
+    """An error comes out as the actor raised it, with Ray's traceback as its cause."""
+    try:
+        return await call
+    except RayTaskError as error:
+        raise error.cause from error
+
+
+@contextmanager
+def cancelling(call: Any) -> Iterator[None]:
+    """If the caller gives up, so does the actor."""
+    try:
+        yield
+    except BaseException:
+        ray.cancel(call, recursive=False)
+        raise
+
+
+async def revived(handle: Any) -> None:
+    try:
+        await asyncio.wait_for(handle.ping.options(max_task_retries=-1).remote(), RESTART_SECONDS)
+    except DEATHS as error:
+        raise AgentRLError(f"a Ray actor is gone for good: {error}") from error
+    except TimeoutError as error:
+        raise AgentRLError(f"the Ray cluster had no room for an actor within {RESTART_SECONDS} s") from error
+
+
+@dataclass(kw_only=True, eq=False)
+class Actor:
+    name: str
+    handle: Any
+    up: bool = False
+    load: int = 0
+    deaths: list[float] = field(default_factory=list)
+
+
+class Supervisor:
+    """Lives in the driver. When it gives up on one actor it ends them all, so that every waiting call fails at once."""
+
+    def __init__(self) -> None:
+        self._actors: list[Actor] = []
+        self._watchers: list[asyncio.Task[None]] = []
+        self._waiting_since: list[float] = []
+        self._failure: Exception | None = None
+
+    def spawn(self, name: str, kind: type[Watched], start: Callable[[Any], Any], gpus: int = 0) -> Actor:
+        """`start(handle)` makes the call that gets each new process ready."""
+        options = {"max_restarts": -1, "max_concurrency": 10**6, "scheduling_strategy": "SPREAD"}
+        actor = Actor(name=name, handle=ray.remote(num_cpus=0, num_gpus=gpus, **options)(kind).remote())
+        self._actors.append(actor)
+        self._watchers.append(asyncio.create_task(self._watch(actor, start)))
+        return actor
+
+    async def persist(self, actor: Actor, attempt: Callable[[int], Any]) -> Any:
+        """Await `attempt(0)`, and after each death of the actor the next attempt."""
+        self._waiting_since.append(since := time.monotonic())
+        try:
+            number = 0
+            while True:
+                try:
+                    return await attempt(number)
+                except DEATHS:
+                    number += 1
+                    await revived(actor.handle)
+        except Exception:
+            if self._failure:
+                raise self._failure from self._failure.__cause__
+            raise
+        finally:
+            self._waiting_since.remove(since)
+
+    async def aclose(self) -> None:
+        await cancel_all(self._watchers)
+        self._kill()
+
+    async def _watch(self, actor: Actor, start: Callable[[Any], Any]) -> None:
+        try:
+            while True:
+                await revived(actor.handle)
+                try:
+                    await answer(start(actor.handle))
+                    actor.up = True
+                    await actor.handle.watch.remote()
+                except DEATHS as error:
+                    self._count_death(actor, error)
+        except Exception as error:
+            self._failure = self._failure or error
+            self._kill()
+
+    def _count_death(self, actor: Actor, error: Exception) -> None:
+        now, actor.up = time.monotonic(), False
+        oldest = min(self._waiting_since, default=now)
+        actor.deaths = [when for when in actor.deaths if when >= oldest] + [now]
+        if self._failure or len(actor.deaths) >= MAX_DEATHS:
+            raise AgentRLError(f"{actor.name} died {len(actor.deaths)} times over the same work: {error}") from error
+        logger.warning("%s died, and is being restarted", actor.name)
+
+    def _kill(self) -> None:
+        """Last first: a worker must not outlive its engine, and record that as a failure of its episodes."""
+        for actor in reversed(self._actors):
+            ray.kill(actor.handle)

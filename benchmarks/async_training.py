@@ -1,0 +1,69 @@
+"""Steps per hour of asynchronous training, against the same recipe with `max_lag=0`, when tools have a long tail.
+
+A step is 4 tasks x 8 episodes. An episode is two replies of 8 tokens, each followed by a tool that sleeps for a
+log-normal time: a median of 0.1 s, one call in a hundred over 3.3 s, none over 20 s. Every run meets the same
+latencies in the same episodes. The model is tiny, so that compute is short beside the tools, as it is on a GPU.
+"""
+
+import argparse
+import asyncio
+import contextlib
+import io
+import math
+import random
+import tempfile
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+import agentrl
+from benchmarks.workloads import MODEL
+
+MEDIAN, SIGMA, LONGEST = 0.1, 1.5, 20.0
+
+
+def tiny_model(folder: Path) -> Path:
+    sizes = {"hidden_size": 16, "intermediate_size": 32, "head_dim": 8, "num_hidden_layers": 2}
+    config = AutoConfig.from_pretrained(MODEL, num_attention_heads=2, num_key_value_heads=1, **sizes)
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
+    return folder
+
+
+async def agent(session, task):
+    """A random model calls no tools, so each reply counts as a call. Rewards are random: no group can be skipped."""
+    draws, messages = random.Random(session.sampling.seed), [{"role": "user", "content": task["prompt"]}]
+    for _ in range(2):
+        messages += [await session.chat(messages), {"role": "user", "content": "Go on."}]
+        await asyncio.sleep(min(LONGEST, draws.lognormvariate(math.log(task["median"]), SIGMA)))
+    return draws.random()
+
+
+def workload(folder: Path, median: float = MEDIAN) -> agentrl.Recipe:
+    tasks = [{"prompt": f"Look up record {number}.", "median": median} for number in range(1000)]
+    return agentrl.Recipe(model=tiny_model(folder / "model"), agent=agent, tasks=tasks, max_new_tokens=8)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--lags", type=int, nargs="+", default=[2, 4], help="compared with 0")
+    parser.add_argument("--workers", type=int, default=0)
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as scratch:
+        recipe, rates = workload(Path(scratch)).override(steps=arguments.steps, workers=arguments.workers), {}
+        for lag in (0, *arguments.lags):
+            with contextlib.redirect_stdout(io.StringIO()):
+                rows = agentrl.train(recipe, Path(scratch, f"lag-{lag}"), max_lag=lag).metrics
+            rates[lag] = 3600 * len(rows) / sum(row["step_seconds"] for row in rows)
+            largest = max(row["lag"] for row in rows)
+            print(
+                f"max_lag={lag}: {rates[lag]:.0f} steps/h, {rates[lag] / rates[0]:.2f}x, lag up to {largest}",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

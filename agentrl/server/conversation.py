@@ -129,10 +129,10 @@ class Conversation:
 
     def _sampling(self, call: Call) -> Sampling:
         own = self.session.sampling
-        sampling = replace(own, **{name: value for name, value in call.sampling.items() if value is not None})
-        # Anything smaller picks the same token, and would round to 0 in the sampler.
-        temperature = sampling.temperature if sampling.temperature >= 1e-5 else 0.0
-        sampling = replace(sampling, temperature=temperature, top_p=max(sampling.top_p, 1e-9))
+        asked = vars(own) | {name: value for name, value in call.sampling.items() if value is not None}
+        # Anything smaller picks the likeliest token too, and would round to 0 in the sampler.
+        temperature = asked["temperature"] if asked["temperature"] >= 1e-5 else 0.0
+        sampling = Sampling(**asked | {"temperature": temperature, "top_p": max(asked["top_p"], 1e-9)})
         if not self.trained:
             return sampling
         if not sampling.is_trainable:

@@ -64,7 +64,7 @@ class SessionHost:
             await listener.aclose()
 
     def _listen(self, loop: asyncio.AbstractEventLoop, session: Session) -> "Listener":
-        for module in ("fastapi", "uvicorn", "prometheus_client"):
+        for module in ("agentrl.server.app", "agentrl.server.listener"):
             import_extra(module, "server")
         from agentrl.server.app import build_app
         from agentrl.server.core import Core

@@ -1,0 +1,189 @@
+"""`agentrl.serve`."""
+
+import asyncio
+import concurrent.futures
+from collections.abc import AsyncIterator, Iterator
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field, fields
+from os import PathLike
+from pathlib import Path
+from threading import Thread
+from typing import TYPE_CHECKING, Any
+
+from agentrl.concurrency import cancel_all, run_blocking
+from agentrl.errors import ConfigError, import_extra
+from agentrl.recipe import Recipe
+from agentrl.rollouts.group import Job
+from agentrl.rollouts.schedule import Plan
+from agentrl.rollouts.worker import AgentLoopWorker
+from agentrl.runs.display import Display
+from agentrl.runs.identity import identity
+from agentrl.runs.runtime import Runtime, Setup, plan
+from agentrl.runs.training import run_trainer
+from agentrl.server.feed import SessionFeed
+from agentrl.server.limits import Limits
+from agentrl.trainers.run_folder import RunFolder
+
+if TYPE_CHECKING:
+    from agentrl.server.listener import Listener
+
+Out = str | PathLike[str]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Server:
+    url: str
+    folder: Path
+    training: asyncio.Task[None] | None = field(repr=False)
+    """Done once the last step is trained and the model is saved."""
+
+    async def wait(self) -> None:
+        """Never returns. It raises if training fails."""
+        if self.training:
+            await asyncio.shield(self.training)
+        await asyncio.Future()
+
+
+def serve(recipe: Recipe | str, out: Out, **options: Any) -> None:
+    """Serve a recipe, or a model by its name, until interrupted. The options are those of `serving`."""
+    run_blocking(aserve(recipe, out, **options))
+
+
+async def aserve(recipe: Recipe | str, out: Out, **options: Any) -> None:
+    async with serving(recipe, out, **options) as server:
+        await server.wait()
+
+
+@contextmanager
+def serve_in_background(recipe: Recipe | str, out: Out, *, port: int = 0, **options: Any) -> Iterator[Server]:
+    """Serve on a thread until the block ends, by default on a free port. Blocking clients may be used within it."""
+    started: concurrent.futures.Future[Server] = concurrent.futures.Future()
+    stop: concurrent.futures.Future[None] = concurrent.futures.Future()
+    ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+    async def main() -> None:
+        try:
+            async with serving(recipe, out, port=port, **options) as server:
+                started.set_result(server)
+                # A failure of training ends the server at once, and is raised when the block ends.
+                ends = [asyncio.wrap_future(stop), asyncio.create_task(server.wait())]
+                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+                await cancel_all(ends)
+        except Exception as error:
+            if not started.done():
+                started.set_exception(error)
+            ended.set_exception(error)
+        else:
+            ended.set_result(None)
+
+    Thread(target=asyncio.run, args=[main()], name="agentrl-server", daemon=True).start()
+    try:
+        yield started.result()
+    finally:
+        stop.cancel()
+        ended.result()
+
+
+@asynccontextmanager
+async def serving(
+    recipe: Recipe | str,
+    out: Out,
+    *,
+    train: bool = False,
+    host: str = "127.0.0.1",
+    port: int = 8000,
+    api_key: str | None = None,
+    **overrides: Any,
+) -> AsyncIterator[Server]:
+    """Serve on this event loop until the block ends. `overrides` are fields of the recipe, or of `Limits`."""
+    import_extra("agentrl.server.service", "server")
+    from agentrl.server.core import Core
+    from agentrl.server.service import run_service
+
+    limits = Limits(**{spec.name: overrides.pop(spec.name) for spec in fields(Limits) if spec.name in overrides})
+    recipe = (recipe if isinstance(recipe, Recipe) else Recipe(model=recipe, tasks=None)).override(**overrides)
+    served, held_out = _plans(recipe, train)
+    async with AsyncExitStack() as stack:
+        listener = _bind(host, port, api_key)  # first, since loading a model can take minutes
+        stack.push_async_callback(listener.aclose)
+        plans = [served, *filter(None, [held_out])]
+        setup = await stack.enter_async_context(Setup.load(recipe, plans, needs_reward=False))
+        setup.chat_format.check()
+        command = "serve --train" if train else "serve"
+        folder = stack.enter_context(RunFolder.claim(Path(out), identity(command, recipe, None)))
+        if (done := folder.progress().step) > recipe.steps:
+            raise ConfigError(f"{folder.path} has trained {done} steps already, more than steps={recipe.steps}")
+        runtime = await stack.enter_async_context(Runtime.start(setup, folder, train=train))
+        assert isinstance(runtime.rollouts, AgentLoopWorker)
+        feed, training = None, None
+        if train:
+            feed = SessionFeed(recipe.group_size)
+            training = await stack.enter_async_context(_training(setup, runtime, folder, feed, held_out))
+        core = Core(model=recipe.model, limits=limits)
+        service = run_service(listener, core, runtime.rollouts, jobs=_jobs(served), feed=feed, api_key=api_key)
+        await stack.enter_async_context(service)
+        print(f"serving {recipe.model} at {listener.url}; sessions are stored in {folder.path}", flush=True)
+        yield Server(url=listener.url, folder=folder.path, training=training)
+
+
+def _plans(recipe: Recipe, train: bool) -> tuple[Plan, Plan | None]:
+    if recipe.workers:
+        raise ConfigError("a server samples in its own process, so it takes no workers")
+    if train:
+        recipe.check_trainable()
+    # Clients bring the tasks. The recipe's own only say which agents and rewards there are.
+    served = plan(recipe, "serve", [{"prompt": "?"}] if recipe.tasks is None else recipe.tasks)
+    if not train or recipe.eval_tasks is None:
+        return served, None
+    held_out = plan(recipe, "eval", recipe.eval_tasks, evaluation=True, keep=False)
+    if held_out.tasks.size is None:
+        raise ConfigError("eval_tasks must have a length: pass a list or a file")
+    return served, held_out
+
+
+def _jobs(served: Plan) -> dict[str, Job]:
+    names = [str(source.name) for source in served.tasks.sources]
+    shared: dict[str, Any] = {"group": "", "task": {}, "size": served.size, "sampling": served.sampling}
+    return {name: Job(source=name, program=served.program(name), **shared) for name in names}
+
+
+def _bind(host: str, port: int, api_key: str | None) -> "Listener":
+    from agentrl.server.guard import is_loopback
+    from agentrl.server.listener import Listener
+
+    if api_key is not None and not api_key.strip():
+        raise ConfigError("the API key is empty")
+    if api_key is None and not is_loopback(host):
+        raise ConfigError(f"{host!r} is not a loopback address, so it needs an API key: set AGENTRL_API_KEY")
+    return Listener.bind(host, port)
+
+
+@asynccontextmanager
+async def _training(
+    setup: Setup, runtime: Runtime, folder: RunFolder, feed: SessionFeed, held_out: Plan | None
+) -> AsyncIterator[asyncio.Task[None]]:
+    """The block starts once a checkpoint's weights are live."""
+    restored: asyncio.Future[None] = asyncio.Future()
+
+    def make_feed(*_: object) -> SessionFeed:
+        restored.set_result(None)
+        return feed
+
+    async def learn() -> None:
+        try:
+            with Display(setup.settings.steps, "step") as display:
+                await run_trainer(setup, runtime, folder, display, make_feed, held_out)
+                display.say(f"the model is in {folder.model}; still serving it")
+        finally:
+            await feed.aclose()
+
+    task = asyncio.create_task(learn())
+    try:
+        await asyncio.wait([task, restored], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            task.result()
+        yield task
+    finally:
+        await cancel_all([task])
+        if not task.cancelled():
+            task.result()

@@ -1,0 +1,126 @@
+"""The one path of a model call: admit it, sample, and pass what comes to an API's writer."""
+
+import asyncio
+import json
+from collections.abc import AsyncGenerator, Iterator
+from contextlib import aclosing, contextmanager
+from dataclasses import replace
+from typing import Any
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from agentrl.chat import plain_messages
+from agentrl.errors import AgentRLError
+from agentrl.messages import Message
+from agentrl.rollouts.session import Reply
+from agentrl.server.conversation import Call, Conversation, OnDelta, ended
+from agentrl.server.dialect import ModelRequest, Writer
+from agentrl.server.errors import ApiError
+from agentrl.server.limits import Limits
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self.registry = CollectorRegistry()
+        own: dict[str, Any] = {"namespace": "agentrl", "registry": self.registry}
+        self.calls = Counter("calls", "Model calls that were answered.", **own)
+        self.errors = Counter("errors", "Requests that failed or were refused.", ["status"], **own)
+        self.tokens = Counter("tokens", "Tokens of answered calls.", ["kind"], **own)
+        self.seconds = Histogram("call_seconds", "From a call to its last token.", **own)
+        self.queue = Gauge("queue", "Replies that are being sampled or wait for it.", **own)
+        self.open_sessions = Gauge("open_sessions", "Sessions that have not ended.", **own)
+        self.sessions = Counter("sessions", "Sessions that were stored.", ["stop_reason"], **own)
+
+
+class Core:
+    def __init__(self, *, model: str, limits: Limits) -> None:
+        self.model, self.limits, self.metrics = model, limits, Metrics()
+        self.queued = 0
+        self.metrics.queue.set_function(lambda: self.queued)
+
+    async def answer(self, conversation: Conversation, request: ModelRequest) -> Response:
+        call = request.call(conversation)
+        call = replace(call, messages=await self.plain(call.messages))
+        writer = request.writer(call, conversation, self.model)
+        if request.stream:
+            return Stream(self._events(conversation, call, writer), "text/event-stream")
+        return json_response(writer.whole(await self._replies(conversation, call, None)))
+
+    async def plain(self, messages: list[Any]) -> list[Message]:
+        """Afterwards every image is a data URL, so nothing further down reads a path or a URL for a client."""
+        paths, urls = self.limits.allow_image_paths, self.limits.allow_image_urls
+        if paths or urls:
+            return await asyncio.to_thread(plain_messages, messages, allow_paths=paths, allow_urls=urls)
+        return plain_messages(messages, allow_paths=False, allow_urls=False)
+
+    @contextmanager
+    def admit(self, count: int) -> Iterator[None]:
+        if self.queued + count > self.limits.max_queue:
+            raise ApiError(429, f"the queue holds at most {self.limits.max_queue} replies", code="queue_full")
+        self.queued += count
+        try:
+            yield
+        finally:
+            self.queued -= count
+
+    async def _replies(self, conversation: Conversation, call: Call, on_delta: OnDelta | None) -> list[Reply]:
+        with self.admit(call.n), self.metrics.seconds.time():
+            task = conversation.start(call, on_delta)
+            try:
+                await asyncio.wait([task])
+            finally:
+                task.cancel()
+        if task.cancelled():
+            raise ended()
+        replies = task.result()
+        self.metrics.calls.inc()
+        self.metrics.tokens.labels("prompt").inc(replies[0].prompt_tokens)
+        self.metrics.tokens.labels("sampled").inc(sum(len(reply.tokens) for reply in replies))
+        return replies
+
+    async def _events(self, conversation: Conversation, call: Call, writer: Writer) -> AsyncGenerator[str, None]:
+        """Nothing is sent before the first text, so a call that cannot start fails with a status of its own."""
+        deltas: asyncio.Queue[tuple[int, str, str] | None] = asyncio.Queue()
+        task = asyncio.create_task(self._replies(conversation, call, lambda *delta: deltas.put_nowait(delta)))
+        task.add_done_callback(lambda _: deltas.put_nowait(None))
+        try:
+            if not (delta := await deltas.get()):
+                task.result()
+            writer.begin()
+            while delta:
+                writer.delta(*delta)
+                if deltas.empty():
+                    yield writer.flush()
+                delta = await deltas.get()
+            try:
+                writer.end(task.result())
+            except AgentRLError as cause:
+                error = ApiError.of(cause)
+                self.metrics.errors.labels(error.status).inc()
+                writer.fail(error)
+            yield writer.flush()
+        finally:
+            task.cancel()
+
+
+def json_response(value: Any) -> Response:
+    return Response(json.dumps(value), media_type="application/json")
+
+
+class Stream(Response):
+    """Unlike Starlette's, it sends no status before its first piece, and it closes its generator when cancelled."""
+
+    def __init__(self, pieces: AsyncGenerator[str, None], media_type: str) -> None:
+        self.pieces, self.media_type, self.background = pieces, media_type, None
+        self.init_headers({"cache-control": "no-cache"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self.pieces):
+            piece: str | None = await anext(self.pieces, "")
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            while piece is not None:
+                await send({"type": "http.response.body", "body": piece.encode(), "more_body": True})
+                piece = await anext(self.pieces, None)
+        await send({"type": "http.response.body"})

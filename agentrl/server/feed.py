@@ -1,0 +1,76 @@
+"""Training on the sessions that outside programs finish."""
+
+import asyncio
+import logging
+import time
+from collections import deque
+from collections.abc import Collection
+
+from agentrl.rollouts.group import Group, Tags
+
+logger = logging.getLogger(__name__)
+
+
+class SessionFeed:
+    """Collects sessions by group id, and hands groups to the trainer in the order in which they became complete.
+
+    Clients cannot be told what to sample, but they can be kept waiting. Once the trainer has all the groups that it
+    has opened slots for, new sessions wait for its next weights. So no backlog of stale groups builds up, and no slow
+    session is dropped.
+    """
+
+    cursor = 0
+    """The store itself says which sessions are still to be trained on."""
+
+    def __init__(self, group_size: int) -> None:
+        self.closed = False
+        self.passed_over: list[str] = []
+        """The sessions of groups that had nothing to compare, for the owner to archive."""
+        self._size, self._slots = group_size, 0
+        self._partial: dict[str, dict[str, Tags]] = {}
+        self._touched: dict[str, float] = {}
+        self._complete: deque[Group] = deque()
+        self._changed = asyncio.Event()
+        self._wanted = asyncio.Event()
+
+    def add(self, key: str, tags: Tags) -> None:
+        name = tags["group"]
+        self._partial.setdefault(name, {})[key], self._touched[name] = tags, time.monotonic()
+        if len(self._partial[name]) == self._size:
+            self._close_group(name)
+
+    def close_idle_groups(self, seconds: float, still_open: Collection[str | None]) -> None:
+        for name, touched in list(self._touched.items()):
+            if time.monotonic() - touched > seconds and name not in still_open:
+                self._close_group(name)
+
+    async def ready(self) -> None:
+        await self._wanted.wait()
+
+    def open(self, slots: int) -> None:
+        self._slots += slots
+        if self._slots > 0 or self.closed:
+            self._wanted.set()
+        else:
+            self._wanted.clear()
+
+    async def take(self, count: int) -> list[Group]:
+        while len(self._complete) < count:
+            self._changed.clear()
+            await self._changed.wait()
+        return [self._complete.popleft() for _ in range(count)]
+
+    async def aclose(self) -> None:
+        self.closed = True
+        self._wanted.set()
+
+    def _close_group(self, name: str) -> None:
+        group = Group(episodes=self._partial.pop(name))
+        del self._touched[name]
+        if len(group.rewards) < 2:
+            logger.warning("group %r is not trained on: fewer than two of its sessions have a reward", name)
+            self.passed_over += group.episodes
+        else:
+            self._complete.append(group)
+            self._changed.set()
+            self.open(-1)

@@ -1,0 +1,102 @@
+"""What every request passes first: who may ask, how much it may send, and the end of its work when it hangs up."""
+
+import asyncio
+import ipaddress
+import json
+import re
+import secrets
+from typing import Any
+
+import pydantic_core
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from agentrl.errors import AgentRLError
+from agentrl.server.core import Core
+from agentrl.server.errors import ApiError
+from agentrl.server.limits import MAX_NESTING
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, core: Core, api_key: str | None) -> None:
+        self.app, self.core, self.api_key = app, core, api_key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        try:
+            self._check_sender(headers, scope["path"])
+            body = await self._read(headers, receive)
+            if body is not None:
+                _check_json(headers, body)
+                await self._until_hangup(scope, body, receive, send)
+        except AgentRLError as cause:
+            error = ApiError.of(cause)
+            self.core.metrics.errors.labels(error.status).inc()
+            anthropic = scope["path"].endswith("/v1/messages") or "anthropic-version" in headers
+            text = json.dumps(error.for_anthropic() if anthropic else error.for_openai())
+            await Response(text, error.status, error.headers, "application/json")(scope, receive, send)
+
+    def _check_sender(self, headers: Headers, path: str) -> None:
+        # A browser names the page in every request that could change anything.
+        if "origin" in headers:
+            raise ApiError(403, "this server takes no requests from web pages")
+        if self.api_key is None:
+            # A page whose own name has been pointed at this machine needs no Origin to read from it.
+            if not is_loopback(re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")):
+                raise ApiError(403, "without an API key, this server answers only to localhost or a loopback address")
+        elif path != "/health":
+            offered = headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")
+            if not any(secrets.compare_digest(key.encode(), self.api_key.encode()) for key in offered):
+                raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
+        """None if the client left."""
+        megabytes, size, chunks = self.core.limits.max_body_mb, 0, []
+        while max(size, int(headers.get("content-length", 0))) <= megabytes * 2**20:
+            message = await receive()
+            if message["type"] != "http.request":
+                return None
+            chunks.append(message.get("body", b""))
+            size += len(chunks[-1])
+            if not message.get("more_body") and size <= megabytes * 2**20:
+                return b"".join(chunks)
+        raise ApiError(413, f"the request is larger than {megabytes:g} MB", code="request_too_large")
+
+    async def _until_hangup(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
+        async def replay() -> Message:
+            return {"type": "http.request", "body": body}
+
+        work, hangup = asyncio.ensure_future(self.app(scope, replay, send)), asyncio.ensure_future(receive())
+        try:
+            await asyncio.wait([work, hangup], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            hangup.cancel()
+            if work.cancel():
+                await asyncio.wait([work])
+        if not work.cancelled():
+            work.result()
+
+
+def _check_json(headers: Headers, body: bytes) -> None:
+    if not body:
+        return
+    if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+        raise ApiError(415, "send the body as JSON, with Content-Type: application/json")
+    try:
+        level: list[Any] = [pydantic_core.from_json(body, allow_inf_nan=False)]
+    except ValueError as error:
+        raise ApiError(400, f"the body is not usable JSON: {error}") from error
+    for _ in range(MAX_NESTING + 1):
+        containers = [value for value in level if isinstance(value, dict | list)]
+        if not containers:
+            return
+        level = [item for value in containers for item in (value.values() if isinstance(value, dict) else value)]
+    raise ApiError(400, f"the body is nested more than {MAX_NESTING} levels deep")

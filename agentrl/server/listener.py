@@ -1,0 +1,61 @@
+"""A socket, and uvicorn on it, as one task among the others of an event loop."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import socket
+from typing import Any, Self
+
+import uvicorn
+from starlette.types import ASGIApp
+
+from agentrl.errors import ConfigError
+
+
+class _Server(uvicorn.Server):
+    def capture_signals(self) -> Any:
+        """The run handles them, since it has more to save."""
+        return contextlib.nullcontext()
+
+
+class Listener:
+    """Its address is known at once. Clients that connect before it has started wait in the socket's backlog."""
+
+    def __init__(self, bound: socket.socket) -> None:
+        self._socket = bound
+        self._running: tuple[_Server, concurrent.futures.Future[None]] | None = None
+        host, port = bound.getsockname()[:2]
+        self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+    @classmethod
+    def bind(cls, host: str, port: int) -> Self:
+        try:
+            bound = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
+        except (OSError, OverflowError) as error:
+            raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from error
+        # Connections inherit this. asyncio does not set it on such a socket, and each reply would wait 40 ms.
+        bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        bound.listen(2048)
+        return cls(bound)
+
+    def start(self, app: ASGIApp, loop: asyncio.AbstractEventLoop) -> None:
+        """From any thread."""
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,  # paths hold session ids
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            timeout_keep_alive=120,  # longer than clients keep theirs, or they reuse a connection as it closes
+            timeout_graceful_shutdown=2,
+        )
+        server = _Server(config)
+        self._running = server, asyncio.run_coroutine_threadsafe(server.serve([self._socket]), loop)
+
+    async def aclose(self) -> None:
+        with contextlib.closing(self._socket):
+            if self._running:
+                server, ended = self._running
+                server.should_exit = True
+                await asyncio.wrap_future(ended)

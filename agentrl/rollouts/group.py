@@ -26,6 +26,7 @@ class Job:
     size: int
     sampling: Sampling
     """Its seed is the group's."""
+    trained: bool = False
     keep: bool = True
     """Whether the episodes go into the store."""
     stored: Mapping[str, Tags] = field(default_factory=dict)
@@ -77,6 +78,7 @@ def episode_tags(trajectory: Trajectory, group: str, source: str) -> Tags:
         "turns": trajectory.num_turns,
         "tokens": sum(len(segment.ids) for segment in trajectory.segments),
         "sampled_tokens": len(versions),
+        "longest_turn": max((turn.end - turn.start for turn in trajectory.turns), default=0),
         "version": min(versions, default=None),
         "counters": dict(trajectory.counters),
     }

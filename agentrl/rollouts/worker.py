@@ -4,8 +4,9 @@ import copy
 import math
 import time
 from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, Protocol
 
 from agentrl.calling import DeadlineExceeded, call
 from agentrl.chat import ChatFormat
@@ -37,6 +38,12 @@ class Program:
             await self.agent.aclose()
 
 
+class Host(Protocol):
+    """Gives a session its `base_url`."""
+
+    def expose(self, session: Session, *, trained: bool) -> AbstractContextManager[None]: ...
+
+
 class AgentLoopWorker:
     def __init__(
         self,
@@ -45,9 +52,10 @@ class AgentLoopWorker:
         episodes: Episodes,
         programs: Mapping[str, Program],
         settings: Settings,
+        host: Host | None = None,
     ) -> None:
         self.engine, self.chat_format, self.episodes = engine, chat_format, episodes
-        self.programs, self.settings = programs, settings
+        self.programs, self.settings, self.host = programs, settings, host
 
     async def update_weights(self, weights: Mapping[str, Any], version: int) -> None:
         await self.engine.update_weights(weights, version)
@@ -98,7 +106,8 @@ class AgentLoopWorker:
         )
         agent, reward, failure = self.programs[job.program].agent, None, None
         try:
-            given = await call(agent, session, copy.deepcopy(job.task), timeout=self.settings.episode_timeout)
+            with self.host.expose(session, trained=job.trained) if self.host else nullcontext():
+                given = await call(agent, session, copy.deepcopy(job.task), timeout=self.settings.episode_timeout)
             if given is not None and not hasattr(given, "__float__"):
                 raise ConfigError(f"an agent returns the episode's reward or None, not {given!r:.80}")
             reward = None if given is None else float(given)
@@ -114,6 +123,8 @@ class AgentLoopWorker:
         trajectory = session.trajectory()
         if reward is not None:
             trajectory.reward = reward
+        if not trajectory.turns and trajectory.stop_reason == StopReason.DONE:
+            trajectory.stop_reason, trajectory.error = StopReason.ERROR, "the agent never called the model"
         return trajectory, failure
 
     async def _score(self, job: Job, trajectories: dict[str, Trajectory]) -> dict[str, Tags]:

@@ -1,4 +1,4 @@
-"""Teach stock SmolVLM-256M-Instruct to open a box with a tool, and to name the colour of what the picture shows."""
+"""Teach stock SmolVLM-256M-Instruct to open a box with a tool, and to name the colour of the smaller shape in it."""
 
 import json
 import random
@@ -13,12 +13,14 @@ SIDE = 256
 
 
 def draw(colour: str, seed: int) -> Image.Image:
-    """One polygon, whose corners, size, place and angle follow from the seed."""
+    """A small polygon of this colour beside a large one of another. All else follows from the seed."""
     rng = random.Random(seed)
     picture = Image.new("RGB", (SIDE, SIDE), "white")
-    radius = rng.randint(50, 100)
-    centre = rng.randint(radius, SIDE - radius), rng.randint(radius, SIDE - radius)
-    ImageDraw.Draw(picture).regular_polygon((centre, radius), rng.randint(3, 8), rng.randrange(360), fill=colour)
+    distraction = rng.choice([other for other in COLOURS if other != colour])
+    columns = rng.sample([SIDE // 4, 3 * SIDE // 4], 2)
+    for fill, radius, column in zip((colour, distraction), (rng.randint(16, 28), rng.randint(52, 64)), columns, strict=True):
+        centre = column, rng.randint(radius, SIDE - radius)
+        ImageDraw.Draw(picture).regular_polygon((centre, radius), rng.randint(3, 8), rng.randrange(360), fill=fill)
     return picture
 
 
@@ -29,14 +31,15 @@ def open_box(box: int, context: ToolContext) -> Image.Image | str:
 
 
 def question(box: int) -> dict[str, str]:
-    return {"role": "user", "content": f"What color is the shape in box {box}?"}
+    return {"role": "user", "content": f"What color is the smaller shape in box {box}?"}
 
 
 CALL = {"name": "open_box", "arguments": json.dumps({"box": 4})}
+PICTURE = {"type": "image", "image": draw("black", -1)}
 WORKED_EXAMPLE = [
     question(4),
     {"role": "assistant", "content": "", "tool_calls": [{"id": "example", "type": "function", "function": CALL}]},
-    {"role": "tool", "tool_call_id": "example", "name": "open_box", "content": [draw("black", -1)]},
+    {"role": "tool", "tool_call_id": "example", "name": "open_box", "content": [PICTURE]},
     {"role": "assistant", "content": "black"},
 ]
 

@@ -95,6 +95,9 @@ def _private(ray: ModuleType, cpus: int | None) -> Iterator[None]:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": None,
             "RAY_AUTH_TOKEN_PATH": str(home / "token"),
+            # After a SIGKILL of this process, Ray's agents would keep calling the dead cluster for minutes.
+            "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
+            "RAY_gcs_rpc_server_reconnect_timeout_s": "3",
             "RAY_enable_worker_prestart": "0",  # an idle process per core, and none has the workers' environment
             "RAY_prestart_worker_first_driver": "0",
         }
@@ -108,7 +111,7 @@ def _private(ray: ModuleType, cpus: int | None) -> Iterator[None]:
             "num_cpus": cpus,
             "include_dashboard": False,
             "runtime_env": {"env_vars": {"HOME": str(Path.home())}},
-            "_temp_dir": str(home),
+            "_temp_dir": str(home / "r"),  # Ray opens this folder to everyone; the private one around it stays shut
             "_skip_env_hook": True,  # under `uv run`, Ray would copy the working directory and rebuild its environment
         }
         stack.enter_context(_initialised(ray, variables, **options))
@@ -165,7 +168,7 @@ def _scratch_folder() -> Iterator[Path]:
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="agentrl-", dir=parent, ignore_cleanup_errors=True) as folder:
         # The pause lets Ray's orphans notice, write their last logs and exit.
-        command = ["sh", "-c", 'read _; sleep 3; rm -rf -- "$0"', folder]
+        command = ["sh", "-c", 'read _; sleep 5; rm -rf -- "$0"', folder]
         quiet = subprocess.DEVNULL
         with subprocess.Popen(
             command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True

@@ -3,7 +3,11 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from agentrl.errors import AgentRLError
+
+LARGE_BYTES = 2**18
 
 Form = tuple[str, tuple[int, ...], bool]
 """The name of the dtype, the shape, and whether the column is ragged."""
@@ -38,10 +42,17 @@ def size_of(cells: Cells) -> int:
     return sum(stop - start for _, _, start, stop in cells.values())
 
 
-def flatten(rows: list[Cells]) -> tuple[list[Cells], bytes]:
-    """Copy the cells into one new buffer. Returns the rows, now pointing into it, and the buffer."""
-    buffer = b"".join([view(cell) for cells in rows for cell in cells.values()])
-    return laid_out(rows, buffer), buffer
+def join(cells: Iterable[Cell]) -> Any:
+    """A new, writable buffer that holds the cells back to back."""
+    views = [view(cell) for cell in cells]
+    if sum(map(len, views)) < LARGE_BYTES:
+        return bytearray().join(views)
+    # numpy asks for huge pages, which makes a first write several times faster, and Ray moves arrays unpickled.
+    return np.concatenate([np.frombuffer(part, np.uint8) for part in views])
+
+
+def flatten(rows: list[Cells]) -> Any:
+    return join(cell for cells in rows for cell in cells.values())
 
 
 def laid_out(rows: Iterable[Cells], buffer: Any, position: int = 0) -> list[Cells]:

@@ -72,7 +72,7 @@ class Consumer:
         parts = await self.store.call_all("ready", self.partition, self._subscription, self.batch_size)
         keys: list[str] = []
         tokens = 0
-        for _, key, length in sorted((row for part in parts for row in part), key=lambda row: row[0]):
+        for _, key, length in sorted(row for part in parts for row in part):
             tokens += length
             if len(keys) == self.batch_size or (keys and self.max_tokens and tokens > self.max_tokens):
                 return keys

@@ -25,7 +25,7 @@ class Episodes:
         self.store = store
 
     async def put(self, key: str, trajectory: Trajectory, task: Task, tags: Tags) -> None:
-        """Atomic: the episode's row goes in last, so whoever finds it also finds its pictures."""
+        """Store an episode, in place of any under this key. Its row goes in last, so it is whole or absent."""
         if not isinstance(group := tags.get("group"), str):
             raise StoreError(f"an episode needs a string as its 'group' tag, not {group!r}")
         encoder = Encoder()
@@ -38,8 +38,12 @@ class Episodes:
         for partition, contents in shared.items():
             rows = {key: contents[digest] for digest, key in row.shared_keys(partition).items()}
             for new in rows.keys() - await self.store.tags(partition, rows):
-                await self.store.put_cells([new], [rows[new]], partition=partition, tags=[{"group": group}], keep=True)
-        await self.store.put_cells([key], [row.cells], partition=EPISODES, tags=[tags])
+                await self.store.put_cells(
+                    [new], [rows[new]], partition=partition, tags=[{"group": group}], mode="keep"
+                )
+        if images or encoder.blobs:
+            await self._barrier()
+        await self.store.put_cells([key], [row.cells], partition=EPISODES, tags=[tags], mode="replace")
 
     async def get(self, keys: Iterable[str]) -> list[Episode]:
         keys = list(keys)
@@ -92,11 +96,17 @@ class Episodes:
                 await self.store.tag(marked, list(marked.values()), partition=partition)
         await (self.store.archive if archive else self.store.delete)(keys, partition=EPISODES)
         if any(shared.values()):
+            await self._barrier()
             live = {tags["group"] for tags in (await self.tags()).values()}
             for partition, rows in shared.items():
                 fates = {key: tags.get("archive") for key, tags in rows.items() if tags["group"] not in live}
                 await self.store.archive([key for key in fates if fates[key] is True], partition=partition)
                 await self.store.delete([key for key in fates if fates[key] is False], partition=partition)
+
+    async def _barrier(self) -> None:
+        """One log keeps its order through a power loss, but several do not: an episode could outlive its pictures."""
+        if self.store.shards > 1:
+            await self.store.sync()
 
     async def _rows(self, keys: list[str], fields: Iterable[str]) -> list[EpisodeRow]:
         return [EpisodeRow.stored(cells) for cells in await self.store.get_cells(keys, fields, partition=EPISODES)]

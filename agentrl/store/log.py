@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Self
 from zlib import crc32
 
-from agentrl.store.cells import Cell, Cells, StoreError, laid_out, view
+from agentrl.store.cells import Cell, Cells, StoreError, flatten, laid_out
 from agentrl.store.table import Change
 
 MAGIC = b"agentrl store 1\n"
@@ -43,14 +43,15 @@ def fsync(path: Path) -> None:
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     """Give a draft to write, which then becomes `path` in one step. Not even a power loss leaves half of it there."""
-    draft = path.with_name(path.name + ".draft")
+    draft = path.with_name(f".{path.name}.draft")
     try:
         with writing_to(path):
             yield draft
             fsync(draft)
             draft.replace(path)
     finally:
-        draft.unlink(missing_ok=True)
+        with suppress(OSError):
+            draft.unlink()
 
 
 def write_log(path: Path, changes: Iterable[Change] = ()) -> None:
@@ -133,7 +134,7 @@ def _check(file: FileIO, start: int, checksum: int, expected: int) -> None:
 
 def _encode(change: Change, payload: memoryview | None = None) -> tuple[memoryview, memoryview]:
     if payload is None:
-        payload = memoryview(b"".join([view(cell) for cells in change.rows for cell in cells.values()]))
+        payload = memoryview(flatten(change.rows))
     rows = [{name: (*form, stop - start) for name, (form, _, start, stop) in cells.items()} for cells in change.rows]
     header = json.dumps(change._asdict() | {"rows": rows}).encode()
     frame = _FRAME.pack(len(header), len(payload), crc32(header), crc32(payload))

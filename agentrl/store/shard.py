@@ -10,7 +10,7 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from agentrl.errors import ConfigError
 from agentrl.store.archive import Archive
@@ -20,6 +20,9 @@ from agentrl.store.log import LogWriter, fsync, load, write_log, writing_to
 from agentrl.store.table import Change, Row, Table
 
 COMPACTION_SLACK = 16 * 2**20
+
+Mode = Literal["merge", "replace", "keep"]
+"""What a put does to a row that exists. `keep` is for one key at a time."""
 
 Subscription = tuple[str, tuple[str, ...]]
 """A consumer's name, and the fields that it waits for."""
@@ -40,20 +43,12 @@ class Settings:
                 raise ConfigError(f"the store's {name} must be at least 1, not {value}")
 
 
-@dataclass(slots=True)
-class Ticket:
-    since: int
-    """When the row became ready, by the wall clock, so that shards can be compared."""
-    until: float = 0.0
-    """When its lease ends."""
-
-
 class Shard:
     def __init__(self, settings: Settings, index: int) -> None:
         self._settings, self._index = settings, index
         self._table = Table()
-        # By partition and subscription: the ready rows that are not yet acknowledged.
-        self._queues: dict[str, dict[Subscription, dict[str, Ticket]]] = {}
+        # By partition and subscription: the ready rows that are not yet acknowledged, and when each one's lease ends.
+        self._queues: dict[str, dict[Subscription, dict[str, float]]] = {}
         self._log: LogWriter | None = None
         self._archive: Archive | None = None
         self._log_overhead = 0
@@ -71,21 +66,21 @@ class Shard:
             resources.callback(lock(path).release)
             with recovered(path, table):
                 for row in (row for rows in table.partitions.values() for row in rows.values()):
-                    cells, buffer = flatten([load(row.cells)])
-                    [row.cells] = laid_out(cells, self._hold(buffer))
+                    [row.cells] = laid_out([row.cells], self._hold(flatten([load(row.cells)])))
             self._table, self._log, self._resources = table, LogWriter.open(path), resources.pop_all()
         self._archive = Archive(folder, self._index, self._settings.shards, self._settings.retention)
 
-    def put(self, partition: str, keys: list[str], rows: list[Cells], tags: list[Tags], data: Any, keep: bool) -> bool:
+    def put(self, partition: str, keys: list[str], rows: list[Cells], tags: list[Tags], data: Any, mode: Mode) -> bool:
         """`data` holds the cells back to back. False means that the shard is full and nothing was done."""
         present = self._table.rows(partition)
         new = [key not in present for key in keys]
         # A full shard still takes new columns: the stages that would drain it need to write them.
         if any(new) and not self.has_room():
             return False
-        if keep and not all(new):
+        if mode == "keep" and not all(new):
             return True
-        self._commit(Change(partition, keys, laid_out(rows, self._hold(data)), tags), memoryview(data))
+        rows = laid_out(rows, self._hold(data))
+        self._commit(Change(partition, keys, rows, tags, drop=mode == "replace"), memoryview(data))
         return True
 
     def has_room(self) -> bool:
@@ -121,19 +116,18 @@ class Shard:
         self.delete(partition, keys)
 
     def ready(self, partition: str, subscription: Subscription, limit: int) -> list[tuple[int, str, int]]:
-        """The oldest rows that the consumer may take: when each became ready, its key and its first field's length."""
+        """The first rows that the consumer may take: each one's time of birth, key and first field's length."""
         rows, now, (_, fields) = self._table.rows(partition), time.monotonic(), subscription
-        free = ((ticket, key) for key, ticket in self._queue(partition, subscription).items() if ticket.until <= now)
-        return [(ticket.since, key, length_of(rows[key].cells[fields[0]])) for ticket, key in islice(free, limit)]
+        free = (key for key, until in self._queue(partition, subscription).items() if until <= now)
+        return [(rows[key].born, key, length_of(rows[key].cells[fields[0]])) for key in islice(free, limit)]
 
     def lease(
         self, partition: str, keys: list[str], subscription: Subscription, seconds: float, own: bool
     ) -> list[str]:
         """Hold those of the rows that are free (all, if they are the caller's `own`) for this long, and name them."""
         queue, now = self._queue(partition, subscription), time.monotonic()
-        won = [key for key in keys if key in queue and (own or queue[key].until <= now)]
-        for key in won:
-            queue[key].until = now + seconds
+        won = [key for key in keys if key in queue and (own or queue[key] <= now)]
+        queue.update(dict.fromkeys(won, now + seconds))
         return won
 
     def ack(self, partition: str, keys: list[str], consumer: str) -> None:
@@ -199,7 +193,7 @@ class Shard:
             self._log = log = LogWriter.open(log.path)
         self._log_overhead = log.size - self._table.bytes
 
-    def _queue(self, partition: str, subscription: Subscription) -> dict[str, Ticket]:
+    def _queue(self, partition: str, subscription: Subscription) -> dict[str, float]:
         if partition not in self._table.partitions:
             return {}
         queues = self._queues.setdefault(partition, {})
@@ -213,6 +207,6 @@ class Shard:
         consumer, fields = subscription
         for key in keys:
             if (row := rows.get(key)) and consumer not in row.acked and all(name in row.cells for name in fields):
-                queue.setdefault(key, Ticket(time.time_ns()))
+                queue.setdefault(key, 0.0)
             else:
                 queue.pop(key, None)

@@ -6,17 +6,13 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
 
-import numpy as np
-
 from agentrl.cluster import ray_cluster
 from agentrl.errors import AgentRLError, import_extra
-from agentrl.store.cells import Cells, StoreError, flatten
+from agentrl.store.cells import LARGE_BYTES, Cells, StoreError, flatten, laid_out
 from agentrl.store.folder import claim
 from agentrl.store.shard import Settings, Shard
 from agentrl.store.store import RETENTION, Store
 
-_LARGE_BYTES = 2**18
-"""From this size on, a buffer travels and stays in Ray's object store."""
 _MAX_RESTARTS = 100
 
 Request = tuple[str, tuple[Any, ...]]
@@ -30,7 +26,7 @@ class ShardActor(Shard):
         if self._log is None:
             self.replay()
 
-    def run(self, requests: list[Request]) -> list[Any]:
+    def run(self, requests: list[Request]) -> tuple[Any, ...]:
         """A refusal is returned, not raised, so that it fails its own request only."""
         replies = []
         for method, args in requests:
@@ -39,28 +35,28 @@ class ShardActor(Shard):
                 replies.append(getattr(self, method)(*args))
             except AgentRLError as error:
                 replies.append(error)
-        return replies
+        return tuple(replies)  # Ray pickles a tuple in one go, but walks through a list, calling back for each cell
 
     def get(self, partition: str, keys: list[str], fields: list[str] | None) -> list[Cells]:
         """Large buffers go by reference. The wanted parts of small ones are copied into the reply."""
         rows = super().get(partition, keys, fields)
-        small, _ = flatten([{name: cell for name, cell in row.items() if isinstance(cell[1], bytes)} for row in rows])
-        return [row | copied for row, copied in zip(rows, small, strict=True)]
+        small = [{name: cell for name, cell in row.items() if isinstance(cell[1], bytearray)} for row in rows]
+        return [row | copied for row, copied in zip(rows, laid_out(small, flatten(small)), strict=True)]
 
     def _hold(self, data: Any) -> Any:
         # An object dies with the process that put it, so the shard puts its own copy.
-        return _ray().put(np.frombuffer(data, np.uint8)) if len(data) >= _LARGE_BYTES else data
+        return _ray().put(data) if len(data) >= LARGE_BYTES else data
 
     def _fetch(self, cells: Cells) -> Cells:
         references = _references([cells])
-        return _resolved(cells, dict(zip(references, _ray().get(references), strict=True)))
+        return _resolved([cells], references, _ray().get(references))[0]
 
 
 class ShardedStore(Store):
     """A picklable handle. Closing a copy does nothing; the store lasts until the handle that opened it closes."""
 
-    def __init__(self, actors: list[Any], resources: ExitStack | None = None) -> None:
-        self.shards, self._actors, self._resources = len(actors), actors, resources
+    def __init__(self, actors: list[Any], logged: bool, resources: ExitStack | None = None) -> None:
+        self.shards, self._actors, self._logged, self._resources = len(actors), actors, logged, resources
         self._waiting: dict[Lane, list[tuple[Request, asyncio.Future[Any]]]] = {}
         self._senders: dict[Lane, asyncio.Task[None]] = {}
         self._closed = False
@@ -82,8 +78,8 @@ class ShardedStore(Store):
             actors = [remote.remote(settings, index) for index in range(shards)]
             for actor in actors:
                 resources.callback(_ray().kill, actor)
-            await cls(actors).call_all("start")
-            return cls(actors, resources.pop_all())
+            await cls(actors, bool(path)).call_all("start")
+            return cls(actors, bool(path), resources.pop_all())
 
     async def call(self, shard: int, method: str, *args: Any) -> Any:
         if self._closed:
@@ -91,7 +87,7 @@ class ShardedStore(Store):
         loop = asyncio.get_running_loop()
         lane, reply = (loop, shard), loop.create_future()
         self._waiting.setdefault(lane, []).append(((method, args), reply))
-        if lane not in self._senders:
+        if lane not in self._senders or self._senders[lane].done():
             self._senders[lane] = loop.create_task(self._send(lane))
         return await reply
 
@@ -101,8 +97,7 @@ class ShardedStore(Store):
             rows = await super().get_cells(keys, fields, partition=partition)
             references = _references(rows)
             try:
-                buffers = dict(zip(references, await asyncio.gather(*references), strict=True))
-                return [_resolved(cells, buffers) for cells in rows]
+                return _resolved(rows, references, await asyncio.gather(*references))
             except _ray().exceptions.ObjectLostError as error:  # the shard died after it answered; its replay has them
                 if not (attempts := attempts - 1):
                     raise StoreError(f"Ray keeps losing the store's rows: {error}") from error
@@ -111,7 +106,8 @@ class ShardedStore(Store):
         if self._resources and not self._closed:
             with self._resources:
                 try:
-                    await self.sync()
+                    if self._logged:
+                        await self.sync()
                 finally:
                     self._closed = True
 
@@ -122,6 +118,10 @@ class ShardedStore(Store):
             while batch := self._waiting.pop(lane, None):
                 try:
                     results = await self._actors[shard].run.remote([request for request, _ in batch])
+                except asyncio.CancelledError:
+                    for _, reply in batch + self._waiting.pop(lane, []):
+                        reply.cancel()
+                    raise
                 except Exception as error:
                     results = [StoreError(f"shard {shard} of the store failed: {error}") for _ in batch]
                 for (_, reply), result in zip(batch, results, strict=True):
@@ -130,9 +130,6 @@ class ShardedStore(Store):
         finally:
             del self._senders[lane]
 
-    def _wrap(self, data: bytes) -> Any:
-        return np.frombuffer(data, np.uint8) if len(data) >= _LARGE_BYTES else data  # Ray does not pickle arrays
-
     def __eq__(self, other: object) -> bool:
         return isinstance(other, ShardedStore) and self._actors == other._actors
 
@@ -140,7 +137,7 @@ class ShardedStore(Store):
         return hash(tuple(self._actors))
 
     def __reduce__(self) -> Any:
-        return ShardedStore, (self._actors,)
+        return ShardedStore, (self._actors, self._logged)
 
 
 def _ray() -> ModuleType:
@@ -148,11 +145,17 @@ def _ray() -> ModuleType:
 
 
 def _references(rows: list[Cells]) -> list[Any]:
-    return list({cell[1] for cells in rows for cell in cells.values() if not isinstance(cell[1], bytes)})
+    buffers = {id(cell[1]): cell[1] for cells in rows for cell in cells.values()}
+    reference = _ray().ObjectRef
+    return [buffer for buffer in buffers.values() if isinstance(buffer, reference)]
 
 
-def _resolved(cells: Cells, buffers: dict[Any, Any]) -> Cells:
-    return {
-        name: (form, buffer if isinstance(buffer, bytes) else buffers[buffer], start, stop)
-        for name, (form, buffer, start, stop) in cells.items()
-    }
+def _resolved(rows: list[Cells], references: list[Any], buffers: list[Any]) -> list[Cells]:
+    found = dict(zip(map(id, references), buffers, strict=True))
+    return [
+        {
+            name: (form, found.get(id(buffer), buffer), start, stop)
+            for name, (form, buffer, start, stop) in cells.items()
+        }
+        for cells in rows
+    ]

@@ -25,7 +25,8 @@ class Snapshot:
     @classmethod
     @contextmanager
     def open(cls, folder: Path, partition: str) -> Iterator[Self]:
-        table, archived = Table(), {}
+        table = Table()
+        archived: dict[str, tuple[FileIO, int]] = {}
         with ExitStack() as files:
             # A row enters the archive before it leaves the live log, so reading in this order cannot miss it.
             for file in _open_live(folder, files):

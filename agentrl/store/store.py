@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from agentrl.store.cells import Cells, StoreError, Tags, flatten, laid_out
 from agentrl.store.folder import shard_of
+from agentrl.store.shard import Mode
 from agentrl.store.tensors import to_cells, to_tensordict
 
 if TYPE_CHECKING:
@@ -96,24 +97,16 @@ class Store(ABC):
     # What follows serves the other modules of this package.
 
     async def put_cells(
-        self, keys: list[str], rows: list[Cells], *, partition: str, tags: Sequence[Tags] | None, keep: bool = False
+        self, keys: list[str], rows: list[Cells], *, partition: str, tags: Sequence[Tags] | None, mode: Mode = "merge"
     ) -> None:
-        """With `keep`, which is for one key at a time, an existing row stays as it is."""
         _strings([partition])
         if len(set(keys)) < len(keys):
             raise StoreError(f"the key {Counter(keys).most_common(1)[0][0]!r} appears twice in one put")
         tags = [] if tags is None else _copied(tags, keys)
 
         async def put(shard: int, at: list[int]) -> None:
-            own, data = flatten(_pick(rows, at))
-            request = (
-                partition,
-                _pick(keys, at),
-                laid_out(own, None),
-                tags and _pick(tags, at),
-                self._wrap(data),
-                keep,
-            )
+            own = _pick(rows, at)
+            request = (partition, _pick(keys, at), laid_out(own, None), tags and _pick(tags, at), flatten(own), mode)
             while not await self.call(shard, "put", *request):
                 while not await self.call(shard, "has_room"):
                     await asyncio.sleep(POLL_SECONDS)
@@ -140,10 +133,6 @@ class Store(ABC):
         return await _all(
             self.call(shard, method, partition, _pick(keys, at), *args) for shard, at in self._route(keys)
         )
-
-    def _wrap(self, data: bytes) -> Any:
-        """The form in which a buffer travels to its shard."""
-        return data
 
     def _route(self, keys: list[str]) -> list[tuple[int, list[int]]]:
         positions: dict[int, list[int]] = {}

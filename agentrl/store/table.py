@@ -1,5 +1,6 @@
 """The rows of one shard. Live requests, replay and export all change it through `apply`, so they cannot disagree."""
 
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -17,6 +18,7 @@ class Change(NamedTuple):
     acked: tuple[str, ...] = ()
     """Consumers that are done with these rows."""
     drop: bool = False
+    """Remove the rows first. With `rows`, that replaces them."""
 
 
 @dataclass(slots=True)
@@ -24,6 +26,8 @@ class Row:
     cells: Cells = field(default_factory=dict)
     tags: Tags = field(default_factory=dict)
     acked: tuple[str, ...] = ()
+    born: int = field(default_factory=time.time_ns)
+    """By the wall clock, so that a consumer can take the oldest rows of several shards."""
 
     def as_change(self, partition: str, key: str) -> Change:
         return Change(partition, [key], [self.cells], [self.tags], self.acked)
@@ -42,7 +46,8 @@ class Table:
         for index, key in enumerate(change.keys):
             if change.drop:
                 self.bytes -= size_of(rows.pop(key, Row()).cells)
-                continue
+                if not change.rows:
+                    continue
             row = rows.get(key) or rows.setdefault(key, Row())
             if change.rows:
                 self.bytes -= size_of(row.cells)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from agentrl.store.cells import Cell, Cells, StoreError, view
+from agentrl.store.cells import Cell, Cells, StoreError, join
 
 if TYPE_CHECKING:
     from tensordict import TensorDict
@@ -68,7 +68,7 @@ def _split(column: Tensor) -> list[Cell]:
         return [tensor_cell(row, ragged=True) for row in column.unbind()]
     (dtype, (_, *inner), _), buffer, _, _ = tensor_cell(column.values())
     step = prod(inner) * column.dtype.itemsize
-    offsets = column.offsets().tolist()  # type: ignore[attr-defined]
+    offsets = column.offsets().tolist()
     return [((dtype, (b - a, *inner), True), buffer, a * step, b * step) for a, b in pairwise(offsets)]
 
 
@@ -96,7 +96,7 @@ def _column(name: str, keys: list[str], cells: list[Cell]) -> Tensor:
 def _joined(cells: list[Cell], dtype: str, shape: tuple[int, ...]) -> Tensor:
     import torch
 
-    data = bytearray().join([view(cell) for cell in cells])
-    if not data:
+    data = join(cells)
+    if not len(data):
         return torch.empty(shape, dtype=getattr(torch, dtype))
     return torch.frombuffer(data, dtype=getattr(torch, dtype)).view(shape)

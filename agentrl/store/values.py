@@ -7,6 +7,7 @@ import math
 import reprlib
 import sys
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
@@ -81,7 +82,7 @@ class Encoder:
             return {_KIND: "tensor", "value": self.encode(value.numpy(force=True), parents)}
         for kind, collection in _COLLECTIONS.items():
             if isinstance(value, collection):
-                return {_KIND: kind, "value": self.encode(list(value), parents)}  # type: ignore[call-overload]
+                return {_KIND: kind, "value": self.encode(list(value), parents)}
         for kind, (printed, parse) in _PRINTED.items():
             if isinstance(value, printed):
                 parse(str(value))  # a subclass may print itself in a way that could never be read back
@@ -101,7 +102,8 @@ def decode(value: Any, blobs: Mapping[str, bytes]) -> Any:
         return value
     if _KIND not in value:
         return {key: decode(item, blobs) for key, item in value.items()}
-    kind, inner = value[_KIND], blobs[value["blob"]] if "blob" in value else decode(value["value"], blobs)
+    kind = value[_KIND]
+    inner: Any = blobs[value["blob"]] if "blob" in value else decode(value["value"], blobs)
     match kind:
         case "url":
             return inner.decode(errors="surrogatepass")
@@ -145,6 +147,7 @@ def plain(value: Any) -> Any:
         case date() | time():
             return value.isoformat()
         case Image.Image():
-            value.convert("RGBA" if value.has_transparency_data else "RGB").save(file := io.BytesIO(), "PNG")
-            return "data:image/png;base64," + plain(file.getvalue())
+            with suppress(ValueError):  # PNG cannot hold every picture: an empty one, say
+                value.convert("RGBA" if value.has_transparency_data else "RGB").save(file := io.BytesIO(), "PNG")
+                return "data:image/png;base64," + plain(file.getvalue())
     return plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -12,7 +12,8 @@ Fields = dict[str, dict[str, Any]]
 _NAME = r"(?P<name>[\w.:-]+)"
 _STRING = r'"(?:\\.|[^"\\])*+"'
 _NAMED = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
-_OBJECT_OR_LINE = rf'\G(?:(?<=\}})|\s*(\{{(?:{_STRING}|[^{{}}"]|(?1))*+\}})|[^\n]*)\K'
+# JSON has no C outside its strings, so an object that is never closed is given up at the next CALL.
+_OBJECT_OR_LINE = rf'\G(?:(?<=\}})|\s*(\{{(?:{_STRING}|[^{{}}"C]|(?1))*+\}})|[^\n]*)\K'
 
 
 def _outside_strings(closer: str, string: str = _STRING, other: str = '[^"]') -> str:
@@ -58,22 +59,23 @@ _SEPARATOR = _deepseek("tool sep")
 _HEADER = r"(?:<\|start\|>assistant)?"
 _RECIPIENT = rf" ?to=functions\.{_NAME}"
 
-TEXT_CALLS = _calls(rf"(?<![^\n]) *CALL {_NAME} *|\bCALL {_NAME} *(?=\{{)", _OBJECT_OR_LINE)
+TEXT_CALLS = _calls(rf"(?<![^\n]) ?CALL {_NAME} *|\bCALL {_NAME} *(?=\{{)", _OBJECT_OR_LINE)
 
 CALL_FORMATS: dict[str, Fields] = {
     "Hermes JSON": json_between("<tool_call>", "</tool_call>"),
     "Qwen3-Coder XML": _tagged(
-        rf"<tool_call>(?:\s*<function={_NAME}>)?",
+        rf"<tool_call>(?:\s{{,8}}<function={_NAME}>)?",
         r"<parameter=(?P<key>[^>\n]+)>\n?(?P<value>.*?)\n?</parameter>(?=\s*(?:<parameter=|</function>|\Z))",
         r"</function>\s*</tool_call>",
     ),
     "GLM": _tagged(
-        rf"<tool_call>\s*{_NAME}?",
+        rf"<tool_call>\s{{,8}}{_NAME}?",
         r"<arg_key>(?P<key>[^<]*)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>(?=\s*(?:<arg_key>|</tool_call>|\Z))",
         "</tool_call>",
     ),
     "Llama 3 JSON": _calls(
-        rf'\A\s*(?:<\|python_tag\|>)?(?=\{{\s*(?:"type":\s*"function",\s*)?"name":\s*{_STRING},\s*"parameters")', r"\Z"
+        rf'\A\s{{,8}}(?:<\|python_tag\|>)?(?=\{{\s*(?:"type":\s*"function",\s*)?"name":\s*{_STRING},\s*"parameters")',
+        r"\Z",
     ),
     "Mistral": _calls(
         rf"\[TOOL_CALLS\](?:{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\])?", _outside_strings(r"(?=\[TOOL_CALLS\])|\Z")
@@ -103,7 +105,7 @@ CALL_FORMATS: dict[str, Fields] = {
     ),
     "pythonic list": _pythonic(r"<\|tool_call_start\|>", r"<\|tool_call_end\|>"),
     "pythonic lines": _pythonic("<function_calls>", "</function_calls>"),
-    "bare pythonic list": _pythonic(r"\A\s*(?:<\|python_start\|>)?(?=\[[\w.-]+\()", r"<\|python_end\|>|\Z"),
+    "bare pythonic list": _pythonic(r"\A\s{,8}(?:<\|python_start\|>)?(?=\[[\w.-]+\()", r"<\|python_end\|>|\Z"),
     "function XML": _tagged(
         rf'<function name="{_NAME}">',
         r'<param name="(?P<key>[^"]*)">(?:<!\[CDATA\[(?P<value>.*?)\]\]>|(?P<value>.*?))</param>',

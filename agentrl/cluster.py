@@ -5,7 +5,6 @@ import os
 import secrets
 import site
 import socket
-import subprocess
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -13,14 +12,25 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
+from subprocess import DEVNULL, PIPE, Popen
 from types import ModuleType
-from typing import Any
+from typing import IO, Any
 from urllib.parse import urlsplit
 
 from agentrl.errors import ConfigError, import_extra
 
 _MAX_TEMP_PATH = 24  # Ray's socket paths add about 83 bytes, and Unix allows 107
 _CONNECT_SECONDS = 10
+
+# Its input ends when we die. Most of Ray dies with us, but its agents keep calling the dead cluster for a minute.
+# An id may have been reused, so a process must have a file open in our folder. The pause lets workers notice and exit.
+_JANITOR = """
+pids=
+while read -r line; do pids="$pids $line"; done
+for pid in $pids; do readlink /proc/$pid/fd/* | grep -qF -- "$0/" && kill -9 $pid; done
+sleep 3
+rm -rf -- "$0"
+"""
 
 
 @dataclass
@@ -83,7 +93,7 @@ def _joined(ray: ModuleType, address: str) -> Iterator[None]:
 @contextmanager
 def _private(ray: ModuleType, cpus: int | None) -> Iterator[None]:
     with ExitStack() as stack:
-        home = stack.enter_context(_scratch_folder())
+        home, janitor = stack.enter_context(_scratch_folder())
         # Ray probes cloud metadata addresses, even with usage statistics off, unless it finds this file in HOME.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         (home / "token").write_text(secrets.token_hex(32))
@@ -95,9 +105,6 @@ def _private(ray: ModuleType, cpus: int | None) -> Iterator[None]:
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": None,
             "RAY_AUTH_TOKEN_PATH": str(home / "token"),
-            # After a SIGKILL of this process, Ray's agents would keep calling the dead cluster for minutes.
-            "RAY_enable_pipe_based_agent_to_parent_health_check": "1",
-            "RAY_gcs_rpc_server_reconnect_timeout_s": "3",
             "RAY_enable_worker_prestart": "0",  # an idle process per core, and none has the workers' environment
             "RAY_prestart_worker_first_driver": "0",
         }
@@ -115,6 +122,9 @@ def _private(ray: ModuleType, cpus: int | None) -> Iterator[None]:
             "_skip_env_hook": True,  # under `uv run`, Ray would copy the working directory and rebuild its environment
         }
         stack.enter_context(_initialised(ray, variables, **options))
+        import psutil  # Ray brings its own copy
+
+        print(*(child.pid for child in psutil.Process().children(recursive=True)), file=janitor, flush=True)
         yield
 
 
@@ -163,17 +173,13 @@ def _environment(variables: dict[str, str | None]) -> Iterator[None]:
 
 
 @contextmanager
-def _scratch_folder() -> Iterator[Path]:
-    """A private folder that goes away even after a SIGKILL: a shell waits for our end of a pipe to close."""
+def _scratch_folder() -> Iterator[tuple[Path, IO[str] | None]]:
+    """A private folder, and a pipe for process ids. Even after a SIGKILL, the folder and those processes go away."""
     parent = None if len(os.fsencode(tempfile.gettempdir())) <= _MAX_TEMP_PATH else "/tmp"
     with tempfile.TemporaryDirectory(prefix="agentrl-", dir=parent, ignore_cleanup_errors=True) as folder:
-        # The pause lets Ray's orphans notice, write their last logs and exit.
-        command = ["sh", "-c", 'read _; sleep 5; rm -rf -- "$0"', folder]
-        quiet = subprocess.DEVNULL
-        with subprocess.Popen(
-            command, stdin=subprocess.PIPE, stdout=quiet, stderr=quiet, start_new_session=True
-        ) as janitor:
+        command = ["sh", "-c", _JANITOR, folder]
+        with Popen(command, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL, text=True, start_new_session=True) as janitor:
             try:
-                yield Path(folder)
+                yield Path(folder), janitor.stdin
             finally:
                 janitor.kill()

@@ -1,6 +1,7 @@
 """`session.base_url` in a recipe: a private server that starts only if an agent asks for it."""
 
 import asyncio
+import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -14,6 +15,14 @@ from agentrl.trajectory import StopReason
 
 if TYPE_CHECKING:
     from agentrl.server.listener import Listener
+
+logger = logging.getLogger(__name__)
+
+BLOCKED_SECONDS = 30.0
+BLOCKED = (
+    "the agent is blocking the event loop that serves session.base_url. Use an async client or "
+    "asyncio.create_subprocess_exec, or run blocking code with `await asyncio.to_thread(...)`"
+)
 
 
 class SessionHost:
@@ -74,4 +83,9 @@ class SessionHost:
         core = Core(model=session.chat_format.tokenizer.name_or_path or "policy", limits=Limits())
         listener = Listener.bind("127.0.0.1", 0)
         listener.start(build_app(core, self._directory), loop)
+        # An agent that waits for the server without yielding to it would otherwise hang with no word of why.
+        alarm = threading.Timer(BLOCKED_SECONDS, logger.warning, [BLOCKED])
+        alarm.daemon = True
+        alarm.start()
+        loop.call_soon_threadsafe(alarm.cancel)
         return listener

@@ -3,7 +3,23 @@
 import json
 from functools import partial
 
-from tests.server.kit import ADD, QUESTION, TOOLS, add, anthropic_client, openai_client
+from agentrl import Session
+from tests.chat.kit import chat_format
+from tests.server.kit import ADD, QUESTION, TOOLS, add, adding, anthropic_client, openai_client
+
+
+async def in_process(session):
+    messages = list(QUESTION)
+    for result in ("5", "9"):
+        messages.append(await session.chat(messages, TOOLS))
+        messages.append({"role": "tool", "tool_call_id": messages[-1]["tool_calls"][0]["id"], "content": result})
+    return (await session.chat(messages, TOOLS))["content"]
+
+
+async def reference():
+    """The episode's trajectory with no HTTP in between."""
+    await in_process(session := Session(adding(), chat_format("qwen3")))
+    return session.trajectory()
 
 
 async def chat_completions(url, stream, drop_reasoning=False):
@@ -84,7 +100,7 @@ async def agents_sdk(url, stream, api):
         if not stream:
             return (await agents.Runner.run(agent, list(QUESTION), run_config=config)).final_output
         result = agents.Runner.run_streamed(agent, list(QUESTION), run_config=config)
-        assert any([event.type == "raw_response_event" async for event in result.stream_events()])  # noqa: C419
+        assert any([event.type == "raw_response_event" async for event in result.stream_events()])
         return result.final_output
 
 

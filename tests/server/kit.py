@@ -34,7 +34,8 @@ ADD = {"name": "add", "description": "Add two numbers.", "parameters": PARAMETER
 TOOLS = [{"type": "function", "function": ADD}]
 # Spelled as no client would spell the arguments again.
 SCRIPT = [
-    '<think>\nFirst two.\n</think>\n\nLet me add.\n<tool_call>\n{"name": "add", "arguments": {"b":3,  "a":2}}\n</tool_call>',
+    "<think>\nFirst two.\n</think>\n\nLet me add.\n"
+    '<tool_call>\n{"name": "add", "arguments": {"b":3,  "a":2}}\n</tool_call>',
     '<think>\nThen é.\n</think>\n\n<tool_call>\n{"name":"add","arguments":{"a":5,"b":4}}\n</tool_call>',
     "<think>\nDone.\n</think>\n\n9",
 ]

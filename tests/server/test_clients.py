@@ -2,25 +2,14 @@
 
 import pytest
 
-from agentrl import Session
-from tests.chat.kit import chat_format
-from tests.server.clients import FRAMEWORKS, PLAIN
-from tests.server.kit import QUESTION, SCRIPT, TOOLS, adding, ids, serve
-
-
-async def in_process():
-    session, messages = Session(adding(), chat_format("qwen3")), list(QUESTION)
-    for result in ("5", "9"):
-        messages.append(await session.chat(messages, TOOLS))
-        messages.append({"role": "tool", "tool_call_id": messages[-1]["tool_calls"][0]["id"], "content": result})
-    await session.chat(messages, TOOLS)
-    return session.trajectory()
+from tests.server.clients import FRAMEWORKS, PLAIN, reference
+from tests.server.kit import SCRIPT, adding, ids, serve
 
 
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("client", PLAIN)
 async def test_each_dialect_stores_the_ids_and_masks_of_a_session_in_process(client, stream):
-    expected = await in_process()
+    expected = await reference()
     async with serve(adding()) as server:
         session = await server.create()
         assert await PLAIN[client](session["base_url"], stream) == "9"

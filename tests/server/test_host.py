@@ -1,0 +1,122 @@
+"""`session.base_url` in a recipe."""
+
+import asyncio
+import json
+import pickle
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+
+import agentrl
+from agentrl import Recipe, Sampling, Session
+from agentrl.errors import EngineError
+from agentrl.rollouts.session import ContextFull, PromptTooLong
+from agentrl.server.host import SessionHost
+from agentrl.testing import ScriptedEngine
+from tests.chat.kit import chat_format
+from tests.server.clients import PLAIN, reference
+from tests.server.kit import QUESTION, adding, ids, openai_client, saying
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+
+
+@pytest.fixture
+async def host():
+    host = pickle.loads(pickle.dumps(SessionHost()))
+    yield host
+    await host.aclose()
+
+
+async def ask(session, messages=QUESTION, **options):
+    async with openai_client(session.base_url) as client:
+        return await client.chat.completions.create(model="any", messages=messages, **options)
+
+
+def test_the_host_and_the_flags_load_no_web_stack():
+    code = "import sys, agentrl.runs.serve_command, agentrl.server.host; print(*sys.modules)"
+    loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
+    assert not {"fastapi", "starlette", "uvicorn", "prometheus_client"} & set(loaded)
+
+
+async def test_a_url_is_private_to_its_episode_and_can_be_read_on_a_thread(host):
+    sessions = [Session(adding(), chat_format("qwen3")) for _ in range(2)]
+    with host.expose(sessions[0]), host.expose(sessions[1]):
+        urls = await asyncio.gather(*(asyncio.to_thread(getattr, session, "base_url") for session in sessions))
+        assert await PLAIN["anthropic"](urls[0], True) == "9"
+    assert [session.trajectory().segments for session in sessions] == [(await reference()).segments, []]
+    async with httpx.AsyncClient(base_url=urls[0].partition("/sessions")[0], trust_env=False) as http:
+        assert (await http.get(f"{urls[1]}/models")).status_code == 409
+        assert [(await http.post(path)).status_code for path in ("/sessions", "/v1/responses")] == [404, 404]
+
+
+async def test_an_agent_that_blocks_its_own_server_is_told_so(host, monkeypatch, caplog):
+    monkeypatch.setattr("agentrl.server.host.BLOCKED_SECONDS", 0)
+    with host.expose(session := Session(adding(), chat_format("qwen3"))):
+        assert session.base_url
+        while "asyncio.to_thread" not in caplog.text:
+            time.sleep(0.01)
+
+
+@pytest.mark.parametrize(("own", "trained", "refused"), [(1, True, True), (1, False, False), (0, True, False)])
+async def test_a_greedy_call_is_refused_only_in_an_episode_that_is_trained_on(host, own, trained, refused):
+    session = Session(adding(), chat_format("qwen3"), sampling=Sampling(temperature=own))
+    with host.expose(session, trained=trained), suppress(openai.BadRequestError):
+        await ask(session, temperature=0)
+    assert session.trajectory().num_turns == (0 if refused else 1)
+
+
+@pytest.mark.parametrize("swallowed", [(), (openai.APIError,)])
+async def test_a_failed_call_ends_the_episode_as_in_process(host, swallowed):
+    session = Session(saying("a"), chat_format("qwen3"), max_tokens=100)
+    with pytest.raises(PromptTooLong), host.expose(session), suppress(*swallowed):
+        await ask(session, QUESTION * 5)
+    with suppress() if swallowed else pytest.raises(ContextFull), host.expose(session), suppress(*swallowed):
+        await ask(session)
+        await ask(session, QUESTION * 5)
+    assert not swallowed or session.trajectory().stop_reason == "max_tokens"
+    with pytest.raises(EngineError), host.expose(session), suppress(*swallowed):
+        await ask(session)
+
+
+async def test_the_agents_sdk_example_earns_its_reward_in_one_segment(host):
+    recipe, chat = Recipe.load(EXAMPLES / "agents_sdk.py"), chat_format("smollm2-real")
+    task = recipe.tasks[0]
+    replies = [f"CALL calculator {json.dumps({'expression': task['answer'] + ' * 1'})}", task["answer"]]
+    session = Session(ScriptedEngine([ids(reply, chat) for reply in replies]), chat)
+    with host.expose(session):
+        assert await recipe.agent(session, task) == 1
+    trajectory = session.trajectory()
+    assert (len(trajectory.segments), trajectory.messages[-2]["content"]) == (1, task["answer"])
+
+
+def test_the_agents_sdk_example_trains(tiny_model, tmp_path):
+    recipe = replace(Recipe.load(EXAMPLES / "agents_sdk.py"), model=tiny_model, eval_tasks=None, max_new_tokens=4)
+    [row] = agentrl.train(recipe, tmp_path, steps=1, groups_per_step=1, group_size=2).metrics
+    assert (row["episodes"], row["failed_episodes"], row["logprob_gap"] < 1e-3) == (2, 0, True)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_scripted_episode_has_the_same_ids_in_process_on_a_worker_and_through_each_dialect(
+    workers, tiny_model, request
+):
+    async def agent(session, task):
+        from tests.chat.kit import chat_format
+        from tests.server import clients, kit
+
+        session.engine, session.chat_format = kit.adding(), chat_format("qwen3")
+        client = clients.PLAIN.get(task["client"])
+        return float(await (client(session.base_url, True) if client else clients.in_process(session)) == "9")
+
+    if workers:
+        request.getfixturevalue("ray_session")
+    tasks = [{"client": client} for client in ("", "chat", "responses by id", "anthropic")]
+    trajectories = agentrl.rollout(Recipe(model=tiny_model, agent=agent, tasks=tasks, group_size=1, workers=workers))
+    expected = asyncio.run(reference()).segments
+    assert [(each.error, each.reward, each.segments) for each in trajectories] == [(None, 1, expected)] * 4

@@ -1,0 +1,120 @@
+"""`agentrl serve` on a real engine."""
+
+import asyncio
+import json
+import re
+import runpy
+import signal
+import socket
+import subprocess
+import sys
+from collections import Counter
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from agentrl import ConfigError
+from agentrl.cli import main
+from agentrl.runs.serving import serve_in_background, serving
+from agentrl.store import read_episodes
+from tests.server.kit import QUESTION, openai_client
+
+SMALL = {"groups_per_step": 1, "group_size": 2, "max_new_tokens": 4, "learning_rate": 0.01, "port": 0}
+
+
+async def play(url, group, reward):
+    async with openai_client(url) as client:
+        session = await client.post("/sessions", body={"group": group}, cast_to=object)
+        model = client.with_options(base_url=session["base_url"])
+        await model.chat.completions.create(model="any", messages=QUESTION, temperature=0.7)
+        return (await client.post(f"/sessions/{session['id']}/finish", body={"reward": reward}, cast_to=object))["id"]
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_logprobs_are_the_models_own(tiny_model, tmp_path):
+    with serve_in_background(tiny_model, tmp_path) as server:
+        client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", _strict_response_validation=True)
+        options = {"model": "any", "temperature": 0, "top_logprobs": 3}
+        completion = client.chat.completions.create(messages=QUESTION, logprobs=True, max_tokens=1, **options)
+        response = client.responses.create(input=QUESTION, max_output_tokens=1, **options)
+    prompt = AutoTokenizer.from_pretrained(tiny_model).apply_chat_template(QUESTION, add_generation_prompt=True)
+    logits = AutoModelForCausalLM.from_pretrained(tiny_model)(torch.tensor([prompt["input_ids"]])).logits[0, -1]
+    best = logits.log_softmax(0).topk(3).values.tolist()
+    for [token] in (completion.choices[0].logprobs.content, response.output[0].content[0].logprobs):
+        assert [each.logprob for each in (token, *token.top_logprobs)] == pytest.approx([best[0], *best], abs=0.05)
+
+
+async def test_finished_sessions_survive_restarts_and_are_trained_once(tiny_model, tmp_path):
+    async with serving(tiny_model, tmp_path, train=True, steps=2, **SMALL) as server:
+        first = [await play(server.url, "a", reward) for reward in (0, 1)]
+        second = [await play(server.url, "b", 1)]  # waits for the weights of step 1
+        ungrouped = await play(server.url, None, 1)
+    async with serving(tiny_model, tmp_path, train=True, steps=2, **SMALL) as server:
+        second.append(await play(server.url, "b", 0))
+        await server.training
+        late = [await play(server.url, "c", reward) for reward in (0, 1)]
+        health = await openai_client(server.url).get("/health", cast_to=object)
+    assert health == {"status": "ok", "training": False, "step": 2}
+    stored = {each.key: each for each in read_episodes(tmp_path / "store")}
+    expected = {(1, 0): first, (2, 1): second, (None, 1): [ungrouped], (None, 2): late}
+    found = {key: (each.tags.get("step"), each.tags["version"]) for key, each in stored.items()}
+    assert found == {key: step_and_version for step_and_version, keys in expected.items() for key in keys}
+    rows = metrics(tmp_path)
+    assert [(row["step"], row["lag"], row["reward"]) for row in rows] == [(1, 0, 0.5), (2, 0, 0.5)]
+    assert all(row["logprob_gap"] < 0.01 and row["grad_norm"] > 0 for row in rows)
+    assert (tmp_path / "model" / "config.json").exists()
+    with pytest.raises(ConfigError, match="different run"):  # it would serve the untrained model
+        await serving(tiny_model, tmp_path, **SMALL).__aenter__()
+
+
+async def test_the_openai_example_runs_until_training_ends(tiny_model, tmp_path):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "openai_agent.py"))
+    async with serving(tiny_model, tmp_path, train=True, steps=1, max_new_tokens=2, port=0) as server:
+        await asyncio.wait_for(example["main"](server.url), 200)
+    [row] = metrics(tmp_path)
+    assert (row["episodes"], row["failed_episodes"], row["lag"]) == (32, 0, 0)
+    trained = Counter(each.tags["group"] for each in read_episodes(tmp_path / "store") if each.tags.get("step"))
+    assert trained == dict.fromkeys("0123", 8)
+
+
+@pytest.mark.parametrize(
+    ("flags", "problem"),
+    [
+        ("--host 0.0.0.0", "needs an API key"),
+        ("--api-key=", "key is empty"),
+        ("--workers 1", "no workers"),
+        ("--max-sessions 0", "above 0"),
+        ("--train --temperature 0", "temperature above 0"),
+        ("--port {taken}", "cannot listen"),
+    ],
+)
+def test_bad_flags_are_refused_before_anything_loads(flags, problem, tmp_path, capsys, monkeypatch):
+    monkeypatch.delenv("AGENTRL_API_KEY", raising=False)
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        flags = flags.format(taken=taken.getsockname()[1]).split()
+        assert main(["serve", "--model", str(tmp_path / "none"), "--out", str(tmp_path / "run"), *flags]) == 1
+    assert problem in capsys.readouterr().err and not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize("stop", [signal.SIGKILL, pytest.param(signal.SIGTERM, marks=pytest.mark.slow)])
+def test_the_command_keeps_a_finished_session_however_it_is_stopped(stop, tiny_model, tmp_path):
+    command = [sys.executable, "-m", "agentrl", "serve", "--model", tiny_model, "--port", "0", "--out", tmp_path]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            url = re.search(r"http://[\d.:]+", process.stdout.readline())[0]
+            with httpx.Client(base_url=url, trust_env=False, timeout=60) as http:
+                session = http.post("/sessions").json()
+                http.post(f"{session['base_url']}/chat/completions", json={"messages": QUESTION, "max_tokens": 3})
+                row = http.post(f"/sessions/{session['id']}/finish", json={"reward": 1.0}).json()
+        finally:
+            process.send_signal(stop)
+    assert process.returncode == (143 if stop == signal.SIGTERM else -stop)
+    assert main(["export", str(tmp_path), str(tmp_path / "rows.jsonl")]) == 0
+    assert json.loads((tmp_path / "rows.jsonl").read_text()) == row and row["reward"] == 1

@@ -52,7 +52,8 @@ def cancelling(call: Any) -> Iterator[None]:
     try:
         yield
     except BaseException:
-        ray.cancel(call, recursive=False)
+        if ray.is_initialized():  # otherwise this call would start a Ray, with Ray's defaults
+            ray.cancel(call, recursive=False)
         raise
 
 

@@ -12,7 +12,8 @@ T = TypeVar("T")
 
 async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
     for task in tasks:
-        task.cancel()
+        if not (isinstance(task, asyncio.Task) and task.cancelling()):  # a second time would cut its cleanup short
+            task.cancel()
     await asyncio.gather(*tasks, return_exceptions=True)
 
 

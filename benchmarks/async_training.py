@@ -1,7 +1,7 @@
 """Steps per hour of asynchronous training, against the same recipe with `max_lag=0`, when tools have a long tail.
 
 A step is 4 tasks x 8 episodes. An episode is two replies of 8 tokens, each followed by a tool that sleeps for a
-log-normal time: a median of 0.1 s, one call in a hundred over 3.3 s, none over 20 s. Every run meets the same
+log-normal time: a median of 50 ms, one call in a hundred over 1.6 s, none over 10 s. Every run meets the same
 latencies in the same episodes. The model is tiny, so that compute is short beside the tools, as it is on a GPU.
 """
 
@@ -11,6 +11,7 @@ import contextlib
 import io
 import math
 import random
+import statistics
 import tempfile
 from pathlib import Path
 
@@ -20,7 +21,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 import agentrl
 from benchmarks.workloads import MODEL
 
-MEDIAN, SIGMA, LONGEST = 0.1, 1.5, 20.0
+MEDIAN, SIGMA, LONGEST = 0.05, 1.5, 10.0
 
 
 def tiny_model(folder: Path) -> Path:
@@ -48,8 +49,8 @@ def workload(folder: Path, median: float = MEDIAN) -> agentrl.Recipe:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=40)
-    parser.add_argument("--lags", type=int, nargs="+", default=[2, 4], help="compared with 0")
+    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--lags", type=int, nargs="+", default=[4], help="compared with 0")
     parser.add_argument("--workers", type=int, default=0)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
@@ -58,11 +59,9 @@ def main() -> None:
             with contextlib.redirect_stdout(io.StringIO()):
                 rows = agentrl.train(recipe, Path(scratch, f"lag-{lag}"), max_lag=lag).metrics
             rates[lag] = 3600 * len(rows) / sum(row["step_seconds"] for row in rows)
-            largest = max(row["lag"] for row in rows)
-            print(
-                f"max_lag={lag}: {rates[lag]:.0f} steps/h, {rates[lag] / rates[0]:.2f}x, lag up to {largest}",
-                flush=True,
-            )
+            largest, update = max(row["lag"] for row in rows), statistics.fmean(row["seconds/update"] for row in rows)
+            details = f"lag up to {largest}, {update:.2f} s an update"
+            print(f"max_lag={lag}: {rates[lag]:.0f} steps/h, {rates[lag] / rates[0]:.2f}x ({details})", flush=True)
 
 
 if __name__ == "__main__":

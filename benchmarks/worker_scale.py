@@ -18,6 +18,7 @@ from agentrl.rollouts.group import Job
 from agentrl.rollouts.manager import AgentLoopManager
 from agentrl.rollouts.parcel import Parcel
 from agentrl.rollouts.worker import Program
+from agentrl.server.host import SessionHost
 from agentrl.settings import Settings
 from agentrl.store import Episodes, ShardedStore
 from agentrl.testing import ScriptedEngine
@@ -57,7 +58,8 @@ async def hold(count: int, folder: Path) -> None:
     async def load_engine():
         return ScriptedEngine(lambda request: reply)
 
-    parcel = Parcel.of((agentrl.ChatFormat(tokenizer), {"": Program(agent=Gathering(count), rewards=Rewards.of(None))}))
+    programs = {"": Program(agent=Gathering(count), rewards=Rewards.of(None))}
+    parcel = Parcel.of((agentrl.ChatFormat(tokenizer), programs, SessionHost()))
     same = {"source": "", "program": "", "size": GROUP_SIZE, "sampling": agentrl.Sampling(seed=0)}
     jobs = [Job(group=f"g{n}", task={"prompt": f"Look up record {n}."}, **same) for n in range(count // GROUP_SIZE)]
     async with (
@@ -67,8 +69,9 @@ async def hold(count: int, folder: Path) -> None:
         before, start = megabytes()["worker"], time.perf_counter()
         groups = await asyncio.gather(*map(manager.run_group, jobs))
         seconds, finished = time.perf_counter() - start, sum(len(group.rewards) for group in groups)
+        stored = (await store.stats()).rows
         print(
-            f"{count} episodes at once: {finished} finished and {(await store.stats()).rows} stored in {seconds:.1f} s; "
+            f"{count} episodes at once: {finished} finished and {stored} stored in {seconds:.1f} s; "
             f"the worker went from {before:.0f} to {megabytes()['worker']:.0f} MB"
         )
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import pickle
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import aclosing, asynccontextmanager, suppress
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Self
@@ -14,7 +14,7 @@ import cloudpickle
 import ray
 
 from agentrl.actors import Actor, Supervisor, Watched, answer, cancelling
-from agentrl.concurrency import cancel_all, gather_or_cancel
+from agentrl.concurrency import cancel_all, gather_or_cancel, uninterrupted
 from agentrl.engines.remote import EngineActor, RemoteEngine, share_weights
 from agentrl.rollouts.group import Group, Job
 from agentrl.rollouts.parcel import Parcel
@@ -36,14 +36,18 @@ class WorkerActor(Watched):
         self._workers: list[AgentLoopWorker] = []
         """One for each engine. They share everything else."""
         self._running: dict[str, asyncio.Task[Group]] = {}
+        self._resources = AsyncExitStack()
 
     async def start(self, parcel: Parcel, engines: list[Any], episodes: Episodes, settings: Settings) -> None:
         if not self.started.is_set():
             from agentrl.rollouts.worker import AgentLoopWorker  # slow to import, so not before Ray can reach us
 
-            chat_format, programs = parcel.open()
+            chat_format, programs, host = parcel.open()
+            for owner in (host, *programs.values()):
+                self._resources.push_async_callback(owner.aclose)
             self._workers = [
-                AgentLoopWorker(RemoteEngine(engine), chat_format, episodes, programs, settings) for engine in engines
+                AgentLoopWorker(RemoteEngine(engine), chat_format, episodes, programs, settings, host)
+                for engine in engines
             ]
             self.started.set()
 
@@ -61,7 +65,7 @@ class WorkerActor(Watched):
 
     async def close(self) -> None:
         await cancel_all(list(self._running.values()))
-        await asyncio.gather(*(program.aclose() for program in self._workers[0].programs.values()))
+        await self._resources.aclose()
 
 
 class AgentLoopManager:
@@ -85,7 +89,7 @@ class AgentLoopManager:
         *,
         gpus_per_engine: int = 0,
     ) -> AsyncIterator[Self]:
-        """`parcel` holds the chat format and the programs. `episodes` must be in a sharded store."""
+        """`parcel` holds a worker's chat format, programs and host. `episodes` must be in a sharded store."""
         manager = cls(cloudpickle.dumps(load_engine), ray.put(parcel), episodes, settings)
         async with aclosing(manager._supervisor):
             await manager._spawn(gpus_per_engine)
@@ -116,7 +120,7 @@ class AgentLoopManager:
 
     async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         """Versions must rise. The newest weights stay in the object store, for any engine that restarts."""
-        self._weights = await asyncio.to_thread(share_weights, weights), version
+        self._weights = await uninterrupted(asyncio.to_thread(share_weights, weights)), version
         await self._call_all(self.engines, self._start_engine)
 
     async def _spawn(self, gpus: int) -> None:

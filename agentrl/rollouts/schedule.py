@@ -41,6 +41,7 @@ class Plan:
             program=self.program(draw.source),
             size=self.size,
             sampling=replace(self.sampling, seed=derive_seed(self.sampling.seed, self.name, position)),
+            trained=self.name == "train",
             keep=self.keep,
             stored=stored,
         )

@@ -1,5 +1,6 @@
 """Running groups of episodes on one event loop, storing each as it finishes, and scoring them."""
 
+import asyncio
 import copy
 import math
 import time
@@ -23,6 +24,8 @@ from agentrl.store import Episodes
 from agentrl.trajectory import StopReason, Trajectory
 
 Agent = Callable[[Session, Task], Awaitable[float | None]]
+
+CLEANUP_SECONDS = 5
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -107,7 +110,7 @@ class AgentLoopWorker:
         agent, reward, failure = self.programs[job.program].agent, None, None
         try:
             with self.host.expose(session, trained=job.trained) if self.host else nullcontext():
-                given = await call(agent, session, copy.deepcopy(job.task), timeout=self.settings.episode_timeout)
+                given = await _play(agent, session, copy.deepcopy(job.task), self.settings.episode_timeout)
             if given is not None and not hasattr(given, "__float__"):
                 raise ConfigError(f"an agent returns the episode's reward or None, not {given!r:.80}")
             reward = None if given is None else float(given)
@@ -134,3 +137,19 @@ class AgentLoopWorker:
         for key, score in zip(ended, scores, strict=True):
             scored[key] = {"reward": score.total, "rewards": score.parts, "error": score.error}
         return scored
+
+
+async def _play(agent: Agent, session: Session, task: Task, timeout: float) -> Any:
+    """When the run stops, the agent gets a moment to close its env before the process goes."""
+    playing: list[Any] = []
+
+    async def play() -> Any:
+        playing.append(asyncio.current_task())
+        return await agent(session, task)
+
+    try:
+        return await call(play, timeout=timeout)
+    except asyncio.CancelledError:
+        if playing:
+            await asyncio.wait(playing, timeout=CLEANUP_SECONDS)
+        raise

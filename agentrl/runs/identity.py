@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import inspect
+import re
 import textwrap
 from collections.abc import Mapping
 from dataclasses import fields
@@ -53,6 +54,7 @@ def _outline(value: Any) -> Any:
 
 _INCIDENTAL = ("timeout", "concurrency", "slots", "url", "key", "headers")
 """Arguments that say where and how fast, not what."""
+_TOOL = re.compile(r"(agentrl\.)?tool\b")
 
 
 @_outline.register(list | tuple)
@@ -99,8 +101,11 @@ def _blocks(code: CodeType) -> list[CodeType]:
 def _text(code: Any) -> str:
     # The lines of a lambda hold whatever stands beside it, such as `steps=`.
     if code.__name__ != "<lambda>":
-        with contextlib.suppress(OSError, TypeError, SyntaxError):  # typed at a prompt, or compiled
-            return ast.unparse(ast.parse(textwrap.dedent(inspect.getsource(code))))
+        with contextlib.suppress(OSError, TypeError, SyntaxError, AttributeError):  # typed at a prompt, or compiled
+            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+            # What `@tool(...)` was given is outlined with the Tool, less its timeout.
+            definition.decorator_list = [d for d in definition.decorator_list if not _TOOL.match(ast.unparse(d))]
+            return ast.unparse(definition)
     if not isinstance(code, FunctionType):
         return code.__qualname__
     # Sets are left out, since their order differs from one process to the next.

@@ -1,7 +1,7 @@
 """From a recipe to running parts: first the quick checks, then the model, the store and the workers."""
 
 from collections.abc import AsyncIterator, Mapping
-from contextlib import AsyncExitStack, asynccontextmanager, closing
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
@@ -23,6 +23,7 @@ from agentrl.rollouts.schedule import Plan
 from agentrl.rollouts.worker import AgentLoopWorker, Program
 from agentrl.runs.placement import compute_thread, gpus_per_engine, load_engine, load_policy, load_replica
 from agentrl.sampling import Sampling
+from agentrl.server.host import SessionHost
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore, ShardedStore
 from agentrl.tasks import Source, TaskSet
@@ -108,7 +109,8 @@ class Runtime:
         engine_threads = max(1, (threads - trainer_threads * together) // settings.engines)
         async with AsyncExitStack() as stack:
             stack.callback(torch.set_num_threads, threads)
-            parcel = Parcel.of((setup.chat_format, setup.programs)) if settings.workers else None
+            host = await stack.enter_async_context(aclosing(SessionHost()))
+            parcel = Parcel.of((setup.chat_format, setup.programs, host)) if settings.workers else None
             on_ray = bool(settings.workers or settings.shards)
             if on_ray:
                 stack.enter_context(ray_cluster(settings.ray_address))
@@ -135,7 +137,7 @@ class Runtime:
                 manager = AgentLoopManager.start(load, parcel, episodes, settings, gpus_per_engine=gpus)
                 rollouts = await stack.enter_async_context(manager)
             else:
-                rollouts = AgentLoopWorker(engine, setup.chat_format, episodes, setup.programs, settings)
+                rollouts = AgentLoopWorker(engine, setup.chat_format, episodes, setup.programs, settings, host)
             yield cls(episodes=episodes, rollouts=rollouts, compute=compute, backend=backend)
 
 

@@ -72,6 +72,11 @@ async def agent(session, task):
     if task["then"] == "crashes":
         os.kill(os.getpid(), signal.SIGKILL)
     if task["then"] == "waits" and number == 2:
-        await until(lambda: journal.read("go"))
+        try:
+            await until(lambda: journal.read("go"))
+        except asyncio.CancelledError:
+            await asyncio.sleep(0.2)  # as closing an env would
+            journal.add("closed")
+            raise
     await session.chat(messages)
     return float(number)

@@ -21,6 +21,7 @@ from agentrl.rollouts.group import Job
 from agentrl.rollouts.manager import AgentLoopManager
 from agentrl.rollouts.parcel import Parcel
 from agentrl.rollouts.worker import Program
+from agentrl.server.host import SessionHost
 from agentrl.settings import Settings
 from agentrl.store import Episodes, ShardedStore
 from tests.distributed import kit
@@ -33,7 +34,7 @@ on_the_shared_loop = pytest.mark.asyncio(loop_scope="module")
 async def cluster(ray_session, tiny_model, tmp_path_factory):
     journal = Journal(tmp_path_factory.mktemp("engines") / "journal")
     programs = {"count": Program(agent=kit.agent, rewards=Rewards.of(None))}
-    parcel = Parcel.of((ChatFormat(AutoTokenizer.from_pretrained(tiny_model)), programs))
+    parcel = Parcel.of((ChatFormat(AutoTokenizer.from_pretrained(tiny_model)), programs, SessionHost()))
     load, settings = partial(CountingEngine.load, journal), Settings(workers=2, engines=2)
     async with (
         await ShardedStore.open(shards=1) as store,
@@ -97,6 +98,7 @@ async def test_200_groups_leave_nothing_behind(cluster, tmp_path):
     for worker in manager.workers:
         while await worker.handle.__ray_call__.remote(lambda actor: len(actor._running)):
             await asyncio.sleep(0.02)
+    assert all(Journal(tmp_path / f"cycle{number}").read("closed") for number in range(0, 200, 10))
 
 
 @on_the_shared_loop

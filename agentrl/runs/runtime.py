@@ -68,7 +68,7 @@ class Setup:
         chat_format = ChatFormat(
             processor,
             chat_template=recipe.chat_template,
-            template_kwargs=recipe.template_kwargs,
+            template_kwargs=dict(recipe.template_kwargs or {}),
             keep_reasoning=recipe.keep_reasoning,
             response_format=recipe.response_format,
         )
@@ -118,11 +118,12 @@ class Runtime:
                 raise ConfigError("ray_address needs workers or shards: without them nothing runs on Ray")
             compute = stack.enter_context(closing(await compute_thread(trainer_threads)))
             backend = await compute.run(_load_backend, setup) if train else None
+            policy = backend.policy if backend else None
             if parcel:
-                gpus = stack.enter_context(gpus_per_engine(settings, backend and backend.policy.device))
+                gpus = stack.enter_context(gpus_per_engine(settings, policy.device if policy else None))
             else:
                 decoding = stack.enter_context(closing(await compute_thread(engine_threads))) if together else compute
-                engine = await load_engine(setup.model, settings, decoding, backend and backend.policy)
+                engine = await load_engine(setup.model, settings, decoding, policy)
             if folder:
                 folder.begin()
             opener = partial(ShardedStore.open, shards=settings.shards or 1) if on_ray else LocalStore.open

@@ -108,10 +108,7 @@ def _private(ray: ModuleType, cpus: int | None) -> Iterator[None]:
             "RAY_enable_worker_prestart": "0",  # an idle process per core, and none has the workers' environment
             "RAY_prestart_worker_first_driver": "0",
         }
-        # Ray read the loopback variable when it was imported, which the user may have done.
-        constants = ray._private.ray_constants
-        stack.callback(setattr, constants, "ENABLE_RAY_CLUSTER", constants.ENABLE_RAY_CLUSTER)
-        constants.ENABLE_RAY_CLUSTER = False
+        stack.enter_context(_constant(ray, "ENABLE_RAY_CLUSTER", False))
         stack.callback(_reload_authentication, ray)
         options = {
             "address": "local",
@@ -132,10 +129,11 @@ def _private(ray: ModuleType, cpus: int | None) -> Iterator[None]:
 def _initialised(ray: ModuleType, variables: dict[str, str | None], **options: Any) -> Iterator[None]:
     """Ray's processes die with the thread that started them, so they get a thread that lasts as long as the block.
 
-    Off the main thread, Ray also leaves the caller's SIGTERM handler alone."""
+    Off the main thread, Ray sets no SIGTERM handler in Python. Its native one, which prints a stack dump and aborts
+    the process three seconds later, would cut short a run that saves before it exits."""
 
     def start() -> None:
-        with _environment(variables):
+        with _environment(variables), _constant(ray, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
             _reload_authentication(ray)
             ray.init(logging_level=logging.ERROR, **options)
 
@@ -145,6 +143,18 @@ def _initialised(ray: ModuleType, variables: dict[str, str | None], **options: A
             yield
         finally:
             thread.submit(ray.shutdown, wait_for_processes=True).result()
+
+
+@contextmanager
+def _constant(ray: ModuleType, name: str, value: bool) -> Iterator[None]:
+    """Override a setting that Ray reads from the environment only once, on import."""
+    constants = ray._private.ray_constants
+    before = getattr(constants, name)
+    setattr(constants, name, value)
+    try:
+        yield
+    finally:
+        setattr(constants, name, before)
 
 
 def _reload_authentication(ray: ModuleType) -> None:

@@ -81,6 +81,7 @@ def test_nothing_is_left_after_a_normal_end_or_a_sigkill():
 import os, signal, threading
 import ray  # before the block, when Ray has already read its settings
 
+signal.signal(signal.SIGTERM, lambda *_: None)
 before = dict(os.environ), signal.getsignal(signal.SIGTERM)
 while True:
     block = ray_cluster()
@@ -88,6 +89,8 @@ while True:
     opener.start()
     opener.join()
     assert before == (dict(os.environ), signal.getsignal(signal.SIGTERM))
+    signal.raise_signal(signal.SIGTERM)
+    assert signal.alarm(0) == 0, "a handler of Ray's is about to abort a process that wants to save first"
     actor = ray.remote(num_cpus=0)(type("Idle", (), {})).remote()
     ray.get(actor.__ray_ready__.remote())
     print(ray.util.get_node_ip_address(), ray._private.worker._global_node.temp_dir, flush=True)

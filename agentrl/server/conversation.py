@@ -132,7 +132,8 @@ class Conversation:
         asked = vars(own) | {name: value for name, value in call.sampling.items() if value is not None}
         # Anything smaller picks the likeliest token too, and would round to 0 in the sampler.
         temperature = asked["temperature"] if asked["temperature"] >= 1e-5 else 0.0
-        sampling = Sampling(**asked | {"temperature": temperature, "top_p": max(asked["top_p"], 1e-9)})
+        asked.update(temperature=temperature, top_p=max(asked["top_p"], 1e-9))
+        sampling = Sampling(**asked)
         if not self.trained:
             return sampling
         if not sampling.is_trainable:

@@ -39,7 +39,8 @@ class Shape(BaseModel):
 
 
 class Function(Shape):
-    HINTS = ("strict",)  # Frameworks send it by default. The model is shown the schema either way.
+    # Frameworks send it by default. The model is shown the schema either way.
+    HINTS: ClassVar[tuple[str, ...]] = ("strict",)
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: Json | None = None

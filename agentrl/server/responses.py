@@ -196,7 +196,7 @@ class ResponsesWriter(BlockWriter):
         }
         cut = {"reason": "max_output_tokens"} if reply.finish == "length" else None
         response = self._response(_status(reply)) | {"usage": usage, "incomplete_details": cut}
-        self._event(response["status"], response=response)
+        self._event(_status(reply), response=response)
         return response
 
     def fail(self, error: ApiError) -> None:

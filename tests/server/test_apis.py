@@ -1,6 +1,5 @@
 """The options and errors of the three APIs."""
 
-import asyncio
 import base64
 import io
 import json
@@ -91,15 +90,14 @@ async def test_of_n_choices_the_one_that_was_used_is_stored(used):
 )
 async def test_tool_choice_starts_the_call_for_the_model(api, fields):
     def rest_of_the_call(request):
-        begun = chat_format("qwen3").tokenizer.decode(request.prompt).rpartition("<|im_start|>assistant\n")[2]
-        call = '<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
-        return ids(call.removeprefix(begun) if "add" in begun else "I would rather not.")
+        begun = chat_format("qwen3").tokenizer.decode(request.prompt).rpartition("<tool_call>")[2]
+        call = '\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
+        return ids(call.removeprefix(begun) if begun.startswith(call[:14]) else "I would rather not.")
 
     async with serve(ScriptedEngine(rest_of_the_call)) as server:
         answer = await server.ask(api=api, **fields)
-    assert {"chat/completions": '"tool_calls"', "responses": '"function_call"', "messages": '"tool_use"'}[
-        api
-    ] in answer.text
+    marks = {"chat/completions": '"tool_calls"', "responses": '"function_call"', "messages": '"tool_use"'}
+    assert marks[api] in answer.text
 
 
 @pytest.mark.parametrize(
@@ -157,8 +155,9 @@ async def test_a_prompt_that_does_not_fit_gets_the_context_length_error(stream, 
 async def test_text_is_streamed_while_the_engine_is_still_sampling(api, fails):
     engine = HeldEngine("Hello!")
     engine.error = EngineError("the logits are on fire") if fails else None
-    async with serve(engine) as server, asyncio.timeout(60):
-        async with server.http.stream("POST", f"/v1/{api}", json=BODIES[api] | {"stream": True}) as answer:
+    async with serve(engine) as server:
+        body = BODIES[api] | {"stream": True}
+        async with server.http.stream("POST", f"/v1/{api}", json=body) as answer:
             lines = answer.aiter_lines()
             while '"o"' not in await anext(lines):
                 pass

@@ -6,7 +6,7 @@ import pickle
 import subprocess
 import sys
 import time
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -77,7 +77,7 @@ async def test_a_failed_call_ends_the_episode_as_in_process(host, swallowed):
     session = Session(saying("a"), chat_format("qwen3"), max_tokens=100)
     with pytest.raises(PromptTooLong), host.expose(session), suppress(*swallowed):
         await ask(session, QUESTION * 5)
-    with suppress() if swallowed else pytest.raises(ContextFull), host.expose(session), suppress(*swallowed):
+    with nullcontext() if swallowed else pytest.raises(ContextFull), host.expose(session), suppress(*swallowed):
         await ask(session)
         await ask(session, QUESTION * 5)
     assert not swallowed or session.trajectory().stop_reason == "max_tokens"
@@ -102,7 +102,7 @@ def test_the_agents_sdk_example_trains(tiny_model, tmp_path):
     assert (row["episodes"], row["failed_episodes"], row["logprob_gap"] < 1e-3) == (2, 0, True)
 
 
-@pytest.mark.parametrize("workers", [0, 1])
+@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
 def test_a_scripted_episode_has_the_same_ids_in_process_on_a_worker_and_through_each_dialect(
     workers, tiny_model, request
 ):

@@ -6,6 +6,8 @@ from functools import cache
 from os.path import commonprefix
 from typing import Any
 
+from agentrl.chat.plain import well_formed
+
 SEAM = "\ufdd0"
 """A Unicode noncharacter. It is put inside a control token's spelling, and each side of it is encoded alone."""
 
@@ -64,4 +66,4 @@ class Codec:
         return self.tokenizer.backend_tokenizer.decode(ids, skip_special_tokens=False)
 
     def _encode(self, text: str) -> list[int]:
-        return self.tokenizer.encode(text, add_special_tokens=False, verbose=False) if text else []
+        return self.tokenizer.encode(well_formed(text), add_special_tokens=False, verbose=False) if text else []

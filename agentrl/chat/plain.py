@@ -91,6 +91,11 @@ def joined(*contents: str | list[dict[str, Any]]) -> str | list[dict[str, Any]]:
     return [*parts, {"type": "text", "text": "".join(texts)}] if any(texts) else parts
 
 
+def well_formed(text: str) -> str:
+    """JSON can spell a lone surrogate, which UTF-8 cannot hold."""
+    return text if text.isascii() else _SURROGATE.sub("\ufffd", text)
+
+
 def _fields(value: Any, what: str) -> Mapping[str, Any]:
     if hasattr(value, "model_dump"):  # The openai client's own message objects.
         value = value.model_dump()
@@ -102,7 +107,7 @@ def _fields(value: Any, what: str) -> Mapping[str, Any]:
 def _text(value: Any, what: str) -> str:
     if not isinstance(value, str):
         raise TaskError(f"{what} must be text, not {value!r:.80}")
-    return value if value.isascii() else _SURROGATE.sub("\ufffd", value)  # UTF-8 cannot hold a lone surrogate.
+    return well_formed(value)
 
 
 def _content(content: Any, allow_paths: bool, allow_urls: bool) -> str | list[dict[str, Any]]:

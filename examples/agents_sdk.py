@@ -32,7 +32,7 @@ recipe = Recipe(
     agent=agent,
     tasks=TASKS[HELD_OUT:],
     eval_tasks=TASKS[:HELD_OUT],
-    steps=24,
+    steps=16,
     max_new_tokens=32,
     learning_rate=2e-5,
 )

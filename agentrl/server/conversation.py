@@ -113,7 +113,7 @@ class Conversation:
             top_logprobs=call.top_logprobs,
         )
         try:
-            self._check_length(call)
+            check_length(call.messages, call.tools, self.session.max_tokens, first=not self.turns)
             if self._ready and not self.turns:
                 await self._ready()
             # Of unused choices a session keeps the last to start, and a client most likely took the first.
@@ -146,17 +146,14 @@ class Conversation:
         # One fixed seed would make a group's episodes equal, which leaves nothing to learn.
         return sampling if sampling.seed == own.seed else replace(sampling, seed=derive_seed(own.seed, sampling.seed))
 
-    def _check_length(self, call: Call) -> None:
-        """Tokenizing megabytes would stall every other session."""
-        if (limit := self.session.max_tokens) is None:
-            return
-        size = len(json.dumps(call.tools, ensure_ascii=False)) + MAX_CHARACTERS_PER_TOKEN * len(call.messages)
-        for message in call.messages:
-            size += sum(len(str(message.get(key, ""))) for key in ("reasoning_content", "tool_calls", "name"))
-            size += len(text_of(message))
-        if size > MAX_CHARACTERS_PER_TOKEN * limit:
-            problem = ContextFull if self.turns else PromptTooLong
-            raise problem(f"about {size} characters do not fit in {limit} tokens")
+
+def check_length(messages: list[Message], tools: list[ToolSchema], limit: int | None, *, first: bool = True) -> None:
+    """Tokenizing megabytes would stall every other session."""
+    size = len(json.dumps(tools, ensure_ascii=False)) + MAX_CHARACTERS_PER_TOKEN * len(messages)
+    for message in messages:
+        size += len(text_of(message)) + sum(len(str(value)) for key, value in message.items() if key != "content")
+    if limit is not None and size > MAX_CHARACTERS_PER_TOKEN * limit:
+        raise (PromptTooLong if first else ContextFull)(f"about {size} characters do not fit in {limit} tokens")
 
 
 def ended() -> ApiError:

@@ -12,10 +12,12 @@ from starlette.responses import Response
 
 from agentrl.concurrency import cancel_all
 from agentrl.errors import AgentRLError
+from agentrl.messages import opening_messages
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.schedule import EPISODES_AT_ONCE
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.sampling import derive_seed
+from agentrl.server.conversation import check_length
 from agentrl.server.core import Stream
 from agentrl.server.dialect import Json
 from agentrl.server.errors import ApiError
@@ -47,6 +49,8 @@ class RolloutRoute:
             for key in ("messages", "prompt"):
                 if isinstance(task.get(key), list):
                     task[key] = await self.sessions.core.plain(task[key])
+                if task.get(key) and isinstance(task[key], str | list):
+                    check_length(opening_messages({key: task[key]}), [], self.worker.settings.max_tokens)
         job = self.jobs[source]
         job = replace(job, group=f"rollout-{secrets.token_hex(8)}", size=body.group_size or job.size)
         return Stream(self._lines(job, body), "application/x-ndjson")

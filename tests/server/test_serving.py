@@ -17,7 +17,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from agentrl import ConfigError
+from agentrl import ConfigError, Recipe
 from agentrl.cli import main
 from agentrl.runs.serving import serve_in_background, serving
 from agentrl.store import read_episodes
@@ -76,9 +76,11 @@ async def test_finished_sessions_survive_restarts_and_are_trained_once(tiny_mode
 
 async def test_the_openai_example_runs_until_training_ends(tiny_model, tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "openai_agent.py"))
-    async with serving(tiny_model, tmp_path, train=True, steps=1, max_new_tokens=2, port=0) as server:
+    recipe = Recipe.load("calculator").override(model=tiny_model, steps=1, max_new_tokens=2)
+    async with serving(recipe, tmp_path, train=True, port=0, eval_tasks=recipe.eval_tasks[:2]) as server:
         await asyncio.wait_for(example["main"](server.url), 200)
-    [row] = metrics(tmp_path)
+    before, row = metrics(tmp_path)
+    assert "eval_reward" in before and "eval_reward" in row
     assert (row["episodes"], row["failed_episodes"], row["lag"]) == (32, 0, 0)
     trained = Counter(each.tags["group"] for each in read_episodes(tmp_path / "store") if each.tags.get("step"))
     assert trained == dict.fromkeys("0123", 8)

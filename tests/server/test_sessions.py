@@ -179,6 +179,7 @@ async def test_rollouts_stream_back_scored_and_stored(tmp_path):
     tasks = [{"prompt": "Sum?", "answer": "9"}, {"prompt": "Sum?", "answer": "8"}, {"answer": "no prompt"}]
     async with serve(adding(), folder=tmp_path, max_queue=2) as server:
         answer = await server.http.post("/rollouts", json={"tasks": tasks})
+        assert (await server.http.post("/rollouts", json={"tasks": [{"prompt": "x" * 10**6}]})).status_code == 400
     rows = [json.loads(line) for line in answer.text.splitlines()]
     assert [(row["index"], row.get("reward")) for row in rows] == [(0, 1), (0, 1), (1, 0), (1, 0), (2, None)]
     assert "needs `prompt`" in rows[-1]["error"]

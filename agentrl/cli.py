@@ -99,6 +99,9 @@ def build_parser() -> argparse.ArgumentParser:
         command.add_argument("--model", help="a hub name or a folder")
         command.add_argument("--tasks", help="a file, or a hub data set as NAME[:CONFIG[:SPLIT]]")
         command.add_argument("--eval-tasks", metavar="TASKS", help="held-out tasks, given in the same way")
+        if name == "train":
+            command.add_argument("--data", help="conversations or texts to imitate: as for tasks, or a run folder")
+            command.add_argument("--eval-data", metavar="DATA", help="held-out ones, for eval_loss")
         add_settings(command)
     command = add_command("export", "write a run's episodes to one file")
     command.set_defaults(run=_export)

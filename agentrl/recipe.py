@@ -17,7 +17,7 @@ from agentrl.calling import is_async
 from agentrl.errors import ConfigError
 from agentrl.rewards import Rewards
 from agentrl.rollouts.agent_loop import AgentLoop
-from agentrl.settings import Settings
+from agentrl.settings import RL, SAMPLED, Settings
 
 BUNDLED = Path(__file__).parent / "recipes"
 
@@ -44,6 +44,21 @@ class Recipe(Settings):
     processor_kwargs: Mapping[str, Any] | None = None
     """For loading the tokenizer or processor, such as `{"do_image_splitting": False}`."""
 
+    data: Any = field(default=None, repr=False)
+    """Conversations or texts to imitate, given as tasks are, or as a run folder. `sft` falls back on `tasks`."""
+    eval_data: Any = field(default=None, repr=False)
+    """Held-out ones, for `eval_loss`."""
+    advantage: Callable[..., Any] | None = None
+    """From a group's rewards to its advantages."""
+    loss: Callable[..., Any] | None = None
+    """From `Tokens` to the loss of each."""
+    keep_group: Callable[..., Any] | None = None
+    """From a group's rewards to whether it is trained on. If not, another group takes its place."""
+    replay_sampler: Callable[..., Any] | None = None
+    """From `(candidates, count, rng)` to the groups to replay, and metrics."""
+    backend: Callable[..., Any] | None = None
+    """From `(model, settings)` to a `Backend`."""
+
     def __post_init__(self) -> None:
         super().__post_init__()
         if not isinstance(self.model, str | os.PathLike) or not str(self.model):
@@ -51,6 +66,26 @@ class Recipe(Settings):
         object.__setattr__(self, "model", os.path.expanduser(self.model))  # noqa: PTH111 (a hub name is not a path)
         check_agent(self.agent)
         Rewards.of(self.reward)
+
+    def check_trainable(self) -> None:
+        super().check_trainable()
+        applies = {
+            "advantage": self.compares_episodes,
+            "loss": self.algorithm in SAMPLED,
+            "keep_group": self.algorithm in RL,
+            "replay_sampler": self.replay_steps > 0,
+            "backend": True,
+        }
+        for name, applied in applies.items():
+            given = getattr(self, name)
+            if given is not None and not callable(given):
+                raise ConfigError(f"{name} must be a function, not {given!r:.80}")
+            if given is not None and not applied:
+                where = "without replay_steps" if name == "replay_sampler" else f"in {self.algorithm}"
+                raise ConfigError(f"{name} has no effect {where}")
+        for name in ("data_coef", "data_per_step") if self.data is None and self.algorithm != "sft" else ():
+            if getattr(self, name) != getattr(Settings, name):
+                raise ConfigError(f"{name} has no effect without data")
 
     @classmethod
     def load(cls, name: str | os.PathLike[str]) -> "Recipe":
@@ -64,7 +99,11 @@ class Recipe(Settings):
         try:
             recipe = getattr(_execute(path), "recipe", None)
         except Exception as error:
-            lines = [frame.lineno for frame in traceback.extract_tb(error.__traceback__) if Path(frame.filename) == path.absolute()]
+            lines = [
+                frame.lineno
+                for frame in traceback.extract_tb(error.__traceback__)
+                if Path(frame.filename) == path.absolute()
+            ]
             where = f"{path}, line {lines[-1]}" if lines else str(path)
             cause = error if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
             raise ConfigError(f"{where}: {cause}") from error

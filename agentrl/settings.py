@@ -11,9 +11,24 @@ from agentrl.errors import ConfigError
 BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 
 
-def setting(default: Any, about: str, *, choices: tuple[str, ...] = (), free: bool = False, **bounds: float) -> Any:
-    """A `free` setting may differ when a run resumes."""
-    return field(default=default, metadata={"about": about, "choices": choices, "free": free, "bounds": bounds})
+PPO = ("ppo",)
+RL = ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", *PPO)
+SAMPLED = (*RL, "distill")
+
+
+def setting(
+    default: Any,
+    about: str,
+    *,
+    choices: tuple[str, ...] = (),
+    free: bool = False,
+    only: tuple[str, ...] = (),
+    needs: str = "",
+    **bounds: float,
+) -> Any:
+    """A `free` setting may differ on resuming. One may have an effect `only` in some algorithms, or `needs` another."""
+    rules = {"choices": choices, "free": free, "only": only, "needs": needs, "bounds": bounds}
+    return field(default=default, metadata={"about": about, **rules})
 
 
 def value_type(annotation: Any) -> type:
@@ -35,18 +50,67 @@ class Settings:
     episode_timeout: float = setting(1800.0, "seconds until an episode is stopped and scored", above=0, free=True)
     keep_reasoning: bool = setting(False, "keep old reasoning in the context, even if the template drops it")
 
-    algorithm: str = setting("grpo", "how rewards become updates", choices=("grpo",))
-    learning_rate: float = setting(1e-6, "AdamW's", at_least=0, at_most=1)
+    algorithm: str = setting("grpo", "how experience becomes updates", choices=(*RL, "distill", "sft"))
+    clip: float | None = setting(
+        None, "how far a ratio may fall below 1; by default 0.2, or 3e-4 in gspo", above=0, only=SAMPLED
+    )
+    clip_high: float | None = setting(
+        None, "how far it may rise; by default the algorithm's, or clip", above=0, only=SAMPLED
+    )
+    importance_cap: float = setting(
+        2.0, "limit on the weight that corrects for stale samples", at_least=1, only=SAMPLED
+    )
+    kl_coef: float = setting(0.0, "weight of the KL penalty towards the starting model", at_least=0, only=RL)
+    kl_target: float | None = setting(None, "adapt kl_coef to hold the KL per token at this", above=0, needs="kl_coef")
+    reward_clip: float | None = setting(None, "limit on a reward's size", above=0, only=RL)
+    overlong: float | None = setting(
+        None, "penalise replies in this last share of max_new_tokens; 0.2 in dapo", at_least=0, at_most=1, only=RL
+    )
+    refill_rounds: int = setting(
+        3, "how often a step replaces groups that dapo or keep_group drops", at_least=0, only=RL
+    )
+    critic: str = setting("shared", "the value head's trunk", choices=("shared", "separate"), only=PPO)
+    critic_learning_rate: float = setting(1e-5, "for what only the critic has", at_least=0, at_most=1, only=PPO)
+    discount: float = setting(1.0, "per sampled token", at_least=0, at_most=1, only=PPO)
+    gae_lambda: float = setting(0.95, "1 trusts the rewards, and 0 the critic", at_least=0, at_most=1, only=PPO)
+    whiten: bool = setting(True, "standardise each step's advantages", only=PPO)
+    value_clip: float = setting(0.2, "how far a value may move within a step", above=0, only=PPO)
+    value_coef: float = setting(0.5, "weight of the value loss", at_least=0, only=PPO)
+    reward_model: str | None = setting(None, "a sequence classifier whose score is added to the reward", only=RL)
+    reference_column: str | None = setting(None, "subtract its score of the task's reply here", needs="reward_model")
+    teacher: str | None = setting(None, "a model with the same tokenizer", only=("distill",))
+    teacher_url: str | None = setting(
+        None, "a Completions endpoint that serves the teacher", needs="teacher", free=True
+    )
+    data_per_step: int = setting(8, "supplied rows in each step", at_least=1)
+    data_coef: float = setting(1.0, "weight of the loss on supplied rows", above=0)
+    replay_steps: int = setting(0, "train again on groups from this many recent steps", at_least=0, only=RL)
+    replay_start: int = setting(2, "the first step that replays", at_least=2, needs="replay_steps")
+    replay_groups: int | None = setting(
+        None, "replayed in a step; by default groups_per_step", at_least=1, needs="replay_steps"
+    )
+
+    learning_rate: float = setting(1e-6, "AdamW's, at its peak", at_least=0, at_most=1)
+    warmup_steps: int = setting(0, "steps over which the learning rate rises to its peak", at_least=0)
+    schedule: str = setting("constant", "the learning rate after that", choices=("constant", "cosine"))
     weight_decay: float = setting(0.0, "AdamW's", at_least=0)
     max_grad_norm: float = setting(1.0, "larger gradients are scaled down to this", above=0)
-    clip: float = setting(0.2, "how far a token's probability ratio may move from 1 within a step", above=0)
-    kl_coef: float = setting(0.0, "weight of the KL penalty towards the starting model", at_least=0)
-    updates_per_step: int = setting(1, "optimizer steps that each step's groups are split over", at_least=1)
-    importance_cap: float = setting(2.0, "limit on the weight that corrects for stale samples", at_least=1)
+    epochs: int = setting(1, "passes over each step's groups", at_least=1)
+    updates_per_step: int = setting(1, "optimizer steps that each pass is split into", at_least=1)
+    lora_rank: int = setting(0, "train adapters of this rank, not the weights", at_least=0)
+    lora_alpha: float = setting(32.0, "an adapter is scaled by this over its rank", above=0, needs="lora_rank")
+    export: str = setting("merged", "the final model", choices=("merged", "adapter"), needs="lora_rank", free=True)
+    freeze_layers: int = setting(0, "keep this many of the lowest layers, and the embeddings, as they are", at_least=0)
     train_vision: bool = setting(False, "train the vision tower and its projection too")
+    activation_checkpointing: bool = setting(False, "recompute activations, to save memory", free=True)
+    compile: bool = setting(False, "run the trainer's layers through torch.compile", free=True)
 
     eval_every: int = setting(0, "steps between evaluations; 0 for first and last only", at_least=0, free=True)
-    eval_temperature: float = setting(0.0, "for evaluation; 0 is greedy", at_least=0)
+    eval_samples: int = setting(1, "episodes of each held-out task: the k of pass@k", at_least=1)
+    eval_temperature: float | None = setting(
+        None, "by default greedy; `temperature` with several samples, or in distill", at_least=0
+    )
+    pass_reward: float = setting(1.0, "the least reward that counts as a pass", free=True)
     checkpoint_every: int = setting(25, "steps between checkpoints", at_least=1, free=True)
     keep_checkpoints: int = setting(2, "how many of the newest checkpoints stay", at_least=1, free=True)
     retention_gb: float = setting(50.0, "disk for trained episodes; the oldest go first", above=0, free=True)
@@ -84,13 +148,42 @@ class Settings:
                 f"engines={self.engines} needs workers: without them there is one engine, in this process"
             )
 
+    @property
+    def compares_episodes(self) -> bool:
+        """Whether an episode's advantage comes from the others of its group."""
+        return self.algorithm in RL and self.algorithm not in PPO
+
+    @property
+    def evaluation_temperature(self) -> float:
+        if self.eval_temperature is not None:
+            return self.eval_temperature
+        return self.temperature if self.eval_samples > 1 or self.algorithm == "distill" else 0.0
+
     def check_trainable(self) -> None:
-        if self.temperature == 0 or self.top_p < 1:
-            raise ConfigError(
-                "training needs a temperature above 0 and top_p=1: otherwise samples do not follow the policy, "
-                "and the gradient is biased"
-            )
-        if self.group_size < 2:
-            raise ConfigError(f"{self.algorithm} compares episodes of one task, so group_size must be at least 2")
-        if self.updates_per_step > self.groups_per_step:
-            raise ConfigError(f"updates_per_step cannot exceed groups_per_step, which is {self.groups_per_step}")
+        """Refuses settings that contradict each other, or that would silently do nothing."""
+        for spec in fields(Settings):
+            only, needs = spec.metadata["only"], spec.metadata["needs"]
+            if getattr(self, spec.name) == spec.default:
+                continue
+            if only and self.algorithm not in only:
+                raise ConfigError(f"{spec.name} has no effect in {self.algorithm}, only in {', '.join(only)}")
+            if needs and not getattr(self, needs):
+                raise ConfigError(f"{spec.name} has no effect without {needs}")
+        batch = "data_per_step" if self.algorithm == "sft" else "groups_per_step"
+        contradictions = {
+            "training needs a temperature above 0 and top_p=1: otherwise samples do not follow the policy, "
+            "and the gradient is biased": self.algorithm in SAMPLED and (self.temperature == 0 or self.top_p < 1),
+            f"{self.algorithm} compares episodes of one task, so group_size must be at least 2": (
+                self.compares_episodes and self.group_size < 2
+            ),
+            f"updates_per_step cannot exceed {batch}": self.updates_per_step > getattr(self, batch),
+            "distill needs a teacher": self.algorithm == "distill" and not self.teacher,
+            "greedy samples are all alike: eval_samples needs an eval_temperature above 0": (
+                self.eval_samples > 1 and self.eval_temperature == 0
+            ),
+            "cosine decay needs more steps than warmup_steps": self.schedule == "cosine"
+            and self.warmup_steps >= self.steps,
+        }
+        for message, holds in contradictions.items():
+            if holds:
+                raise ConfigError(message)

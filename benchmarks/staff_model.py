@@ -39,7 +39,9 @@ def staff_model() -> Path:
     tasks = iter(staff_tasks(STEPS * EPISODES_PER_STEP, seed=1))
     for step in range(STEPS):
         conversations = [solved(next(tasks)) for _ in range(EPISODES_PER_STEP)]
-        batch = tokenizer.apply_chat_template(conversations, TOOLS, chat_template=marked, return_assistant_tokens_mask=True)
+        batch = tokenizer.apply_chat_template(
+            conversations, TOOLS, chat_template=marked, return_assistant_tokens_mask=True
+        )
         trained_tokens, total = sum(map(sum, batch["assistant_masks"])), 0.0
         for row, mask in zip(batch["input_ids"], batch["assistant_masks"], strict=True):
             ids = torch.tensor(row, device=model.device)

@@ -1,4 +1,4 @@
-"""The workloads for timing a whole GRPO step: `staff` (multi-turn, much shared) and `math` (one turn, little shared)."""
+"""Workloads for timing a whole GRPO step: `staff` (multi-turn, much shared) and `math` (one turn, little shared)."""
 
 import json
 import random

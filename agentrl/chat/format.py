@@ -122,6 +122,19 @@ class ChatFormat:
             return None
         return self._encode(tail.text, urls, tail.after)
 
+    def encode_reply(self, history: list[Message], reply: Message, tools: list[ToolSchema]) -> list[int]:
+        """The ids that a model would sample to say `reply`, its stop token included."""
+        prompt = self.template.render(history, tools)
+        text = probing.after_prompt(prompt, self.template.render([*history, reply], tools, for_reply=False))
+        ids = self.codec.encode(text, prompt[-8:].replace(SEAM, ""))
+        end = next((at + 1 for at, token_id in enumerate(ids) if token_id in self.stop_ids), None)
+        if end is None and self._closers.stops:  # the closer opens the next turn, so a final turn shows none
+            following = [{"role": "tool", "tool_call_id": c["id"], "content": "?"} for c in reply.get("tool_calls", ())]
+            longer = self.template.attempt([*history, reply, *(following or [samples.user()])], tools)
+            if closers := self._closers.any.findall(longer):
+                return [*ids, self.codec.control_ids[closers[-1]]]
+        return ids[:end] if end else [*ids, self.tokenizer.eos_token_id]
+
     def decode_reply(self, ids: list[int], *, stopped: bool) -> Sampled:
         """A reply's text, and apart from it the stop token, if it ended on one."""
         end = len(ids) - bool(stopped and ids and ids[-1] in self.possible_end_ids)

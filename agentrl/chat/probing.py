@@ -52,11 +52,16 @@ def written(template: Template, closers: Closers, reply: Message) -> str:
     """What a model would write, up to its stop token, for the template to show `reply`."""
     prompt = template.attempt([samples.user()], TOOLS)
     whole = template.attempt([samples.user(), reply], TOOLS, for_reply=False)
+    stop = any_of([*closers.stops, *filter(None, [template.codec.tokenizer.eos_token])])
+    return stop.split(after_prompt(prompt, whole))[0]
+
+
+def after_prompt(prompt: str, whole: str) -> str:
+    """What `whole` has beyond `prompt`, or beyond as much of it as it begins with."""
     shared = common_start(prompt, whole)
     if shared != prompt:
         shared = re.sub(r"[<\[][^<>\[\]]*\Z", "", shared)  # Not half of a tag.
-    stop = any_of([*closers.stops, *filter(None, [template.codec.tokenizer.eos_token])])
-    return stop.split(whole[len(shared) :])[0]
+    return whole[len(shared) :]
 
 
 def reply_fields(template: Template, closers: Closers) -> Fields:

@@ -22,7 +22,7 @@ class PrefixCache:
         self._children: dict[tuple[int, int], int] = {}
         self._edges: list[tuple[int, int]] = []
         self._free: list[int] = []
-        self._holders = np.zeros(self.capacity, np.int32)
+        self._holders = np.zeros(FIRST_SLOTS, np.int32)
         self._finished: OrderedDict[int, np.ndarray] = OrderedDict()
         """Paths kept for a next turn, by their last slot, oldest first."""
 
@@ -68,6 +68,8 @@ class PrefixCache:
                 self._edges.append(edge)
             self._children[edge] = slot
             added.append(slot)
+        if len(self._holders) < len(self._edges):
+            self._holders = np.pad(self._holders, (0, len(self._edges)))
         self._holders[added] = 1
         return np.concatenate([path, added])
 

@@ -180,6 +180,7 @@ def _attend(
     return (scores - total).exp().to(value.dtype) @ value
 
 
+@torch.compiler.disable  # a plan is plain Python, and differs in every pass
 def _tree_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, tree: TreePlan, **options: Any
 ) -> tuple[Tensor, None]:

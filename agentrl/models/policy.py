@@ -59,16 +59,23 @@ class Policy:
 
     def cast(self, dtype: torch.dtype) -> None:
         """Buffers stay as they are: rotary frequencies lose too much in bfloat16."""
-        exact = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
-        for name, parameter in self.model.named_parameters():
-            if not any(part in name for part in exact):
-                parameter.data = parameter.data.to(dtype)
+        for parameter in self._castable():
+            parameter.data = parameter.data.to(dtype)
 
-    def copy(self) -> Self:
+    def _castable(self) -> list[torch.nn.Parameter]:
+        exact = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
+        return [p for name, p in self.model.named_parameters() if not any(part in name for part in exact)]
+
+    def copy(self, dtype: torch.dtype | None = None) -> Self:
         """An independent model for an engine or a reference. Frozen weights, and what they encoded, stay shared."""
         twin = copy.copy(self)
-        frozen = {id(parameter): parameter for parameter in self.model.parameters() if not parameter.requires_grad}
-        twin.model = copy.deepcopy(self.model, frozen)
+        ready = {id(parameter): parameter for parameter in self.model.parameters() if not parameter.requires_grad}
+        for parameter in self._castable():
+            if parameter.requires_grad:
+                ready[id(parameter)] = torch.nn.Parameter(parameter.detach().to(dtype=dtype, copy=True))
+            else:
+                parameter.data = parameter.data.to(dtype=dtype)
+        twin.model = copy.deepcopy(self.model, ready)
         twin.weights_changed()
         return twin
 
@@ -85,6 +92,13 @@ class Policy:
             return self.forward(runs, rows, use_cache=False).logits[0]
         plan = TreePlan([(run.path, len(run)) for run in runs], self.windows, self.device, cache)
         return self.forward(runs, rows, use_cache=False, tree=plan).logits[0]
+
+    def logits_and_hidden(self, runs: Sequence[Run], rows: Sequence[int]) -> tuple[Tensor, Tensor]:
+        """Also what the output projection was given at those rows."""
+        seen: list[Tensor] = []
+        with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
+            logits = self.logits(runs, rows)
+        return logits, seen[0] if "logits_to_keep" in self.arguments else seen[0][list(rows)]
 
     def forward(self, runs: Sequence[Run], rows: Sequence[int], **options: Any) -> Any:
         ids = torch.tensor([[i for run in runs for i in run.ids[run.start : len(run.path)]]], device=self.device)

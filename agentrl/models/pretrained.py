@@ -12,7 +12,7 @@ from agentrl.errors import ConfigError
 
 
 @contextmanager
-def _loading(model: str) -> Iterator[None]:
+def loading(model: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError) as error:
@@ -21,7 +21,7 @@ def _loading(model: str) -> Iterator[None]:
 
 
 def load_config(model: str) -> Any:
-    with _loading(model):
+    with loading(model):
         config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     generates = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or takes_images(config)
     if config.is_encoder_decoder or not generates:
@@ -41,7 +41,7 @@ def context_length(config: Any) -> int | None:
 def load_processor(model: str, options: Mapping[str, Any] | None = None) -> Any:
     """The processor of a model that takes images, else the tokenizer."""
     auto = transformers.AutoProcessor if takes_images(load_config(model)) else transformers.AutoTokenizer
-    with _loading(model):
+    with loading(model):
         return auto.from_pretrained(model, trust_remote_code=False, **(options or {}))
 
 
@@ -49,5 +49,5 @@ def load_model(model: str) -> Any:
     """In float32, whatever the checkpoint's type."""
     sees = takes_images(load_config(model))
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
-    with _loading(model):
+    with loading(model):
         return auto.from_pretrained(model, dtype=torch.float32, trust_remote_code=False)

@@ -20,11 +20,24 @@ class Scores:
     places: Tensor
     logprobs: Tensor
     entropy: Tensor
+    values: Tensor | None
     computed_tokens: int
 
 
-def score(policy: Policy, segments: Sequence[Segment], token_budget: int) -> Iterator[Scores]:
+def end_to_end(trees: Sequence[Scores], name: str) -> Tensor:
+    """One field of every tree's scores, on the CPU and in the order of the segments."""
+    if not trees:
+        return torch.empty(0)
+    return torch.cat([getattr(tree, name) for tree in trees])[
+        torch.cat([tree.places for tree in trees]).argsort()
+    ].cpu()
+
+
+def score(
+    policy: Policy, segments: Sequence[Segment], token_budget: int | None, value_head: torch.nn.Module | None = None
+) -> Iterator[Scores]:
     """One tree at a time, so that the caller can run its backward pass before the next is built."""
+    token_budget = token_budget or (8192 if policy.device.type == "cuda" else 1024)
     sampled = [np.flatnonzero(segment.mask) for segment in segments]
     offsets = np.cumsum([0, *map(len, sampled)])
     scored = [index for index, depths in enumerate(sampled) if len(depths)]
@@ -46,16 +59,20 @@ def score(policy: Policy, segments: Sequence[Segment], token_budget: int) -> Ite
             ]
         predictors, targets, tree_places = zip(*sorted(pairs), strict=True)
         rows = {predictor: row for row, predictor in enumerate(dict.fromkeys(predictors))}
+        readers = torch.tensor([rows[predictor] for predictor in predictors], device=policy.device)
+        nodes = [node for node, _ in rows]
+        logits, hidden = policy.logits_and_hidden(runs, nodes) if value_head else (policy.logits(runs, nodes), None)
         logprobs, entropy = target_logprobs(
-            policy.logits(runs, [node for node, _ in rows]),
+            logits,
             torch.tensor([temperature for _, temperature in rows], dtype=torch.float32, device=policy.device),
             policy.banned_ids,
-            torch.tensor([rows[predictor] for predictor in predictors], device=policy.device),
+            readers,
             torch.tensor(targets, device=policy.device),
         )
         yield Scores(
             places=torch.tensor(tree_places, device=policy.device),
             logprobs=logprobs,
             entropy=entropy,
+            values=value_head(hidden.float())[readers, 0] if value_head and hidden is not None else None,
             computed_tokens=sum(map(len, runs)),
         )

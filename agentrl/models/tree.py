@@ -50,24 +50,27 @@ class Branch:
 def pack_trees(sequences: Sequence[list[int]], budget: int) -> list[list[Branch]]:
     """Split sequences of node keys into trees of at most `budget` nodes, numbered depth first.
 
-    Cuts fall where they repeat the fewest nodes. A sequence longer than the budget gets a tree to itself.
+    Cuts fall where they repeat the fewest nodes, and then where the trees are most even. A sequence longer than the
+    budget gets a tree to itself.
     """
     order = sorted(range(len(sequences)), key=sequences.__getitem__)
     arrays = [np.array(sequences[index], np.int64) for index in order]
     shared = [0, *(common_length(*pair) for pair in pairwise(arrays))]
     nodes_before = [0, *accumulate(len(array) - common for array, common in zip(arrays, shared, strict=False))]
 
-    # repeated[end] is the least overhead for the first `end` sequences, whose last tree begins at begins[end].
-    repeated, begins = [0], [0]
+    # overhead[end] is the least for the first `end` sequences, whose last tree then begins at begins[end].
+    overhead, begins = [0.0], [0]
     for end in range(1, len(order) + 1):
-        best = end - 1
-        for begin in range(end - 2, -1, -1):
-            if shared[begin] + nodes_before[end] - nodes_before[begin] > budget:
+        options = []
+        for begin in reversed(range(end)):
+            size = shared[begin] + nodes_before[end] - nodes_before[begin]
+            if size > budget and options:
                 break
-            if repeated[begin] + shared[begin] <= repeated[best] + shared[best]:
-                best = begin
-        repeated.append(repeated[best] + shared[best] + PASS_COST)
-        begins.append(best)
+            imbalance = min(1.0, size / max(budget, 1)) ** 2  # less than a token, so it only breaks ties
+            options.append((overhead[begin] + shared[begin] + PASS_COST + imbalance, begin))
+        least, begin = min(options)
+        overhead.append(least)
+        begins.append(begin)
 
     trees, end = [], len(order)
     while end:

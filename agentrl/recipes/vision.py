@@ -18,7 +18,9 @@ def draw(colour: str, seed: int) -> Image.Image:
     picture = Image.new("RGB", (SIDE, SIDE), "white")
     distraction = rng.choice([other for other in COLOURS if other != colour])
     columns = rng.sample([SIDE // 4, 3 * SIDE // 4], 2)
-    for fill, radius, column in zip((colour, distraction), (rng.randint(16, 28), rng.randint(52, 64)), columns, strict=True):
+    for fill, radius, column in zip(
+        (colour, distraction), (rng.randint(16, 28), rng.randint(52, 64)), columns, strict=True
+    ):
         centre = column, rng.randint(radius, SIDE - radius)
         ImageDraw.Draw(picture).regular_polygon((centre, radius), rng.randint(3, 8), rng.randrange(360), fill=fill)
     return picture

@@ -1,8 +1,6 @@
 """The unit of rollout work: several episodes of one task. Only these small records pass through the driver."""
 
-import statistics
-from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -27,8 +25,6 @@ class Job:
     sampling: Sampling
     """Its seed is the group's."""
     trained: bool = False
-    keep: bool = True
-    """Whether the episodes go into the store."""
     stored: Mapping[str, Tags] = field(default_factory=dict)
     """Episodes that an earlier attempt left in the store. Those that finished are not run again."""
 
@@ -82,23 +78,3 @@ def episode_tags(trajectory: Trajectory, group: str, source: str) -> Tags:
         "version": min(versions, default=None),
         "counters": dict(trajectory.counters),
     }
-
-
-def summarize(groups: Iterable[Group]) -> dict[str, Any]:
-    """The metrics of some groups. `reward` is None if no episode has one."""
-    totals = Counter(dict.fromkeys(["episodes", "failed_episodes", "skipped_tasks", "tokens", "sampled_tokens"], 0))
-    per_episode: Counter[str] = Counter()
-    rewards, sources = defaultdict(list), defaultdict(list)
-    for group in groups:
-        totals["skipped_tasks"] += group.skipped is not None
-        totals["failed_episodes"] += len(group.episodes) - len(group.rewards)
-        for tags in group.episodes.values():
-            totals.update(episodes=1, tokens=tags["tokens"], sampled_tokens=tags["sampled_tokens"])
-            per_episode.update(tags["counters"] | {"turns": tags["turns"], f"stop/{tags['stop_reason']}": 1})
-            for name, value in tags.get("rewards", {}).items():
-                rewards[f"reward/{name}"].append(value)
-            if tags.get("reward") is not None:
-                rewards["reward"].append(tags["reward"])
-                sources[f"source/{tags['source']}/reward"].append(tags["reward"])
-    means = {name: statistics.fmean(values) for name, values in (rewards | sources).items()}
-    return {"reward": None} | {name: count / totals["episodes"] for name, count in per_episode.items()} | totals | means

@@ -105,7 +105,7 @@ class AgentLoopManager:
         worker, engine = (min(each, key=lambda a: (not a.up, a.load)) for each in (self.workers, self.engines))
 
         async def attempt(number: int) -> Group:
-            stored = await self._episodes.store.tags(EPISODES, job.keys) if number and job.keep else job.stored
+            stored = await self._episodes.store.tags(EPISODES, job.keys) if number else job.stored
             # Ray's own pickler does not know which modules go by value.
             pickled = cloudpickle.dumps(replace(job, stored=stored))
             call = worker.handle.run_group.remote(pickled, self.engines.index(engine))

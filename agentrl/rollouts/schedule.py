@@ -25,7 +25,6 @@ class Plan:
     tasks: TaskSet
     size: int
     sampling: Sampling
-    keep: bool = True
 
     def group_name(self, position: int) -> str:
         return f"{self.name}-{position}"
@@ -42,9 +41,13 @@ class Plan:
             size=self.size,
             sampling=replace(self.sampling, seed=derive_seed(self.sampling.seed, self.name, position)),
             trained=self.name == "train",
-            keep=self.keep,
             stored=stored,
         )
+
+
+def launch_order(key: str) -> list[int]:
+    """Sorts the keys of one plan by position, then by episode."""
+    return [int(number) for number in key.rpartition("-")[2].split("/")]
 
 
 def by_group(tags: Mapping[str, Tags]) -> dict[str, dict[str, Tags]]:

@@ -85,8 +85,7 @@ class AgentLoopWorker:
             trajectories[key], tags[key] = trajectory, episode_tags(trajectory, job.group, job.source)
             if trajectory.reward is not None and math.isfinite(trajectory.reward):
                 tags[key]["env_reward"] = trajectory.reward
-            if job.keep:
-                await self.episodes.put(key, trajectory, job.task, tags[key])
+            await self.episodes.put(key, trajectory, job.task, tags[key])
 
         await gather_or_cancel([run_and_store(key, i) for i, key in enumerate(job.keys) if key not in tags])
         if len(refusals) == job.size:
@@ -94,8 +93,7 @@ class AgentLoopWorker:
             return Group(skipped=refusals[0])
         start = time.perf_counter()
         scored = await self._score(job, {key: trajectories[key] for key in job.keys})
-        if job.keep:
-            await self.episodes.tag(list(scored), list(scored.values()))
+        await self.episodes.tag(list(scored), list(scored.values()))
         episodes = {key: tags[key] | scored[key] for key in job.keys}
         return Group(episodes=episodes, reward_seconds=time.perf_counter() - start)
 

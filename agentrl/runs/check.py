@@ -18,6 +18,7 @@ from agentrl.runs.runtime import Runtime, Setup, plan
 from agentrl.store import Episodes, LocalStore
 from agentrl.terminal import printable
 from agentrl.trainers.stages import logprob_gap
+from agentrl.trainers.torch_backend import TorchBackend
 from agentrl.trajectory import Segment
 
 MEASURED_TASKS = 200
@@ -44,8 +45,9 @@ async def check(recipe: Recipe) -> None:
         show("task lengths", await _lengths(setup, tasks))
         async with Runtime.start(setup, None, train=True) as runtime:
             assert runtime.backend is not None
-            shared = runtime.backend.policy.shares_prefixes
-            show("prefix sharing", "on" if shared else "off, since this model takes one sequence per row")
+            if isinstance(runtime.backend, TorchBackend):
+                shared = runtime.backend.policy.shares_prefixes
+                show("prefix sharing", "on" if shared else "off, since this model takes one sequence per row")
             group = Group()
             for position in range(TRIED_TASKS):
                 group = await runtime.rollouts.run_group(tasks.job(position, tasks.tasks.draw(position), {}))

@@ -20,7 +20,16 @@ from agentrl.trajectory import Trajectory
 BARS = "▁▂▃▄▅▆▇█"
 SAMPLE_MESSAGES = 6
 SECONDS_BETWEEN_LINES = 5.0
-HEADLINE = {"reward": ".3f", "eval_reward": ".3f", "logprob_gap": ".4f", "tokens": "d", "step_seconds": ".1f"}
+HEADLINE = {
+    "reward": ".3f",
+    "data_loss": ".3f",
+    "teacher_kl": ".3f",
+    "eval_reward": ".3f",
+    "eval_loss": ".3f",
+    "logprob_gap": ".4f",
+    "tokens": "d",
+    "step_seconds": ".1f",
+}
 
 
 def curve(values: list[float], width: int) -> str:
@@ -63,11 +72,11 @@ class Display(logging.Handler):
         self._console.print(Text(printable(line)), soft_wrap=True)
 
     def history(self, rows: list[dict[str, Any]]) -> None:
-        self._rewards = [row["reward"] for row in rows if "reward" in row]
+        self._rewards = [row["reward"] for row in rows if row.get("reward") is not None]
         self._progress.reset(self._bar, completed=max((row["step"] + 1 for row in rows), default=0))
 
     def step(self, row: dict[str, Any], sample: Trajectory | None) -> None:
-        self._advance(row["step"], [row["reward"]] if "reward" in row else [], sample)
+        self._advance(row["step"], [row["reward"]] if row.get("reward") is not None else [], sample)
         figures = [f"{name} {row[name]:{form}}" for name, form in HEADLINE.items() if row.get(name) is not None]
         problems = [f"{name} {row[name]}" for name in ("failed_episodes", "skipped_tasks") if row.get(name)]
         self.say("  ".join([f"step {row['step']}/{self._total}", *figures, *problems]))

@@ -17,8 +17,10 @@ from agentrl.sampling import derive_seed
 from agentrl.settings import Settings
 from agentrl.tasks import TaskSet
 
+_TRAINING_FUNCTIONS = ("advantage", "loss", "keep_group", "replay_sampler", "backend")
 
-def identity(command: str, recipe: Recipe, tasks: TaskSet | None) -> dict[str, Any]:
+
+def identity(command: str, recipe: Recipe, tasks: TaskSet | None, data: TaskSet | None = None) -> dict[str, Any]:
     folder, sources = Path(recipe.model), tasks.sources if tasks else []
     chat = [recipe.chat_template, recipe.template_kwargs, recipe.response_format, recipe.processor_kwargs]
     return {
@@ -28,6 +30,8 @@ def identity(command: str, recipe: Recipe, tasks: TaskSet | None) -> dict[str, A
         "tasks": {"hash": tasks and tasks.fingerprint()},
         "agent": {"hash": derive_seed(_outline([source.agent or recipe.agent for source in sources]))},
         "reward": {"hash": derive_seed(_outline([source.reward or recipe.reward for source in sources]))},
+        "data": {"hash": data and data.fingerprint()},
+        **{name: {"hash": derive_seed(_outline(getattr(recipe, name)))} for name in _TRAINING_FUNCTIONS},
         "chat format": {"hash": derive_seed(_outline(chat))},
     }
 

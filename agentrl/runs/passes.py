@@ -1,6 +1,5 @@
 """`agentrl.rollout` and `agentrl.evaluate`: one pass over the tasks, with no training."""
 
-import re
 from contextlib import AsyncExitStack, aclosing
 from os import PathLike
 from pathlib import Path
@@ -9,8 +8,9 @@ from typing import Any
 from agentrl.concurrency import run_blocking
 from agentrl.errors import AgentRLError
 from agentrl.recipe import Recipe
-from agentrl.rollouts.group import Group, summarize
-from agentrl.rollouts.schedule import Plan, by_group, one_pass
+from agentrl.rollouts.group import Group
+from agentrl.rollouts.report import held_out_summary, summarize
+from agentrl.rollouts.schedule import Plan, by_group, launch_order, one_pass
 from agentrl.runs.display import Display
 from agentrl.runs.identity import identity
 from agentrl.runs.runtime import Runtime, Setup, plan
@@ -29,7 +29,7 @@ def rollout(recipe: Recipe, out: Out = None, **overrides: Any) -> list[Trajector
 async def arollout(recipe: Recipe, out: Out = None, **overrides: Any) -> list[Trajectory]:
     found: dict[str, Trajectory] = {}
     await roll_out(recipe.override(**overrides), out, found)
-    return [found[key] for key in sorted(found, key=lambda key: [int(n) for n in re.findall(r"\d+", key)])]
+    return [found[key] for key in sorted(found, key=launch_order)]
 
 
 async def roll_out(recipe: Recipe, out: Out, found: dict[str, Trajectory] | None = None) -> dict[str, Any]:
@@ -41,7 +41,7 @@ async def roll_out(recipe: Recipe, out: Out, found: dict[str, Trajectory] | None
 
 
 def evaluate(recipe: Recipe, out: Out = None, **overrides: Any) -> dict[str, Any]:
-    """The metrics, `reward` among them, of one episode of each of `eval_tasks`, or of `tasks` if there are none."""
+    """The metrics of `eval_samples` episodes of each of `eval_tasks`, or of `tasks` if there are none."""
     return run_blocking(aevaluate(recipe, out, **overrides))
 
 
@@ -51,13 +51,7 @@ async def aevaluate(recipe: Recipe, out: Out = None, **overrides: Any) -> dict[s
     recipe = recipe.override(**aliases | overrides)
     tasks = recipe.tasks if recipe.eval_tasks is None else recipe.eval_tasks
     held_out = plan(recipe, "eval", tasks, evaluation=True)
-    return conclusive_summary(await _pass(recipe, held_out, out, None, needs_reward=True))
-
-
-def conclusive_summary(groups: list[Group]) -> dict[str, Any]:
-    if not any(group.rewards for group in groups):
-        raise AgentRLError(f"no episode of the evaluation has a reward: {groups[-1].problem}")
-    return summarize(groups)
+    return held_out_summary(await _pass(recipe, held_out, out, None, needs_reward=True), recipe.pass_reward)
 
 
 async def _pass(

@@ -27,11 +27,12 @@ def load_policy(model: str, settings: Settings) -> Policy:
 
 
 async def load_engine(model: str, settings: Settings, compute: ComputeThread, like: Policy | None) -> EmbeddedEngine:
-    """`like` is the trainer's policy, if this process has one: copying it is quicker than loading."""
+    """`like` is the trainer's policy, if it is here, before its backend changes it. Copying beats loading."""
 
     def load() -> EmbeddedEngine:
-        policy = like.copy() if like else load_policy(model, settings)
-        policy.cast(pick_dtype(policy.device, settings.dtype))
+        dtype = pick_dtype(pick_device(settings.device), settings.dtype)
+        policy = like.copy(dtype) if like else load_policy(model, settings)
+        policy.cast(dtype)
         return EmbeddedEngine.of(policy, cache_gb=settings.cache_gb, compute=compute)
 
     return await compute.run(load)

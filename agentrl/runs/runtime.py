@@ -13,6 +13,7 @@ from agentrl.chat import ChatFormat
 from agentrl.cluster import ray_cluster
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
+from agentrl.models.policy import Policy
 from agentrl.models.pretrained import context_length, load_config, load_processor
 from agentrl.recipe import Recipe, check_agent
 from agentrl.rewards import Rewards
@@ -27,23 +28,26 @@ from agentrl.server.host import SessionHost
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore, ShardedStore
 from agentrl.tasks import Source, TaskSet
+from agentrl.trainers.backend import Backend, CriticBackend
+from agentrl.trainers.reward_model import ModelScored, RewardModel
 from agentrl.trainers.run_folder import RunFolder
 from agentrl.trainers.torch_backend import TorchBackend
 
 
-def plan(recipe: Recipe, name: str, tasks: Any, *, evaluation: bool = False, keep: bool = True) -> Plan:
+def plan(recipe: Recipe, name: str, tasks: Any, *, evaluation: bool = False) -> Plan:
     def needs_prompt(source: Source) -> bool:
         agent = source.agent or recipe.agent
         return isinstance(agent, AgentLoop) and agent.env is None
 
     sampling = Sampling(
-        temperature=recipe.eval_temperature if evaluation else recipe.temperature,
+        temperature=recipe.evaluation_temperature if evaluation else recipe.temperature,
         top_p=recipe.top_p,
         max_new_tokens=recipe.max_new_tokens,
         seed=recipe.seed,
     )
     task_set = TaskSet.load(tasks, seed=recipe.seed, needs_prompt=needs_prompt)
-    return Plan(name=name, tasks=task_set, size=1 if evaluation else recipe.group_size, sampling=sampling, keep=keep)
+    size = recipe.eval_samples if evaluation else recipe.group_size
+    return Plan(name=name, tasks=task_set, size=size, sampling=sampling)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +59,7 @@ class Setup:
     processor: Any
     chat_format: ChatFormat
     programs: Mapping[str, Program]
+    recipe: Recipe
 
     @classmethod
     @asynccontextmanager
@@ -78,6 +83,8 @@ class Setup:
                 for source in each.tasks.sources:
                     agent, reward = source.agent or recipe.agent, source.reward or recipe.reward
                     check_agent(agent)
+                    if not reward and (recipe.reward_model or recipe.algorithm == "distill"):
+                        reward = _no_task_reward
                     program = programs[each.program(str(source.name))] = Program(
                         agent=agent, rewards=Rewards.of(reward)
                     )
@@ -88,7 +95,12 @@ class Setup:
                         chat_format.check(await agent.schemas())
             settings = replace(settings, max_tokens=recipe.max_tokens or limit)
             yield cls(
-                model=recipe.model, settings=settings, processor=processor, chat_format=chat_format, programs=programs
+                model=recipe.model,
+                settings=settings,
+                processor=processor,
+                chat_format=chat_format,
+                programs=programs,
+                recipe=recipe,
             )
 
 
@@ -97,7 +109,7 @@ class Runtime:
     episodes: Episodes
     rollouts: Rollouts
     compute: ComputeThread
-    backend: TorchBackend | None
+    backend: Backend | None
 
     @classmethod
     @asynccontextmanager
@@ -117,13 +129,16 @@ class Runtime:
             elif settings.ray_address:
                 raise ConfigError("ray_address needs workers or shards: without them nothing runs on Ray")
             compute = stack.enter_context(closing(await compute_thread(trainer_threads)))
-            backend = await compute.run(_load_backend, setup) if train else None
-            policy = backend.policy if backend else None
+            policy = (
+                await compute.run(load_policy, setup.model, settings) if train and not setup.recipe.backend else None
+            )
             if parcel:
-                gpus = stack.enter_context(gpus_per_engine(settings, policy.device if policy else None))
+                gpus = stack.enter_context(gpus_per_engine(settings, pick_device(settings.device) if train else None))
             else:
                 decoding = stack.enter_context(closing(await compute_thread(engine_threads))) if together else compute
                 engine = await load_engine(setup.model, settings, decoding, policy)
+            backend = await compute.run(_load_backend, setup, policy) if train else None
+            reward_model = await compute.run(RewardModel.load, settings) if settings.reward_model else None
             if folder:
                 folder.begin()
             opener = partial(ShardedStore.open, shards=settings.shards or 1) if on_ray else LocalStore.open
@@ -139,9 +154,22 @@ class Runtime:
                 rollouts = await stack.enter_async_context(manager)
             else:
                 rollouts = AgentLoopWorker(engine, setup.chat_format, episodes, setup.programs, settings, host)
+            if reward_model:
+                rollouts = ModelScored(rollouts, episodes, reward_model, compute, settings.reference_column)
             yield cls(episodes=episodes, rollouts=rollouts, compute=compute, backend=backend)
 
 
-def _load_backend(setup: Setup) -> TorchBackend:
-    policy = load_policy(setup.model, setup.settings)
-    return TorchBackend.of(policy, pick_dtype(policy.device, setup.settings.dtype), setup.settings)
+def _load_backend(setup: Setup, policy: Policy | None) -> Backend:
+    settings, make = setup.settings, setup.recipe.backend
+    if make is None:
+        assert policy is not None
+        return TorchBackend.of(policy, pick_dtype(policy.device, settings.dtype), settings)
+    backend, protocol = make(setup.model, settings), CriticBackend if settings.algorithm == "ppo" else Backend
+    if missing := [name for name in dir(protocol) if not name.startswith("_") and not hasattr(backend, name)]:
+        raise ConfigError(f"the backend has no {', '.join(missing)}, which {settings.algorithm} needs")
+    return backend
+
+
+async def _no_task_reward(trajectory: Any, task: Any) -> float:
+    """Lets an episode count as scored where a model, and no function, judges it."""
+    return 0.0

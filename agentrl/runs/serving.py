@@ -19,7 +19,7 @@ from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.runs.display import Display
 from agentrl.runs.identity import identity
 from agentrl.runs.runtime import Runtime, Setup, plan
-from agentrl.runs.training import run_trainer
+from agentrl.runs.training import Material, claim_for_training, run_trainer
 from agentrl.server.feed import SessionFeed
 from agentrl.server.limits import Limits
 from agentrl.trainers.run_folder import RunFolder
@@ -102,23 +102,21 @@ async def serving(
 
     limits = Limits(**{spec.name: overrides.pop(spec.name) for spec in fields(Limits) if spec.name in overrides})
     recipe = (recipe if isinstance(recipe, Recipe) else Recipe(model=recipe, tasks=None)).override(**overrides)
-    served, held_out = _plans(recipe, train)
+    served, material = _plans(recipe, train)
     async with AsyncExitStack() as stack:
         listener = _bind(host, port, api_key)  # first, since loading a model can take minutes
         stack.push_async_callback(listener.aclose)
-        plans = [served, *filter(None, [held_out])]
+        plans = [served, *filter(None, [material and material.held_out])]
         setup = await stack.enter_async_context(Setup.load(recipe, plans, needs_reward=False))
         setup.chat_format.check()
-        command = "serve --train" if train else "serve"
-        folder = stack.enter_context(RunFolder.claim(Path(out), identity(command, recipe, None)))
-        if (done := folder.progress().step) > recipe.steps:
-            raise ConfigError(f"{folder.path} has trained {done} steps already, more than steps={recipe.steps}")
+        what = identity("serve --train" if train else "serve", recipe, None, material.data if material else None)
+        folder = stack.enter_context(claim_for_training(Path(out), what, recipe))
         runtime = await stack.enter_async_context(Runtime.start(setup, folder, train=train))
         assert isinstance(runtime.rollouts, AgentLoopWorker)
         feed, training = None, None
-        if train:
+        if material:
             feed = SessionFeed(recipe.group_size)
-            training = await stack.enter_async_context(_training(setup, runtime, folder, feed, held_out))
+            training = await stack.enter_async_context(_training(setup, runtime, folder, feed, material))
         core = Core(model=recipe.model, limits=limits)
         service = run_service(listener, core, runtime.rollouts, jobs=_jobs(served), feed=feed, api_key=api_key)
         await stack.enter_async_context(service)
@@ -126,19 +124,16 @@ async def serving(
         yield Server(url=listener.url, folder=folder.path, training=training)
 
 
-def _plans(recipe: Recipe, train: bool) -> tuple[Plan, Plan | None]:
+def _plans(recipe: Recipe, train: bool) -> tuple[Plan, Material | None]:
     if recipe.workers:
         raise ConfigError("a server samples in its own process, so it takes no workers")
+    if recipe.reward_model or recipe.algorithm in ("sft", "distill"):
+        raise ConfigError("a server learns from its clients' rewards, so it takes no reward_model, sft or distill")
     if train:
         recipe.check_trainable()
     # Clients bring the tasks. The recipe's own only say which agents and rewards there are.
     served = plan(recipe, "serve", [{"prompt": "?"}] if recipe.tasks is None else recipe.tasks)
-    if not train or recipe.eval_tasks is None:
-        return served, None
-    held_out = plan(recipe, "eval", recipe.eval_tasks, evaluation=True, keep=False)
-    if held_out.tasks.size is None:
-        raise ConfigError("eval_tasks must have a length: pass a list or a file")
-    return served, held_out
+    return served, Material.load(recipe) if train else None
 
 
 def _jobs(served: Plan) -> dict[str, Job]:
@@ -160,7 +155,7 @@ def _bind(host: str, port: int, api_key: str | None) -> "Listener":
 
 @asynccontextmanager
 async def _training(
-    setup: Setup, runtime: Runtime, folder: RunFolder, feed: SessionFeed, held_out: Plan | None
+    setup: Setup, runtime: Runtime, folder: RunFolder, feed: SessionFeed, material: Material
 ) -> AsyncIterator[asyncio.Task[None]]:
     """The block starts once a checkpoint's weights are live."""
     restored: asyncio.Future[None] = asyncio.Future()
@@ -172,7 +167,7 @@ async def _training(
     async def learn() -> None:
         try:
             with Display(setup.settings.steps, "step") as display:
-                await run_trainer(setup, runtime, folder, display, make_feed, held_out)
+                await run_trainer(setup, runtime, folder, display, make_feed, material)
                 display.say(f"the model is in {folder.model}; still serving it")
         finally:
             await feed.aclose()

@@ -1,25 +1,32 @@
 """`agentrl.train`."""
 
+import copy
 import tempfile
 import time
-from collections.abc import Callable
-from contextlib import aclosing
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from agentrl.concurrency import run_blocking, uninterrupted
 from agentrl.errors import ConfigError
 from agentrl.recipe import Recipe
-from agentrl.rollouts.schedule import Plan, TaskFeed, one_pass
+from agentrl.rollouts.agent_loop import AgentLoop
+from agentrl.rollouts.schedule import Plan, TaskFeed
 from agentrl.runs.display import Display
 from agentrl.runs.identity import identity
-from agentrl.runs.passes import conclusive_summary
 from agentrl.runs.runtime import Runtime, Setup, plan
-from agentrl.trainers.loop import Feed, Trainer
+from agentrl.tasks import TaskSet
+from agentrl.trainers.algorithms import Algorithm
+from agentrl.trainers.evaluation import Evaluator
+from agentrl.trainers.loop import Feed, NoFeed, Trainer
+from agentrl.trainers.replay import informative
 from agentrl.trainers.run_folder import RunFolder
 from agentrl.trainers.stages import Stages
+from agentrl.trainers.supplied import SuppliedData, load_supplied
+from agentrl.trainers.teachers import load_teacher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,31 +46,55 @@ def train(recipe: Recipe, out: str | PathLike[str] | None = None, **overrides: A
 async def atrain(recipe: Recipe, out: str | PathLike[str] | None = None, **overrides: Any) -> Run:
     recipe = recipe.override(**overrides)
     recipe.check_trainable()
-    training = plan(recipe, "train", recipe.tasks)
-    held_out = (
-        None if recipe.eval_tasks is None else plan(recipe, "eval", recipe.eval_tasks, evaluation=True, keep=False)
-    )
-    if held_out and held_out.tasks.size is None:
-        raise ConfigError("eval_tasks are read at every evaluation, so they must have a length: pass a list or a file")
+    training = None if recipe.algorithm == "sft" else plan(recipe, "train", recipe.tasks)
+    material = Material.load(recipe)
+    async with AsyncExitStack() as stack:
+        plans = [*filter(None, [training, material.held_out])]
+        setup = await stack.enter_async_context(Setup.load(recipe, plans, needs_reward=True))
+        what = identity("train", recipe, training.tasks if training else None, material.data)
+        folder = stack.enter_context(claim_for_training(Path(out or _new_folder()), what, recipe))
+        display, done = stack.enter_context(Display(recipe.steps, "step")), folder.progress().step
+        display.say(f"{f'resuming after step {done}' if done else 'training'} in {folder.path}")
+        runtime = await stack.enter_async_context(Runtime.start(setup, folder, train=True))
 
-    async with Setup.load(recipe, [training, *filter(None, [held_out])], needs_reward=True) as setup:
-        with RunFolder.claim(Path(out or _new_folder()), identity("train", recipe, training.tasks)) as folder:
-            done = folder.progress().step
-            if done > recipe.steps:
-                raise ConfigError(f"{folder.path} has trained {done} steps already, more than steps={recipe.steps}")
-            with Display(recipe.steps, "step") as display:
-                display.say(f"{f'resuming after step {done}' if done else 'training'} in {folder.path}")
-                async with Runtime.start(setup, folder, train=True) as runtime:
-                    await run_trainer(
-                        setup,
-                        runtime,
-                        folder,
-                        display,
-                        lambda cursor, stored: TaskFeed(training, runtime.rollouts, cursor, stored),
-                        held_out,
-                    )
-                display.say(f"the model is in {folder.model}")
-            return Run(folder=folder.path, model=folder.model, metrics=folder.read_metrics())
+        def make_feed(cursor: int, stored: dict[str, Any]) -> Feed:
+            return TaskFeed(training, runtime.rollouts, cursor, stored) if training else NoFeed()
+
+        await run_trainer(setup, runtime, folder, display, make_feed, material)
+        display.say(f"the model is in {folder.model}")
+        return Run(folder=folder.path, model=folder.model, metrics=list(folder.metrics.rows()))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Material:
+    """What training reads besides the tasks that it samples."""
+
+    held_out: Plan | None
+    data: TaskSet | None
+    eval_data: TaskSet | None
+
+    @classmethod
+    def load(cls, recipe: Recipe) -> Self:
+        sft, tasks = recipe.algorithm == "sft", recipe.eval_tasks
+        specs = recipe.tasks if sft and recipe.data is None else recipe.data, recipe.eval_data
+        data, eval_data = (None if spec is None else load_supplied(spec, recipe.seed) for spec in specs)
+        if sft and tasks is not None and eval_data is None:
+            with suppress(ConfigError):  # they are prompts to answer, not conversations to predict
+                eval_data, tasks = load_supplied(tasks, recipe.seed), None
+        held_out = None if tasks is None else plan(recipe, "eval", tasks, evaluation=True)
+        if any(rows and rows.size is None for rows in (held_out and held_out.tasks, eval_data)):
+            raise ConfigError(
+                "held-out rows are read at every evaluation, so they need a length: pass a list or a file"
+            )
+        return cls(held_out=held_out, data=data, eval_data=eval_data)
+
+
+@contextmanager
+def claim_for_training(path: Path, what: dict[str, Any], recipe: Recipe) -> Iterator[RunFolder]:
+    with RunFolder.claim(path, what) as folder:
+        if (done := folder.progress().step) > recipe.steps:
+            raise ConfigError(f"{folder.path} has trained {done} steps already, more than steps={recipe.steps}")
+        yield folder
 
 
 async def run_trainer(
@@ -72,33 +103,47 @@ async def run_trainer(
     folder: RunFolder,
     display: Display,
     make_feed: Callable[[int, dict[str, Any]], Feed],
-    held_out: Plan | None = None,
+    material: Material,
 ) -> None:
-    """`make_feed` gets the restored cursor, and the tags of the stored episodes that are still to be trained on."""
-    backend = runtime.backend
+    """`make_feed` gets the restored cursor, and the tags of the stored episodes."""
+    backend, recipe, settings = runtime.backend, setup.recipe, setup.settings
     assert backend is not None
-
-    async def evaluate() -> dict[str, Any]:
-        assert held_out is not None
-        start = time.perf_counter()
-        async with aclosing(one_pass(held_out, runtime.rollouts)) as groups:
-            return conclusive_summary([group async for group in groups]) | {"seconds": time.perf_counter() - start}
+    tools = await recipe.agent.schemas() if isinstance(recipe.agent, AgentLoop) else []
+    data, eval_data = (
+        SuppliedData(rows=rows, chat_format=setup.chat_format, tools=tools, max_tokens=settings.max_tokens)
+        if rows
+        else None
+        for rows in (material.data, material.eval_data)
+    )
 
     def export(draft: Path) -> None:
         backend.export(draft)
-        setup.processor.save_pretrained(draft)
+        processor = copy.copy(setup.processor)
+        processor.chat_template = recipe.chat_template or processor.chat_template
+        processor.save_pretrained(draft)
 
-    trainer = Trainer(
-        stages=Stages(backend, runtime.compute, runtime.episodes, setup.settings),
-        rollouts=runtime.rollouts,
-        folder=folder,
-        evaluate=evaluate if held_out else None,
-        report=display.step,
-    )
-    await trainer.restore()
-    display.history(folder.read_metrics())
-    await trainer.run(make_feed(trainer.progress.cursor, await runtime.episodes.tags()))
-    await uninterrupted(runtime.compute.run(folder.save_model, export))
+    teacher = await load_teacher(settings, setup.chat_format.tokenizer, runtime.compute) if settings.teacher else None
+    async with aclosing(teacher) if teacher else nullcontext():
+        stages = Stages(
+            backend=backend,
+            compute=runtime.compute,
+            episodes=runtime.episodes,
+            settings=settings,
+            algorithm=Algorithm.of(
+                settings, advantage=recipe.advantage, loss=recipe.loss, keep_group=recipe.keep_group
+            ),
+            teacher=teacher,
+            data=data,
+            replay_sampler=recipe.replay_sampler or informative,
+        )
+        shared: dict[str, Any] = {"stages": stages, "rollouts": runtime.rollouts, "folder": folder}
+        evaluator = Evaluator(tasks=material.held_out, data=eval_data, export=export, **shared)
+        trainer = Trainer(evaluate=evaluator if material.held_out or eval_data else None, report=display.step, **shared)
+        await evaluator.discard_leftovers()
+        await trainer.restore()
+        display.history(list(folder.metrics.rows()))
+        await trainer.run(make_feed(trainer.progress.cursor, await runtime.episodes.tags()))
+        await uninterrupted(runtime.compute.run(folder.save_model, export))
 
 
 def _new_folder() -> str:

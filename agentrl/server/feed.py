@@ -67,7 +67,7 @@ class SessionFeed:
     def _close_group(self, name: str) -> None:
         group = Group(episodes=self._partial.pop(name))
         del self._touched[name]
-        if len(group.rewards) < 2:
+        if len(group.rewards) < min(2, self._size):
             logger.warning("group %r is not trained on: fewer than two of its sessions have a reward", name)
             self.passed_over += group.episodes
         else:

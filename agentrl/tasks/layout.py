@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from PIL.Image import Image
+
 from agentrl.errors import TaskError
 from agentrl.messages import Message, Task
 from agentrl.tasks.pictures import picture_part, place_pictures, read_picture_column
@@ -20,6 +22,8 @@ class Layout:
     needs_prompt: bool
     folder: Path
     """Relative image paths start here."""
+    answered: bool = False
+    """Rows are things to imitate: a conversation with its replies, a prompt with its completion, or a text."""
 
     def prompt_columns(self, keys: tuple[Any, ...]) -> tuple[str, ...]:
         """The keys that could hold the prompt, best first."""
@@ -31,6 +35,8 @@ class Layout:
         task = dict(row)
         prompt_columns, picture_columns = _find_columns(tuple(row), self.column)
         pictures = read_picture_column(task, picture_columns, self.folder) if picture_columns else []
+        if self.answered:
+            return self._demonstration(task, prompt_columns, pictures)
         try:
             column, opening = self._opening(row, prompt_columns)
         except TaskError:
@@ -50,6 +56,31 @@ class Layout:
                 del task["prompt"]
             task["messages"] = place_pictures([self._with_parts(message) for message in opening], pictures)
         return task
+
+    def _demonstration(self, row: Task, prompt_columns: tuple[str, ...], pictures: list[Any]) -> Task:
+        def messages(value: Any, role: str) -> list[Message]:
+            if isinstance(value, str):
+                is_json = value[:1] == "[" and _looks_like_messages(value)
+                value = _parse_messages(role, value) if is_json else [{"role": role, "content": value}]
+            if not isinstance(value, list):
+                raise TaskError(f"a prompt or completion must be text or a list of messages, not {value!r:.60}")
+            return [self._with_parts(_message(message)) for message in value]
+
+        lowered = {str(key).strip().lower(): value for key, value in row.items()}
+        prompt = next((row[column] for column in prompt_columns if row[column]), None)
+        if prompt is None and isinstance(lowered.get("text"), str) and lowered["text"]:
+            return {"text": lowered["text"]}
+        conversation = messages(prompt or [], "user")
+        if conversation and conversation[-1]["role"] != "assistant" and lowered.get("completion"):
+            row["first_trained"] = len(conversation)
+            conversation += messages(lowered["completion"], "assistant")
+        if not any(message["role"] == "assistant" for message in conversation[1:]) or (
+            conversation[-1]["role"] != "assistant" and "stop_reason" not in row  # an exported episode may end anywhere
+        ):
+            raise TaskError(
+                "a row to imitate needs `messages` that end with the assistant's, `prompt` and `completion`, or `text`"
+            )
+        return row | {"messages": place_pictures(conversation, pictures)}
 
     def _opening(self, row: dict[str, Any], columns: tuple[str, ...]) -> tuple[str, str | list[Message]]:
         answered = None
@@ -87,6 +118,8 @@ class Layout:
         return message
 
     def _part(self, part: Any) -> dict[str, Any]:
+        if isinstance(part, Image):
+            return picture_part(part, self.folder)
         kind = part.get("type") if isinstance(part, dict) else None
         if kind == "text" and isinstance(part.get("text"), str):
             return {"type": "text", "text": part["text"]}

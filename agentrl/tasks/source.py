@@ -3,7 +3,7 @@
 import re
 import sys
 from collections.abc import Iterable, Mapping, Sized
-from dataclasses import KW_ONLY, dataclass, field
+from dataclasses import KW_ONLY, dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -45,15 +45,15 @@ def default_name(source: Source) -> str:
     return "tasks"
 
 
-def open_source(source: Source, *, needs_prompt: bool) -> tuple[Rows, Layout]:
+def open_source(source: Source, *, needs_prompt: bool, answered: bool) -> tuple[Rows, Layout]:
     """Read a source, and check its rows as far as that is quick."""
     tasks, label = source.tasks, f"source {source.name!r}"
     path = Path(tasks).expanduser() if isinstance(tasks, str | PathLike) else None
+    layout = Layout(column=source.prompt_column, needs_prompt=needs_prompt, folder=Path.cwd(), answered=answered)
     if path is not None and (path.is_file() or path.suffix.lower() in _SUFFIXES):
-        layout = Layout(column=source.prompt_column, needs_prompt=needs_prompt, folder=path.absolute().parent)
+        layout = replace(layout, folder=path.absolute().parent)
         _refuse_hub_settings(source)
         return _open_file(path, layout), layout
-    layout = Layout(column=source.prompt_column, needs_prompt=needs_prompt, folder=Path.cwd())
     if path is not None:
         label, tasks = str(tasks), _load_dataset(source)
     elif _is_datasets(tasks, "DatasetDict") or _is_datasets(tasks, "IterableDatasetDict"):

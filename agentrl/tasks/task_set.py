@@ -38,11 +38,13 @@ class TaskSet:
         self._shuffle = functools.lru_cache(maxsize=2 * len(sources))(_shuffle)
 
     @classmethod
-    def load(cls, spec: Any, *, seed: int = 0, needs_prompt: bool | Callable[[Source], bool] = True) -> Self:
+    def load(
+        cls, spec: Any, *, seed: int = 0, needs_prompt: bool | Callable[[Source], bool] = True, answered: bool = False
+    ) -> Self:
         sources, opened = _named_sources(spec), []
         for source in sources:
             needed = needs_prompt(source) if callable(needs_prompt) else needs_prompt
-            rows, layout = open_source(source, needs_prompt=needed)
+            rows, layout = open_source(source, needs_prompt=needed and not answered, answered=answered)
             if not rows.count(1):
                 raise ConfigError(f"{rows.label} holds no tasks")
             opened.append((rows, layout))

@@ -1,5 +1,5 @@
-"""Test an agent, an env or a reward without a model."""
+"""Test an agent, an env or a reward without a model. `agentrl.testing.backend_contract` tests a backend."""
 
-from agentrl.testing.scripted_engine import ScriptedEngine
+from agentrl.engines.scripted import ScriptedEngine
 
 __all__ = ["ScriptedEngine"]

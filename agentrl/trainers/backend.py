@@ -10,25 +10,29 @@ from torch import Tensor
 from agentrl.trajectory import Segment
 
 Loss = Callable[[Tensor, Mapping[str, Tensor]], tuple[Tensor, Mapping[str, Tensor]]]
-"""From some tokens' current logprobs and their columns, to a loss and metrics, all with one value per token."""
+"""From the current logprobs of some whole segments, and those tokens' columns, to each token's loss, and metrics.
+
+The backend adds the column `entropy`, and `values` if it has a critic. It reports the mean of each metric's values.
+"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """The tokens of one optimizer step."""
+    """One optimizer step. Each tensor has one value for each token with mask 1 in the segments, laid end to end."""
 
     segments: Sequence[Segment]
     columns: Mapping[str, Tensor]
-    """One value for each sampled token of the segments, laid end to end."""
-    denominator: int
-    """What the summed loss is divided by. It also counts tokens that were left out because their loss is zero."""
+    weights: Tensor
+    """The step minimises the sum of weight times loss, however it is split into micro-batches."""
+    schedule: float = 1.0
+    """This step's learning rate, as a share of `learning_rate`."""
 
 
 class Backend(Protocol):
     """Methods block. The loop calls them one at a time, off the event loop."""
 
     def logprobs(self, segments: Sequence[Segment], reference: bool = False) -> Tensor:
-        """One for each sampled token, at the temperature it was sampled with. The reference is the starting model."""
+        """One for each token with mask 1, at that token's temperature. The reference is the starting model."""
         ...
 
     def update(self, batch: Batch, loss: Loss) -> dict[str, float]:
@@ -36,7 +40,7 @@ class Backend(Protocol):
         ...
 
     def weights(self) -> Mapping[str, Tensor]:
-        """Every trained tensor by name, for the engine. Valid until the next update."""
+        """For the engine, under the model's own parameter names. Valid until the next update."""
         ...
 
     def save(self, folder: Path) -> None:
@@ -47,4 +51,12 @@ class Backend(Protocol):
 
     def export(self, folder: Path) -> None:
         """Write a model that `from_pretrained` loads."""
+        ...
+
+
+class CriticBackend(Backend, Protocol):
+    """What `ppo` needs besides."""
+
+    def logprobs_and_values(self, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
+        """A token's value is that of the state before it."""
         ...

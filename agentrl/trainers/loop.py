@@ -9,13 +9,16 @@ from typing import Any, Protocol
 
 from agentrl.concurrency import uninterrupted
 from agentrl.errors import AgentRLError
-from agentrl.rollouts.group import Group, Rollouts, summarize
+from agentrl.rollouts.group import Group, Rollouts
+from agentrl.rollouts.report import summarize
 from agentrl.trainers.run_folder import Progress, RunFolder
 from agentrl.trainers.stages import Stages
 from agentrl.trajectory import Trajectory
 
 CHECKPOINT_SECONDS = 900
 """Slow steps are checkpointed sooner than `checkpoint_every` says."""
+EVALUATED = "eval_seconds"
+"""A key of every row whose step was evaluated."""
 
 
 class Feed(Protocol):
@@ -35,12 +38,27 @@ class Feed(Protocol):
     async def aclose(self) -> None: ...
 
 
+class NoFeed:
+    """`sft` samples nothing."""
+
+    cursor = 0
+
+    def open(self, slots: int) -> None:
+        """There is nothing to launch."""
+
+    async def take(self, count: int) -> list[Group]:
+        return []
+
+    async def aclose(self) -> None:
+        """There is nothing to stop."""
+
+
 @dataclass(kw_only=True)
 class Trainer:
     stages: Stages
     rollouts: Rollouts
     folder: RunFolder
-    evaluate: Callable[[], Awaitable[dict[str, Any]]] | None
+    evaluate: Callable[[int], Awaitable[dict[str, Any]]] | None
     report: Callable[[dict[str, Any], Trajectory | None], None]
     progress: Progress = field(default_factory=Progress)
     _saved: tuple[int, float] = (0, 0.0)
@@ -55,11 +73,12 @@ class Trainer:
         if self.progress.step:
             await stages.compute.run(stages.backend.load, self.folder.checkpoints()[-1])
             await self._publish_weights()
-        rows = {row["step"]: row for row in self.folder.read_metrics() if row["step"] <= self.progress.step}
-        self.progress.metrics.update(rows.pop(self.progress.step, {}))
-        self.folder.write_metrics(list(rows.values()))
+        step, row = self.progress.step, self.progress.metrics
+        row.update(next((written for written in self.folder.metrics.rows() if written["step"] == step), {}))
+        self.folder.metrics.rewind(step)
+        self.folder.completions.rewind(step + (EVALUATED in row))
         await self._archive()
-        undone = [key for key, tags in (await stages.episodes.tags()).items() if tags.get("taken")]
+        undone = [key for key, tags in (await stages.episodes.tags()).items() if (tags.get("taken") or 0) > step]
         await stages.episodes.tag(undone, [{"step": None, "taken": None}] * len(undone))
 
     async def run(self, feed: Feed) -> None:
@@ -69,8 +88,8 @@ class Trainer:
             feed.open(min(settings.max_lag + 1, settings.steps - self.progress.step) * settings.groups_per_step)
             while self.progress.step < settings.steps:
                 start = time.perf_counter()
-                groups = await feed.take(settings.groups_per_step)
-                await self._conclude(self._learn(groups, feed.cursor, start))
+                taken, kept = await self._gather(feed)
+                await self._conclude(self._learn(taken, kept, feed.cursor, start))
                 step, saved_at = self.progress.step, self._saved[1]
                 if step + settings.max_lag < settings.steps:
                     feed.open(settings.groups_per_step)
@@ -87,24 +106,41 @@ class Trainer:
             raise
         await uninterrupted(self._checkpoint())
 
-    async def _learn(self, groups: list[Group], cursor: int, start: float) -> Trajectory:
+    async def _gather(self, feed: Feed) -> tuple[list[Group], list[Group]]:
+        """The groups taken, and those of them to train on. If refills run out, the step is smaller."""
+        settings, keep = self.stages.settings, self.stages.algorithm.keep_group
+        taken: list[Group] = []
+        kept: list[Group] = []
+        for refill in range(settings.refill_rounds + 1):
+            missing = settings.groups_per_step - len(kept)
+            if refill:
+                feed.open(missing)
+            groups = await feed.take(missing)
+            taken += groups
+            kept += [g for g in groups if g.rewards and (keep is None or keep(list(g.rewards.values())))]
+            if keep is None or len(kept) == settings.groups_per_step:
+                break
+        return taken, kept
+
+    async def _learn(self, groups: list[Group], kept: list[Group], cursor: int, start: float) -> Trajectory | None:
         """Returns one of the step's episodes, to show."""
         step, episodes = self.progress.step + 1, self.stages.episodes
         row = {"step": step} | summarize(groups) | {"seconds/rollout": time.perf_counter() - start}
-        trained = {key: group.episodes[key] for group in groups for key in group.rewards}
+        row |= {"seconds/reward": sum(group.reward_seconds for group in groups), "trained_groups": len(kept)}
+        trained = {key: group.episodes[key] for group in kept for key in group.rewards}
         versions = [tags["version"] for tags in trained.values() if tags["version"] is not None]
         row["lag"] = max(0, step - 1 - min(versions, default=step))
         self._mid_update = True
-        row |= await self.stages.run(groups)
+        row |= await self.stages.run(kept, self.progress.metrics)
         taken = [key for group in groups for key in group.episodes]
         await episodes.tag(taken, [{"taken": step, "step": step if key in trained else None} for key in taken])
         self.progress, self._mid_update = Progress(step=step, cursor=cursor, metrics=row), False
         updated = time.perf_counter()
         await self._publish_weights()
         row |= {"seconds/weights": time.perf_counter() - updated, "step_seconds": time.perf_counter() - start}
-        return (await episodes.get([next(iter(trained))]))[0].trajectory
+        return next((episode.trajectory for episode in await episodes.get(list(trained)[:1])), None)
 
-    async def _conclude(self, learning: Awaitable[Trajectory] | None) -> None:
+    async def _conclude(self, learning: Awaitable[Trajectory | None] | None) -> None:
         """Finish a step, evaluate if that is due, and write the step's row even if the evaluation is interrupted."""
         settings, before, sample = self.stages.settings, self.progress, None
         try:
@@ -112,11 +148,11 @@ class Trainer:
                 sample = await uninterrupted(learning)
             step, row = self.progress.step, self.progress.metrics
             due = step in (0, settings.steps) or (settings.eval_every and step % settings.eval_every == 0)
-            if self.evaluate and due and "eval_reward" not in row:
-                row |= {f"eval_{name}": value for name, value in (await self.evaluate()).items()}
+            if self.evaluate and due and EVALUATED not in row:
+                row |= {f"eval_{name}": value for name, value in (await self.evaluate(step)).items()}
         finally:
             if (self.progress is not before or not learning) and len(self.progress.metrics) > 1:
-                self.folder.append_metrics(self.progress.metrics)
+                self.folder.metrics.append([self.progress.metrics])
                 self.report(self.progress.metrics, sample)
 
     async def _publish_weights(self) -> None:
@@ -134,7 +170,8 @@ class Trainer:
         await self._archive()
 
     async def _archive(self) -> None:
-        """Episodes leave memory once a checkpoint covers their step. Until then a resumed run would need them."""
+        """Episodes leave memory once a checkpoint covers their step. Until then resuming, or replay, needs them."""
         stored = await self.stages.episodes.tags()
-        covered = [key for key, tags in stored.items() if 0 < (tags.get("taken") or 0) <= self._saved[0]]
+        last = self._saved[0] - self.stages.settings.replay_steps
+        covered = [key for key, tags in stored.items() if 0 < (tags.get("taken") or 0) <= last]
         await self.stages.episodes.archive(covered)

@@ -1,9 +1,6 @@
 """The folder that a run writes: what it is a run of, its metrics, its checkpoints and its final model."""
 
 import json
-import math
-import os
-import shutil
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -11,12 +8,12 @@ from pathlib import Path
 from typing import Any, Self
 
 import filelock
-from safetensors import SafetensorError
 
-from agentrl.errors import AgentRLError, ConfigError
+from agentrl.errors import ConfigError
+from agentrl.trainers.files import Journal, discard, publish
 
 FORMAT = 1
-OUTPUTS = ("metrics.jsonl", "checkpoints", "model", "store")
+OUTPUTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "best", "store")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +30,8 @@ class RunFolder:
     def __init__(self, path: Path, identity: Mapping[str, Any]) -> None:
         self.path, self._identity = path, identity
         self.store, self.model = path / "store", path / "model"
-        self._metrics, self._checkpoints = path / "metrics.jsonl", path / "checkpoints"
+        self.metrics, self.completions = Journal(path / "metrics.jsonl"), Journal(path / "completions.jsonl")
+        self._checkpoints = path / "checkpoints"
 
     @classmethod
     @contextmanager
@@ -73,19 +71,7 @@ class RunFolder:
         """Called once everything has loaded, so that a mistyped name does not tie the folder to itself."""
         if not (self.path / "run.json").exists():
             text = json.dumps({"format": FORMAT, "recipe": self._identity}, indent=1)
-            _publish(self.path / "run.json", lambda draft: draft.write_text(text))
-
-    def read_metrics(self) -> list[dict[str, Any]]:
-        """A last line without its newline was torn by a crash."""
-        lines = self._metrics.read_text().split("\n")[:-1] if self._metrics.exists() else []
-        return [json.loads(line) for line in lines]
-
-    def write_metrics(self, rows: list[dict[str, Any]]) -> None:
-        _publish(self._metrics, lambda draft: draft.write_text("".join(map(_line, rows))))
-
-    def append_metrics(self, row: dict[str, Any]) -> None:
-        with _writing(self._metrics), self._metrics.open("a") as file:
-            file.write(_line(row))
+            publish(self.path / "run.json", lambda draft: draft.write_text(text))
 
     def checkpoints(self) -> list[Path]:
         """Oldest first."""
@@ -101,14 +87,25 @@ class RunFolder:
             save(draft)
             (draft / "progress.json").write_text(json.dumps({"format": FORMAT, "progress": asdict(progress)}))
 
-        with _writing(self._metrics):
-            _sync(self._metrics)
-        _publish(self._checkpoints / f"step-{progress.step}", write)
+        self.metrics.sync()
+        self.completions.sync()
+        publish(self._checkpoints / f"step-{progress.step}", write)
         for old in self.checkpoints()[:-keep]:
-            _discard(old)
+            discard(old)
 
     def save_model(self, export: Callable[[Path], None]) -> None:
-        _publish(self.model, export)
+        publish(self.model, export)
+
+    def offer_best(self, step: int, merit: float, export: Callable[[Path], None]) -> None:
+        """Keep this step's model if no earlier evaluation was as good."""
+        record = self.path / "best" / "best.json"
+
+        def write(draft: Path) -> None:
+            export(draft)
+            (draft / record.name).write_text(json.dumps({"format": FORMAT, "step": step, "merit": merit}))
+
+        if not record.exists() or merit > _read_versioned(record)["merit"]:
+            publish(record.parent, write)
 
 
 def read_identity(path: Path) -> dict[str, Any]:
@@ -130,54 +127,3 @@ def _read_versioned(file: Path) -> dict[str, Any]:
 
 def _change(name: str, before: Any, now: Any) -> str:
     return f"its {name} changed" if isinstance(before, dict) else f"{name} was {before!r} and is now {now!r}"
-
-
-def _line(row: dict[str, Any]) -> str:
-    """JSON has no NaN."""
-    finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}
-    return json.dumps(finite) + "\n"
-
-
-@contextmanager
-def _writing(path: Path) -> Iterator[None]:
-    try:
-        yield
-    except (OSError, SafetensorError) as error:
-        raise AgentRLError(
-            f"cannot write {path}: {error}. What was saved is whole; the same command resumes"
-        ) from error
-
-
-def _publish(target: Path, write: Callable[[Path], object]) -> None:
-    """A file or folder appears whole, and on disk, or not at all."""
-    draft = target.with_name(".draft")
-    with _writing(target):
-        try:
-            _discard(draft)
-            write(draft)
-            for path in (*draft.rglob("*"), draft):
-                _sync(path)
-            if target.is_dir():
-                _discard(target)
-            draft.replace(target)
-            _sync(target.parent)
-        finally:
-            _discard(draft)
-
-
-def _discard(path: Path) -> None:
-    """A folder is renamed first, so that a crash never leaves half of one under its real name."""
-    if path.is_dir():
-        trash = path.with_name(".trash")
-        shutil.rmtree(trash, ignore_errors=True)
-        shutil.rmtree(path.rename(trash))
-    else:
-        path.unlink(missing_ok=True)
-
-
-def _sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)

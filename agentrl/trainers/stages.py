@@ -1,101 +1,148 @@
 """From scored groups to new weights. Each stage reads columns from the store by key, and adds its own."""
 
-import statistics
+import math
 import time
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import partial
-from itertools import chain, compress
-from typing import Any
+from dataclasses import dataclass
+from itertools import chain
+from typing import Any, cast
 
 import torch
+from torch import Tensor
 
+from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread
 from agentrl.rollouts.group import Group
 from agentrl.settings import Settings
 from agentrl.store import Episodes
-from agentrl.trainers.backend import Backend, Batch
-from agentrl.trainers.grpo import clipped_loss, group_advantages
+from agentrl.trainers import advantages
+from agentrl.trainers.algorithms import Algorithm
+from agentrl.trainers.backend import Backend, CriticBackend
+from agentrl.trainers.replay import ReplaySampler, informative, replayed
+from agentrl.trainers.supplied import SuppliedData
+from agentrl.trainers.teachers import Teacher
+from agentrl.trainers.update import Update, sampler_logprobs
 from agentrl.trajectory import Segment
 
-SUMMED_METRICS = ("computed_tokens", "skipped_updates")
 
-
+@dataclass(frozen=True, kw_only=True)
 class Stages:
-    def __init__(self, backend: Backend, compute: ComputeThread, episodes: Episodes, settings: Settings) -> None:
-        self.backend, self.compute, self.episodes, self.settings = backend, compute, episodes, settings
-        self.loss = partial(
-            clipped_loss, clip=settings.clip, kl_coef=settings.kl_coef, importance_cap=settings.importance_cap
-        )
+    backend: Backend
+    compute: ComputeThread
+    episodes: Episodes
+    settings: Settings
+    algorithm: Algorithm
+    teacher: Teacher | None = None
+    data: SuppliedData | None = None
+    replay_sampler: ReplaySampler = informative
 
-    async def run(self, groups: Sequence[Group]) -> dict[str, Any]:
-        """The reward stage has run already, beside generation, as each group finished."""
-        metrics: dict[str, Any] = {"seconds/reward": sum(group.reward_seconds for group in groups)}
-        groups = [group for group in groups if group.rewards]
-        with _timed(metrics, "advantage"):
-            keys = await self.advantage(groups)
-        columns = ["advantages"]
-        if self.settings.kl_coef:
+    async def run(self, groups: Sequence[Group], previous: Mapping[str, Any]) -> dict[str, Any]:
+        """One step, after the one whose metrics are `previous`. The reward stage has run as each group finished."""
+        settings, step = self.settings, previous["step"] + 1
+        metrics: dict[str, Any] = {}
+        if settings.replay_steps:
+            again, metrics = replayed(await self.episodes.tags(), step, settings, self.replay_sampler)
+            groups = [*groups, *again]
+        lengths = {key: group.episodes[key]["sampled_tokens"] for group in groups for key in group.rewards}
+        keys, columns = [key for key in lengths if lengths[key]], ["advantages"]
+        kl_coef = self._kl_coef(previous)
+
+        if settings.compares_episodes:
+            with _timed(metrics, "advantage"):
+                keys = await self._advantage_in_group(groups, lengths)
+        if settings.kl_coef:
             with _timed(metrics, "ref_logprob"):
-                await self.logprobs(keys, "ref_logprobs", reference=True)
+                await self._put(keys, lengths, ref_logprobs=await self._logprobs(keys, reference=True))
             columns.append("ref_logprobs")
-        # With a single update, the old logprobs are those of its own forward pass.
-        if self.settings.updates_per_step > 1:
+            metrics["kl_coef"] = kl_coef
+        if settings.algorithm == "ppo":
+            critic = cast(CriticBackend, self.backend)
             with _timed(metrics, "old_logprob"):
-                await self.logprobs(keys, "old_logprobs", reference=False)
+                old, values = await self.compute.run(critic.logprobs_and_values, await self.segments(keys))
+                await self._put(keys, lengths, old_logprobs=old, old_values=values)
+            with _timed(metrics, "advantage"):
+                await self._advantage_by_critic(keys, lengths, kl_coef)
+            columns += ["old_logprobs", "old_values", "returns"]
+            kl_coef = 0.0  # it is in the rewards already
+        elif settings.epochs * settings.updates_per_step > 1:  # a single update's own forward pass gives them
+            with _timed(metrics, "old_logprob"):
+                await self._put(keys, lengths, old_logprobs=await self._logprobs(keys))
             columns.append("old_logprobs")
+        if self.teacher:
+            with _timed(metrics, "teacher"):
+                gain = await self.teacher_gain(await self.segments(keys))
+                await self._put(keys, lengths, advantages=gain)
+            metrics["teacher_kl"] = -gain.mean().item()
+
         with _timed(metrics, "update"):
-            metrics |= await self.update(groups, set(keys), columns)
-        if "logprob_gap" not in metrics:
-            metrics["logprob_gap"] = await self._gap_of_one_episode(groups)
+            supplied: list[Segment] = []
+            if self.data:
+                rows = settings.data_per_step
+                supplied, metrics["skipped_data"] = await self.data.segments(range((step - 1) * rows, step * rows))
+            update = Update(self.backend, self.compute, self.episodes, settings, self.algorithm)
+            metrics |= await update.run(step, groups, set(keys), columns, supplied, kl_coef)
+        if "logprob_gap" not in metrics:  # a step with nothing to learn still checks that the two sides agree
+            segments = await self.segments([key for key in lengths if lengths[key]][:1])
+            metrics["logprob_gap"] = await self.compute.run(logprob_gap, self.backend, segments) if segments else None
         return metrics
 
-    async def advantage(self, groups: Sequence[Group]) -> list[str]:
+    async def segments(self, keys: Sequence[str]) -> list[Segment]:
+        return list(chain(*await self.episodes.segments(keys)))
+
+    async def teacher_gain(self, segments: Sequence[Segment]) -> Tensor:
+        """How much likelier the teacher finds each token. As an advantage, it descends the reverse KL."""
+        assert self.teacher
+        return await self.teacher.logprobs(segments) - sampler_logprobs(segments)
+
+    def _kl_coef(self, previous: Mapping[str, Any]) -> float:
+        """A function of the last step's metrics, which every checkpoint holds."""
+        coef, kl, target = previous.get("kl_coef", self.settings.kl_coef), previous.get("kl"), self.settings.kl_target
+        return advantages.adapted_kl_coef(coef, kl, target) if target and kl and math.isfinite(kl) else coef
+
+    def _penalty(self, tags: Mapping[str, Any]) -> float:
+        return advantages.overlong_penalty(tags["longest_turn"], self.settings.max_new_tokens, self.algorithm.overlong)
+
+    async def _advantage_in_group(self, groups: Sequence[Group], lengths: Mapping[str, int]) -> list[str]:
         """Returns the episodes that can have a gradient. The others need no forward pass."""
-        advantages, lengths = {}, {}
+        found, limit = {}, self.settings.reward_clip or math.inf
         for group in groups:
-            rewards = group.rewards
-            advantages |= dict(zip(rewards, group_advantages(list(rewards.values())), strict=True))
-            lengths |= {key: group.episodes[key]["sampled_tokens"] for key in rewards}
-        keys = [key for key, value in advantages.items() if lengths[key] and (value or self.settings.kl_coef)]
-        await self.episodes.put_column(
-            keys, "advantages", [torch.full([lengths[key]], advantages[key]) for key in keys]
-        )
+            rewards = [min(max(r, -limit), limit) + self._penalty(group.episodes[k]) for k, r in group.rewards.items()]
+            values = [float(value) for value in self.algorithm.advantage(rewards)]
+            if len(values) != len(rewards) or not all(map(math.isfinite, values)):
+                raise ConfigError(f"the advantage function must give one finite number for each of {rewards}: {values}")
+            found |= dict(zip(group.rewards, values, strict=True))
+        # Only our own losses are known to be flat where the advantage is 0.
+        all_count = self.settings.kl_coef or self.algorithm.loss.__module__ != "agentrl.trainers.losses"
+        keys = [key for key, value in found.items() if lengths[key] and (value or all_count)]
+        await self.episodes.put_column(keys, "advantages", [torch.full([lengths[key]], found[key]) for key in keys])
         return keys
 
-    async def logprobs(self, keys: list[str], column: str, reference: bool) -> None:
-        episodes = await self.episodes.segments(keys)
-        logprobs = await self.compute.run(self.backend.logprobs, list(chain(*episodes)), reference)
-        lengths = [sum(sum(segment.mask) for segment in segments) for segments in episodes]
-        await self.episodes.put_column(keys, column, logprobs.split(lengths) if keys else [])
+    async def _advantage_by_critic(self, keys: list[str], lengths: Mapping[str, int], kl_coef: float) -> None:
+        settings, column = self.settings, self.episodes.column
+        values, old = await column(keys, "old_values"), await column(keys, "old_logprobs")
+        reference = await column(keys, "ref_logprobs") if settings.kl_coef else old
+        found = []
+        for at, episode in enumerate(await self.episodes.get(keys)):
+            order, total = advantages.sampling_order(episode.trajectory), episode.tags["reward"]
+            rewards = advantages.token_rewards(episode.trajectory, total, settings.reward_clip or math.inf)
+            rewards -= kl_coef * (old[at] - reference[at])[order]
+            rewards[-1] += self._penalty(episode.tags)
+            in_order = advantages.generalized_advantages(
+                rewards, values[at][order], settings.discount, settings.gae_lambda
+            )
+            found.append(torch.empty_like(in_order).index_copy_(0, order, in_order))
+        raw, before = (torch.cat([torch.empty(0), *each]) for each in (found, values))
+        await self._put(
+            keys, lengths, advantages=advantages.whitened(raw) if settings.whiten else raw, returns=raw + before
+        )
 
-    async def update(self, groups: Sequence[Group], trained: set[str], columns: list[str]) -> dict[str, float]:
-        """Groups stay whole within an optimizer step, so that their episodes share a tree."""
-        results = defaultdict(list)
-        for first in range(self.settings.updates_per_step):
-            part = groups[first :: self.settings.updates_per_step]
-            lengths = {key: group.episodes[key]["sampled_tokens"] for group in part for key in group.rewards}
-            keys = [key for key in lengths if key in trained]
-            segments = list(chain(*await self.episodes.segments(keys)))
-            tensors = {name: torch.cat([torch.empty(0), *await self.episodes.column(keys, name)]) for name in columns}
-            tensors["sampler_logprobs"] = sampler_logprobs(segments)
-            batch = Batch(segments=segments, columns=tensors, denominator=sum(lengths.values()))
-            for name, value in (await self.compute.run(self.backend.update, batch, self.loss)).items():
-                results[name].append(value)
-        return {name: (sum if name in SUMMED_METRICS else statistics.fmean)(each) for name, each in results.items()}
+    async def _logprobs(self, keys: list[str], reference: bool = False) -> Tensor:
+        return await self.compute.run(self.backend.logprobs, await self.segments(keys), reference)
 
-    async def _gap_of_one_episode(self, groups: Sequence[Group]) -> float | None:
-        """A step with nothing to learn still checks that the sampler and the trainer agree."""
-        keys = [key for group in groups for key in group.rewards if group.episodes[key]["sampled_tokens"]]
-        if not keys:
-            return None
-        [segments] = await self.episodes.segments(keys[:1])
-        return await self.compute.run(logprob_gap, self.backend, segments)
-
-
-def sampler_logprobs(segments: Sequence[Segment]) -> torch.Tensor:
-    return torch.tensor([p for segment in segments for p in compress(segment.logprobs, segment.mask)])
+    async def _put(self, keys: list[str], lengths: Mapping[str, int], **columns: Tensor) -> None:
+        for name, values in columns.items() if keys else ():
+            await self.episodes.put_column(keys, name, values.split([lengths[key] for key in keys]))
 
 
 def logprob_gap(backend: Backend, segments: Sequence[Segment]) -> float:

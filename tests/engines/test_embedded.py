@@ -120,7 +120,12 @@ async def test_sampler_and_trainer_take_logprobs_at_the_temperature():
 
 @pytest.mark.parametrize(
     ("sampling", "shares"),
-    [({}, [0.5, 0.3, 0.2]), ({"top_p": 0.7}, [0.625, 0.375]), ({"top_k": 2}, [0.625, 0.375]), ({"temperature": 0}, [1])],
+    [
+        ({}, [0.5, 0.3, 0.2]),
+        ({"top_p": 0.7}, [0.625, 0.375]),
+        ({"top_k": 2}, [0.625, 0.375]),
+        ({"temperature": 0}, [1]),
+    ],
 )
 async def test_samples_follow_the_distribution_and_ignore_the_generation_config(sampling, shares):
     model = fixed_logits_model([math.log(p) for p in (0.5, 0.3, 0.2)])

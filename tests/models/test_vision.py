@@ -17,8 +17,18 @@ from tests.architectures import SIZES, assert_same_gradients, naive_logprobs, po
 
 OPEN, CLOSE, IMAGE, VIDEO = 90, 91, 92, 93
 QWEN_TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": OPEN}
-QWEN_TEXT = SIZES | {"head_dim": 8, "rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 1, 1]}}
-QWEN_TOWER = {"depth": 2, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 32, "patch_size": 2}
+QWEN_TEXT = SIZES | {
+    "head_dim": 8,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100, "mrope_section": [2, 1, 1]},
+}
+QWEN_TOWER = {
+    "depth": 2,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_heads": 2,
+    "out_hidden_size": 32,
+    "patch_size": 2,
+}
 SQUARE_TOWER = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -35,7 +45,10 @@ def qwen_picture(height, width):
 
 
 FAMILIES = {
-    "qwen2.5-vl": (lambda: tf.Qwen2_5_VLConfig(text_config=QWEN_TEXT, vision_config=QWEN_TOWER, **QWEN_TOKENS), qwen_picture),
+    "qwen2.5-vl": (
+        lambda: tf.Qwen2_5_VLConfig(text_config=QWEN_TEXT, vision_config=QWEN_TOWER, **QWEN_TOKENS),
+        qwen_picture,
+    ),
     "qwen3-vl": (
         lambda: tf.Qwen3VLConfig(
             text_config=QWEN_TEXT, vision_config=QWEN_TOWER | {"deepstack_visual_indexes": [0]}, **QWEN_TOKENS
@@ -48,7 +61,10 @@ FAMILIES = {
     ),
     "gemma3, whose image tokens look ahead": (
         lambda: tf.Gemma3Config(
-            text_config=SIZES | {"head_dim": 8}, vision_config=SQUARE_TOWER, image_token_index=IMAGE, mm_tokens_per_image=4
+            text_config=SIZES | {"head_dim": 8},
+            vision_config=SQUARE_TOWER,
+            image_token_index=IMAGE,
+            mm_tokens_per_image=4,
         ),
         lambda *_: ({"pixel_values": torch.randn(1, 3, 8, 8)}, 4),
     ),
@@ -145,7 +161,9 @@ async def test_the_engine_matches_the_model_on_every_turn_and_encodes_each_pictu
 
 async def test_a_favoured_placeholder_is_banned_on_both_sides(family):
     model, _ = family
-    model.lm_head.bias = torch.nn.Parameter(torch.zeros(model.lm_head.out_features).index_fill(0, torch.tensor(IMAGE), 50))
+    model.lm_head.bias = torch.nn.Parameter(
+        torch.zeros(model.lm_head.out_features).index_fill(0, torch.tensor(IMAGE), 50)
+    )
     engine = EmbeddedEngine.of(policy_of(model))
     tokens = (await engine.generate(Request(prompt=[1], sampling=Sampling(max_new_tokens=8, seed=0)))).tokens
     [scores] = score(policy_of(model), [segment([1, *(t.id for t in tokens)], [0] + [1] * len(tokens))], 100)
@@ -170,7 +188,9 @@ async def test_smolvlm_from_messages_to_gradients():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     model, processor = load_model(name).eval(), load_processor(name, {"do_image_splitting": False})
     policy = Policy.adopt(copy.deepcopy(model))
-    session = Session(EmbeddedEngine.of(policy.copy()), ChatFormat(processor), sampling=Sampling(max_new_tokens=4, seed=0))
+    session = Session(
+        EmbeddedEngine.of(policy.copy()), ChatFormat(processor), sampling=Sampling(max_new_tokens=4, seed=0)
+    )
     picture = PIL.Image.linear_gradient("L").convert("RGB").resize((90, 60))
     await session.chat([{"role": "user", "content": [picture, {"type": "text", "text": "What is this?"}]}])
     [sampled] = session.trajectory().segments

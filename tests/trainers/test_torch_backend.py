@@ -1,13 +1,16 @@
-from functools import partial
+from dataclasses import replace
 
+import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from agentrl.models.policy import Policy
 from agentrl.settings import Settings
+from agentrl.testing.backend_contract import BackendContract
 from agentrl.trainers.backend import Batch
-from agentrl.trainers.grpo import clipped_loss
 from agentrl.trainers.torch_backend import TorchBackend
+from examples.custom_backend import SGDBackend
 from tests.architectures import (
     assert_same_gradients,
     branching_segments,
@@ -17,7 +20,9 @@ from tests.architectures import (
     stock_model,
 )
 
-LOSS = partial(clipped_loss, clip=0.2, kl_coef=0.0, importance_cap=2.0)
+
+def weighted(logprobs, columns):
+    return -logprobs * columns["advantages"], {}
 
 
 def backend_of(model, dtype=torch.float32, **settings):
@@ -27,8 +32,9 @@ def backend_of(model, dtype=torch.float32, **settings):
 def on_policy_batch(backend, segments, advantages=None):
     logprobs = backend.logprobs(segments)
     advantages = torch.linspace(-1, 2, len(logprobs)) if advantages is None else advantages
-    columns = {"advantages": advantages, "sampler_logprobs": logprobs}
-    return Batch(segments=segments, columns=columns, denominator=len(logprobs))
+    return Batch(
+        segments=segments, columns={"advantages": advantages}, weights=torch.ones_like(logprobs) / len(logprobs)
+    )
 
 
 def snapshot(backend):
@@ -41,25 +47,25 @@ def test_one_denominator_whether_one_batch_or_four(token_budget):
     model = stock_model()
     backend = backend_of(model, token_budget=token_budget)
     batch = on_policy_batch(backend, segments)
-    backend.update(batch, LOSS)
+    backend.update(batch, weighted)
     (-(naive_sampled_logprobs(model, segments) * batch.columns["advantages"]).sum() / 20).backward()
     assert_same_gradients({name: master.grad for name, master in backend.masters.items()}, model)
 
 
 def test_a_batch_with_every_token_masked_changes_nothing():
     backend = backend_of(stock_model(), learning_rate=0.1, weight_decay=0.1)
-    backend.update(on_policy_batch(backend, branching_segments(0)), LOSS)  # gives Adam some momentum
+    backend.update(on_policy_batch(backend, branching_segments(0)), weighted)  # gives Adam some momentum
     before = snapshot(backend)
-    assert backend.update(on_policy_batch(backend, [segment([1, 2, 3], [0, 0, 0])]), LOSS)["loss"] == 0
+    assert backend.update(on_policy_batch(backend, [segment([1, 2, 3], [0, 0, 0])]), weighted)["loss"] == 0
     assert torch.equal(snapshot(backend), before)
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
     backend = backend_of(stock_model(), learning_rate=0.1)
     before, segments = snapshot(backend), [segment([1, 2, 3], [0, 1, 1])]
-    metrics = backend.update(on_policy_batch(backend, segments, torch.tensor([1, torch.inf])), LOSS)
+    metrics = backend.update(on_policy_batch(backend, segments, torch.tensor([1, torch.inf])), weighted)
     assert metrics["skipped_updates"] == 1 and torch.equal(snapshot(backend), before)
-    backend.update(on_policy_batch(backend, segments), LOSS)
+    backend.update(on_policy_batch(backend, segments), weighted)
     assert snapshot(backend).isfinite().all() and not torch.equal(snapshot(backend), before)
 
 
@@ -72,7 +78,7 @@ def test_small_updates_add_up_under_bfloat16_across_save_load_and_export(tmp_pat
             backend.save(tmp_path)
             backend = backend_of(model, torch.bfloat16, learning_rate=1e-6)
             backend.load(tmp_path)
-        backend.update(batch, LOSS)
+        backend.update(batch, weighted)
     assert backend.weights()[name].dtype == torch.bfloat16
     backend.export(tmp_path / "model")
     exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
@@ -83,12 +89,80 @@ def test_small_updates_add_up_under_bfloat16_across_save_load_and_export(tmp_pat
 def test_a_loaded_backend_goes_on_exactly_and_keeps_the_first_reference(tmp_path):
     model, segments = stock_model(), branching_segments(2)
     first, second = (backend_of(model, learning_rate=0.01, kl_coef=0.1) for _ in range(2))
-    first.update(on_policy_batch(first, segments), LOSS)
+    first.update(on_policy_batch(first, segments), weighted)
     first.save(tmp_path)
     second.load(tmp_path)
     for backend in (first, second):
-        backend.update(on_policy_batch(backend, segments[:4]), LOSS)
+        backend.update(on_policy_batch(backend, segments[:4]), weighted)
     assert torch.equal(snapshot(first), snapshot(second))
     starting = naive_sampled_logprobs(model, segments)
     torch.testing.assert_close(second.logprobs(segments, reference=True), starting, rtol=0, atol=1e-4)
     assert (second.logprobs(segments) - starting).abs().max() > 0.1
+
+
+class TestTheTorchBackend(BackendContract):
+    def make_backend(self, model, settings):
+        return TorchBackend.of(Policy.load(model, torch.device("cpu")), torch.float32, settings)
+
+
+class TestWithLora(TestTheTorchBackend):
+    settings = replace(BackendContract.settings, lora_rank=2, activation_checkpointing=True)
+
+
+class TestWithASeparateCriticAndFrozenLayers(TestTheTorchBackend):
+    settings = replace(BackendContract.settings, algorithm="ppo", critic="separate", freeze_layers=1)
+
+
+class TestTheExampleBackend(BackendContract):
+    def make_backend(self, model, settings):
+        return SGDBackend(model, settings)
+
+
+@pytest.mark.parametrize("name", ["llama", "lfm2, convolutions"])
+@pytest.mark.parametrize("option", ["activation_checkpointing", pytest.param("compile", marks=pytest.mark.slow)])
+def test_saving_memory_or_time_keeps_the_gradient(name, option):
+    model, segments = stock_model(name), branching_segments(3, count=4)
+    backend = backend_of(model, **{option: True})
+    batch = on_policy_batch(backend, segments)
+    backend.update(batch, weighted)
+    (-(naive_sampled_logprobs(model, segments) * batch.columns["advantages"]).mean()).backward()
+    assert_same_gradients({name: master.grad for name, master in backend.masters.items()}, model)
+
+
+def test_frozen_layers_have_no_master_and_stay_as_they_are():
+    model = stock_model("qwen3")
+    backend = backend_of(model, freeze_layers=1, learning_rate=0.1)
+    backend.update(on_policy_batch(backend, branching_segments(0)), weighted)
+    moved = {name for name, weight in backend.weights().items() if not torch.equal(weight, model.get_parameter(name))}
+    assert moved == set(backend.masters) == {n for n, _ in model.named_parameters() if not ("0" in n or "embed" in n)}
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+def test_lora_needs_no_reference_copy_and_exports_an_adapter_that_peft_loads(name, tmp_path):
+    model, segments = stock_model(name), branching_segments(0)
+    backend = backend_of(model, lora_rank=2, kl_coef=0.1, learning_rate=0.01, export="adapter")
+    backend.update(on_policy_batch(backend, segments), weighted)
+    assert backend.reference is None and all("lora_" in name for name in backend.masters)
+    backend.export(tmp_path)
+    merged = stock_model(name)
+    merged.load_state_dict(backend.weights(), strict=False)
+    assert (backend.logprobs(segments) - naive_sampled_logprobs(model, segments)).abs().max() > 0.1
+    for trained in (peft.PeftModel.from_pretrained(model, tmp_path).eval(), merged):
+        torch.testing.assert_close(
+            naive_sampled_logprobs(trained, segments), backend.logprobs(segments), atol=1e-4, rtol=0
+        )
+
+
+@pytest.mark.parametrize("critic", ["shared", "separate"])
+@pytest.mark.parametrize("name", ["llama", "mamba"])
+def test_values_come_from_the_state_before_each_token_and_train_their_own_trunk(name, critic):
+    model, segments = stock_model(name), branching_segments(4)
+    backend = backend_of(model, algorithm="ppo", critic=critic, learning_rate=0.01)
+    torch.nn.init.normal_(backend.value_head.weight)
+    states = [model.base_model(torch.tensor([s.ids]))[0][0, :-1][torch.tensor(s.mask[1:]).bool()] for s in segments]
+    logprobs, values = backend.logprobs_and_values(segments)
+    torch.testing.assert_close(values, backend.value_head(torch.cat(states))[:, 0], atol=1e-4, rtol=0)
+    backend.update(on_policy_batch(backend, segments), lambda _, columns: (columns["values"] ** 2, {}))
+    later_logprobs, later_values = backend.logprobs_and_values(segments)
+    assert not torch.equal(values, later_values)
+    assert torch.equal(logprobs, later_logprobs) == (critic == "separate")

@@ -1,0 +1,71 @@
+"""Held-out evaluation during a run. Its rewards carry no KL or length penalty."""
+
+import math
+import statistics
+import time
+from collections.abc import Callable
+from contextlib import aclosing
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from agentrl.rollouts.group import Group, Rollouts
+from agentrl.rollouts.report import held_out_summary
+from agentrl.rollouts.schedule import Plan, launch_order, one_pass
+from agentrl.store import Episode
+from agentrl.trainers.run_folder import RunFolder
+from agentrl.trainers.stages import Stages
+from agentrl.trainers.supplied import SuppliedData
+
+
+@dataclass(frozen=True, kw_only=True)
+class Evaluator:
+    tasks: Plan | None
+    data: SuppliedData | None
+    rollouts: Rollouts
+    stages: Stages
+    folder: RunFolder
+    export: Callable[[Path], None]
+
+    async def __call__(self, step: int) -> dict[str, Any]:
+        start, settings = time.perf_counter(), self.stages.settings
+        metrics = await self._on_tasks(self.tasks, step) if self.tasks else {}
+        if self.data:
+            segments, metrics["skipped_data"] = await self.data.segments(range(self.data.rows.size or 0))
+            metrics["loss"] = -(await self.stages.compute.run(self.stages.backend.logprobs, segments)).mean().item()
+        by_loss = "reward" not in metrics or (settings.algorithm in ("sft", "distill") and "loss" in metrics)
+        merit = -metrics["loss"] if by_loss else metrics["reward"]
+        if settings.eval_every and math.isfinite(merit):
+            await self.stages.compute.run(self.folder.offer_best, step, merit, self.export)
+        return metrics | {"seconds": time.perf_counter() - start}
+
+    async def discard_leftovers(self) -> None:
+        """Held-out episodes only pass through the store. They are never trained on or exported."""
+        if self.tasks:
+            stored = await self.stages.episodes.tags()
+            await self.stages.episodes.delete([key for key in stored if key.startswith(f"{self.tasks.name}-")])
+
+    async def _on_tasks(self, tasks: Plan, step: int) -> dict[str, Any]:
+        groups: list[Group] = []
+        completions, gains = [], []
+        episodes = self.stages.episodes
+        try:
+            async with aclosing(one_pass(tasks, self.rollouts)) as finishing:
+                async for group in finishing:
+                    groups.append(group)
+                    completions += [_completion(episode, step) for episode in await episodes.get(group.episodes)]
+            if self.stages.teacher:
+                keys = [key for group in groups for key in group.rewards]
+                gains = (await self.stages.teacher_gain(await self.stages.segments(keys))).tolist()
+        finally:
+            await self.discard_leftovers()
+        metrics = held_out_summary(groups, self.stages.settings.pass_reward)
+        completions.sort(key=lambda row: launch_order(row["id"]))
+        self.folder.completions.append(completions)
+        return metrics | {"answer": completions[0]["answer"]} | ({"loss": -statistics.fmean(gains)} if gains else {})
+
+
+def _completion(episode: Episode, step: int) -> dict[str, Any]:
+    row = episode.exported()
+    kept = {name: row[name] for name in ("id", "reward", "stop_reason", "messages")}
+    return {"step": step, "answer": episode.trajectory.final_answer} | kept

@@ -1,0 +1,55 @@
+"""Low-rank adapters, through peft. The frozen base model doubles as the reference."""
+
+from collections.abc import Mapping
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from agentrl.errors import import_extra
+
+ADAPTER = "default"
+
+
+class Lora:
+    def __init__(self, wrapped: Any) -> None:
+        self._wrapped = wrapped
+        self._layers = {name: m for name, m in wrapped.get_base_model().named_modules() if hasattr(m, "lora_A")}
+
+    @classmethod
+    def inject(cls, model: Any, rank: int, alpha: float, seed: int) -> Self:
+        """Adapts, in place, each linear layer that would have been trained, except the output projection."""
+        peft = import_extra("peft", "lora")
+        targets = {
+            name: module
+            for name, module in model.named_modules()
+            if type(module) in (torch.nn.Linear, Conv1D)
+            and module.weight.requires_grad
+            and module is not model.get_output_embeddings()
+        }
+        transposed = any(isinstance(module, Conv1D) for module in targets.values())
+        config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets), fan_in_fan_out=transposed)
+        with torch.random.fork_rng():
+            torch.manual_seed(seed)
+            return cls(peft.get_peft_model(model, config).eval())
+
+    def disabled(self) -> AbstractContextManager[None]:
+        return self._wrapped.disable_adapter()
+
+    def merged(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """From the adapted model's tensors, the plain model's. Sums are in float32, and the base is untouched."""
+        plain = {name.replace(".base_layer.", "."): t for name, t in tensors.items() if ".lora_" not in name}
+        for name, layer in self._layers.items():
+            down, up = (tensors[f"{name}.lora_{part}.{ADAPTER}.weight"] for part in "AB")
+            change = up.float() @ down.float() * layer.scaling[ADAPTER]
+            plain[f"{name}.weight"] = (plain[f"{name}.weight"] + (change.T if layer.fan_in_fan_out else change)).to(
+                up.dtype
+            )
+        return plain
+
+    def save_adapter(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
+        state = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
+        self._wrapped.save_pretrained(folder, state_dict=state, save_embedding_layers=False)

@@ -1,0 +1,117 @@
+"""Losses, one value per token.
+
+Three policies meet here: the one that sampled, the one that the step began with (old), and the current one. A policy
+loss keeps the current policy near the old one. `Objective` corrects for the distance from the sampler to the old one,
+which is rounding in synchronous training, and staleness with lag or replay.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from agentrl.errors import ConfigError
+
+LOG_RATIO_LIMIT = 20.0
+"""Beyond this, `exp` would only overflow."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tokens:
+    """What a policy loss gets. The tensors have one value per token, and only `logprobs` has a gradient."""
+
+    logprobs: Tensor
+    old_logprobs: Tensor
+    advantages: Tensor
+    sequences: Tensor
+    """Which segment each token is from. A segment's tokens always come together."""
+    low: float
+    high: float
+    """The range that the probability ratio should stay in."""
+
+    @property
+    def log_ratio(self) -> Tensor:
+        return (self.logprobs - self.old_logprobs).clamp(max=LOG_RATIO_LIMIT)
+
+
+PolicyLoss = Callable[[Tokens], Tensor]
+
+
+def _pessimistic(ratio: Tensor, tokens: Tokens) -> Tensor:
+    free, clipped = ratio * tokens.advantages, ratio.clamp(tokens.low, tokens.high) * tokens.advantages
+    return -torch.where(clipped < free, clipped, free)
+
+
+def clipped(tokens: Tokens) -> Tensor:
+    return _pessimistic(tokens.log_ratio.exp(), tokens)
+
+
+def sequence_clipped(tokens: Tokens) -> Tensor:
+    """GSPO: every token of a sequence takes the geometric mean of its ratios."""
+    _, index, lengths = tokens.sequences.unique(return_inverse=True, return_counts=True)
+    means = tokens.logprobs.new_zeros(len(lengths)).index_add(0, index, tokens.log_ratio) / lengths
+    return _pessimistic(means.exp()[index], tokens)
+
+
+def clipped_weight(tokens: Tokens) -> Tensor:
+    """CISPO: the ratio is a bounded weight, so no token loses its gradient."""
+    return -tokens.log_ratio.exp().clamp(max=tokens.high).detach() * tokens.advantages * tokens.logprobs
+
+
+def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
+    near = old_values + (values - old_values).clamp(-clip, clip)
+    return torch.maximum((values - returns) ** 2, (near - returns) ** 2) / 2
+
+
+def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
+    """Unbiased on the policy's own samples, and never negative."""
+    gap = (reference - logprobs).clamp(max=LOG_RATIO_LIMIT)
+    return gap.expm1() - gap
+
+
+@dataclass(frozen=True, kw_only=True)
+class Objective:
+    """The whole loss of a token: the policy loss on sampled ones, and the likelihood on supplied ones."""
+
+    policy_loss: PolicyLoss = clipped
+    low: float = 0.8
+    high: float = 1.2
+    importance_cap: float = 2.0
+    kl_coef: float = 0.0
+    value_clip: float = 0.2
+    value_coef: float = 0.5
+
+    def __call__(self, logprobs: Tensor, columns: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        supplied = columns["supplied"].bool()
+        losses, metrics = -logprobs, {"data_loss": -logprobs[supplied]}
+        if supplied.all():
+            return losses, metrics
+        sampled = (~supplied).nonzero()[:, 0]
+        own, more = self._of_sampled(logprobs[sampled], {name: column[sampled] for name, column in columns.items()})
+        return losses.index_copy(0, sampled, own), metrics | more
+
+    def _of_sampled(self, logprobs: Tensor, columns: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+        tokens = Tokens(
+            logprobs=logprobs,
+            old_logprobs=columns.get("old_logprobs", logprobs.detach()),
+            advantages=columns["advantages"],
+            sequences=columns["sequences"],
+            low=self.low,
+            high=self.high,
+        )
+        losses = self.policy_loss(tokens)
+        if getattr(losses, "shape", None) != logprobs.shape:
+            raise ConfigError("a loss function must return a tensor with one value for each token")
+        drift, ratio = tokens.old_logprobs - columns["sampler_logprobs"], tokens.log_ratio.exp()
+        losses = losses * drift.exp().clamp(max=self.importance_cap)
+        outside = ((ratio > self.high) & (tokens.advantages > 0)) | ((ratio < self.low) & (tokens.advantages < 0))
+        metrics = {"logprob_gap": drift.abs(), "clip_fraction": outside.float(), "entropy": columns["entropy"]}
+        if "ref_logprobs" in columns:
+            metrics["kl"] = kl_estimate(logprobs, columns["ref_logprobs"])
+            losses = losses + self.kl_coef * metrics["kl"]
+        if "returns" in columns:
+            values = columns["values"], columns["old_values"], columns["returns"]
+            metrics["value_loss"] = clipped_value_loss(*values, self.value_clip)
+            losses = losses + self.value_coef * metrics["value_loss"]
+        return losses, metrics

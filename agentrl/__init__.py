@@ -18,6 +18,7 @@ _HOMES = {
     "rollouts.session": ["Session"],
     "rollouts.worker": ["AgentLoopWorker"],
     "runs.passes": ["aevaluate", "arollout", "evaluate", "rollout"],
+    "runs.serving": ["aserve", "serve", "serve_in_background", "serving"],
     "runs.training": ["Run", "atrain", "train"],
     "sampling": ["Sampling"],
     "tasks": ["Source"],

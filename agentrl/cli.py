@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from agentrl.concurrency import Terminated, run_blocking
 from agentrl.errors import AgentRLError
+from agentrl.runs.serve_command import add_serve_arguments, run_serve
 from agentrl.settings import Settings, value_type
 from agentrl.terminal import printable
 
@@ -45,7 +46,7 @@ def _check(recipe: "Recipe", out: None, overrides: dict[str, Any]) -> None:
 RECIPE_COMMANDS = {
     "train": (_train, "train a recipe; the same command on the same folder resumes"),
     "rollout": (_rollout, "store group-size episodes of each task, without training"),
-    "eval": (_eval, "print the metrics of one episode of each held-out task"),
+    "eval": (_eval, "print the metrics of a pass over the held-out tasks"),
     "check": (_check, "show one episode and check the template, tasks and engine, before a long run"),
 }
 
@@ -103,6 +104,10 @@ def build_parser() -> argparse.ArgumentParser:
             command.add_argument("--data", help="conversations or texts to imitate: as for tasks, or a run folder")
             command.add_argument("--eval-data", metavar="DATA", help="held-out ones, for eval_loss")
         add_settings(command)
+    command = add_command("serve", "serve a model over OpenAI's and Anthropic's APIs, and record or train on sessions")
+    command.set_defaults(run=run_serve)
+    add_serve_arguments(command)
+    add_settings(command)
     command = add_command("export", "write a run's episodes to one file")
     command.set_defaults(run=_export)
     command.add_argument("folder", metavar="DIR", type=Path)

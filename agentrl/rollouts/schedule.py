@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Collection, Mapping
+from collections.abc import AsyncIterator, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from agentrl.concurrency import cancel_all
@@ -150,16 +150,20 @@ async def one_pass(
 ) -> AsyncIterator[Group]:
     """Every task once, except the groups named in `done`. Groups come as they finish."""
     stored_groups, watch = by_group(stored or {}), FailureWatch()
-    jobs = (
-        plan.job(position, draw, stored_groups.get(plan.group_name(position), {}))
-        for position, draw in enumerate(plan.tasks.once())
-        if plan.group_name(position) not in done
-    )
+    waiting = (each for each in enumerate(plan.tasks.readers()) if plan.group_name(each[0]) not in done)
+
+    async def run(position: int, read: Callable[[], Draw]) -> Group:
+        try:
+            draw = read()
+        except TaskError as error:
+            return Group(skipped=str(error))
+        return await rollouts.run_group(plan.job(position, draw, stored_groups.get(plan.group_name(position), {})))
+
     running: set[asyncio.Task[Group]] = set()
     try:
         while True:
-            while len(running) * plan.size < EPISODES_AT_ONCE and (job := next(jobs, None)):
-                running.add(asyncio.create_task(rollouts.run_group(job)))
+            while len(running) * plan.size < EPISODES_AT_ONCE and (following := next(waiting, None)):
+                running.add(asyncio.create_task(run(*following)))
             if not running:
                 return
             for task in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:

@@ -1,5 +1,6 @@
 """From a row, as users, verl and TRL lay them out, to a task with `prompt` or `messages`."""
 
+import contextlib
 import functools
 import json
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from PIL.Image import Image
 
 from agentrl.errors import TaskError
 from agentrl.messages import Message, Task
-from agentrl.tasks.pictures import picture_part, place_pictures, read_picture_column
+from agentrl.tasks.pictures import PictureError, picture_part, place_pictures, read_picture_column
 
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "query")
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -28,6 +29,10 @@ class Layout:
     def prompt_columns(self, keys: tuple[Any, ...]) -> tuple[str, ...]:
         """The keys that could hold the prompt, best first."""
         return _find_columns(keys, self.column)[0]
+
+    def check(self, row: Any) -> None:
+        with contextlib.suppress(PictureError):
+            self.to_task(row)
 
     def to_task(self, row: Any) -> Task:
         if not isinstance(row, dict):

@@ -17,6 +17,10 @@ _URLS = ("data:", "http://", "https://")
 _PLACEHOLDER = {"type": "image"}
 
 
+class PictureError(TaskError):
+    """The row is sound, but its picture is missing or corrupt. That fails the task when it is drawn, not the file."""
+
+
 def picture_part(picture: Any, folder: Path) -> Part:
     """An `image` part that holds a PIL image or an absolute path, or an `image_url` part."""
     if isinstance(picture, dict):
@@ -27,13 +31,13 @@ def picture_part(picture: Any, folder: Path) -> Part:
     if isinstance(picture, str | os.PathLike):
         path = folder / str(picture).removeprefix("file://")
         if not _is_file(path):
-            raise TaskError(f"there is no image file {path!s:.300}")
+            raise PictureError(f"there is no image file {path!s:.300}")
         return {"type": "image", "image": str(path)}
     if isinstance(picture, bytes):
         try:
             picture = Image.open(io.BytesIO(picture))
         except (OSError, Image.DecompressionBombError) as error:
-            raise TaskError(f"an image's bytes cannot be read: {error}") from error
+            raise PictureError(f"an image's bytes cannot be read: {error}") from error
     if not isinstance(picture, Image.Image):
         raise TaskError(f"an image must be a path, a URL, bytes or a PIL image, not {picture!r:.60}")
     return {"type": "image", "image": picture}

@@ -42,7 +42,7 @@ class Rows(ABC):
     def check(self, indices: Iterable[int], layout: Layout) -> Self:
         for index in indices:
             try:
-                layout.to_task(self.row(index))
+                layout.check(self.row(index))
             except (TaskError, RecursionError) as error:
                 raise ConfigError(f"{self.where(index)}: {error}") from error
         return self

@@ -73,11 +73,15 @@ class TaskSet:
 
     def once(self) -> Iterator[Draw]:
         """Every task once, in the order given. It never ends on an endless generator."""
+        return (read() for read in self.readers())
+
+    def readers(self) -> Iterator[Callable[[], Draw]]:
+        """Like `once`, but each task is read by a call of its own, so a bad row does not end the pass."""
         for number, (rows, _) in enumerate(self._opened):
             for index in itertools.count():
                 if rows.count(index + 1) <= index:
                     break
-                yield self._read(number, index)
+                yield functools.partial(self._read, number, index)
 
     def fingerprint(self) -> str:
         """Changes with the data, its order, the weights and the prompt column; not with names or paths."""

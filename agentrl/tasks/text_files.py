@@ -47,7 +47,7 @@ class TextRows(Rows):
         for index, (line, row, record) in enumerate(records):
             if index < FULLY_CHECKED or type(row) is not dict or (layout.needs_prompt and not row.get(column)):
                 try:
-                    layout.to_task(self._decode(record))
+                    layout.check(self._decode(record))
                 except (ValueError, RecursionError) as error:
                     raise BadLine(line, error) from error
                 column = next((name for name in layout.prompt_columns(tuple(row)) if row[name]), None)

@@ -102,8 +102,6 @@ def test_image_paths_start_at_the_task_files_folder(tmp_path):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"prompt": "q", "image": "missing.png"}, "no image file"),
-        ({"prompt": "q", "image": b"junk"}, "cannot be read"),
         ({"prompt": "<image><image>", "images": [RED]}, "places for 2 images, but the row has 1"),
         ({"prompt": user({"type": "image"})}, "places for 1 images, but the row has 0"),
         ({"prompt": user({"type": "video", "video": "a.mp4"})}, "text or images"),

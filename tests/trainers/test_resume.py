@@ -116,7 +116,6 @@ async def test_cancelling_finishes_the_step_and_saves_it(recipe, straight, tmp_p
 def test_a_crash_while_saving_leaves_the_previous_checkpoint_whole(tmp_path):
     folder = RunFolder(tmp_path / "run", {})
     folder.path.mkdir()
-    folder.write_metrics([])
     folder.save_checkpoint(Progress(step=1), lambda draft: (draft / "state").write_text("one"), keep=1)
 
     def save(draft):

@@ -1,0 +1,44 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint test-slow test-gpu bench bench-gpu bench-store
+
+demo: .venv/core
+	$(BIN)/agentrl train calculator --out runs/demo
+
+test: lint
+	$(BIN)/pytest
+
+lint: .venv/test
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-slow: .venv/test
+	$(BIN)/pytest -m slow --timeout 3600
+
+test-gpu: .venv/test
+	$(BIN)/pytest -m gpu -rs
+
+bench: .venv/test
+	$(BIN)/python -m benchmarks.step --device cpu $(ARGS)
+
+bench-gpu: .venv/test
+	$(BIN)/python -m benchmarks.step --device cuda $(ARGS)
+
+# TransferQueue's requirements clash with math-verify's, so it gets an environment of its own.
+bench-store:
+	$(PYTHON) -m venv .venv/store-peer
+	.venv/store-peer/bin/pip install --quiet --constraint constraints.txt --editable '.[ray]' TransferQueue==0.1.11
+	.venv/store-peer/bin/python -m benchmarks.store
+
+.venv/core: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/test: .venv/core
+	$(INSTALL) --editable '.[test]'
+	touch $@

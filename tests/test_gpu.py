@@ -1,0 +1,48 @@
+"""`make test-gpu`. The models are random, so nothing is downloaded."""
+
+import copy
+
+import pytest
+import torch
+
+import agentrl
+from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.models.policy import Policy
+from agentrl.models.scoring import score
+from tests.architectures import (
+    ARCHITECTURES,
+    TREES,
+    assert_same_gradients,
+    branching_segments,
+    naive_sampled_logprobs,
+    stock_model,
+)
+from tests.engines.test_embedded import play_episodes
+from tests.runs.toy import save_model, toy_recipe
+
+pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+async def test_the_trainer_and_the_engine_match_a_plain_pass_on_the_cpu(name, monkeypatch):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    model, segments = stock_model(name), branching_segments(0, longest=150)
+    policy = Policy.adopt(copy.deepcopy(model).cuda())
+    assert policy.shares_prefixes == (name in TREES)
+    await play_episodes(model, EmbeddedEngine.of(policy.copy()), seed=0)
+    expected = naive_sampled_logprobs(model, segments)
+    expected.sum().backward()
+    for scores in score(policy, segments, None):
+        torch.testing.assert_close(scores.logprobs.cpu(), expected[scores.places.cpu()], rtol=0, atol=2e-4)
+        scores.logprobs.sum().backward()
+    assert_same_gradients(
+        {n: p.grad.cpu() for n, p in policy.trained_parameters().items() if p.grad is not None}, model
+    )
+
+
+@pytest.mark.parametrize("settings", [{}, {"max_lag": 1}, {"algorithm": "ppo", "kl_coef": 0.01}])
+def test_training_in_bfloat16_learns_and_resumes(settings, tmp_path):
+    recipe = toy_recipe(save_model(tmp_path / "toy"), device="cuda", dtype="bfloat16", **settings)
+    agentrl.train(recipe, tmp_path / "run", steps=6)
+    rows = agentrl.train(recipe, tmp_path / "run", steps=16).metrics
+    assert rows[1]["logprob_gap"] < 0.05 and rows[-1]["eval_reward"] > rows[0]["eval_reward"] + 0.5

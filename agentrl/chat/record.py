@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from agentrl.chat.continuation import Sampled
 from agentrl.chat.format import Encoded
 from agentrl.chat.history import Node
-from agentrl.engines.protocol import Token
 from agentrl.messages import ToolSchema
+from agentrl.sampling import Token
 from agentrl.trajectory import PlacedImage, Segment, Turn
 
 

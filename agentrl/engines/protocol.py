@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Literal, Protocol
 
-from agentrl.sampling import Sampling
+from agentrl.sampling import Sampling, Token
 from agentrl.trajectory import PlacedImage
 
 
@@ -17,14 +17,6 @@ class Request:
     images: Sequence[PlacedImage] = ()
     top_logprobs: int = 0
     """How many of the likeliest alternatives to report beside each token."""
-
-
-class Token(NamedTuple):
-    id: int
-    logprob: float
-    version: int
-    """The version of the weights that sampled it."""
-    alternatives: tuple[tuple[int, float], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

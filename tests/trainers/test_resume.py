@@ -67,8 +67,8 @@ def assert_same_run(run, straight, same_weights=True):
 def during_step(number, action):
     real, calls = Stages.run, iter(range(1, STEPS + 1))
 
-    async def run(self, groups):
-        metrics = await real(self, groups)
+    async def run(self, *arguments):
+        metrics = await real(self, *arguments)
         if next(calls) == number:
             action()
         return metrics

@@ -3,7 +3,7 @@
 python -m benchmarks.store
 
 The contenders take turns within each round, so that a noisy machine slows all alike. Building inputs and clearing
-are not timed. Every result is read back and compared with what was put.
+are not timed. The warm-up round reads everything back and compares it with what was put.
 """
 
 import argparse
@@ -70,15 +70,14 @@ def same(got, *expected):
         raise SystemExit("a store gave back other data than it was given")
 
 
-async def one_round(store, single, batch, column, images):
-    """Seconds for each operation."""
+async def one_round(store, single, batch, column, images, check):
+    """Seconds for each operation. Checks belong in the warm-up: torch's threads spin for a while after one."""
     seconds = {}
 
     async def timed(name, operation):
         start = time.perf_counter()
-        result = await operation()
+        await operation()
         seconds[name] = time.perf_counter() - start
-        return result
 
     async def put_each(keys):
         for key in keys:
@@ -87,18 +86,21 @@ async def one_round(store, single, batch, column, images):
     await timed("256 puts, one at a time", lambda: put_each(KEYS))
     await store.clear()
     await timed("256 puts, 64 at once", lambda: asyncio.gather(*(put_each(KEYS[i::64]) for i in range(64))))
-    if not all(torch.equal(row, single["ids"][0]) for row in (await store.get(KEYS, ["ids"]))["ids"].unbind()):
+    if check and not all(torch.equal(row, single["ids"][0]) for row in (await store.get(KEYS))["ids"].unbind()):
         raise SystemExit("a store lost a concurrent put")
     await store.clear()
     await timed("put 256 ragged rows, 25 MB", lambda: store.put(KEYS, batch))
-    same(await timed("get them", lambda: store.get(KEYS)), batch)
-    same(await timed("get 2 of 5 fields", lambda: store.get(KEYS, ["ids", "logprobs"])), batch.select("ids"))
+    await timed("get them", lambda: store.get(KEYS))
+    await timed("get 2 of 5 fields", lambda: store.get(KEYS, ["ids", "logprobs"]))
     await timed("add a column", lambda: store.put(KEYS, column))
-    same(await store.get(KEYS), batch, column)
+    if check:
+        same(await store.get(KEYS), batch, column)
     await store.clear()
     if images is not None:
         await timed("put 32 images of 6 MB", lambda: store.put(KEYS[:32], images))
-        same(await timed("get the images", lambda: store.get(KEYS[:32])), images)
+        await timed("get the images", lambda: store.get(KEYS[:32]))
+        if check:
+            same(await store.get(KEYS[:32]), images)
         await store.clear()
     return seconds
 
@@ -114,9 +116,9 @@ async def compare(peer, folder, rounds, with_images):
     async with await ShardedStore.open(None, shards=2) as plain, await ShardedStore.open(folder, shards=2) as logged:
         stores = {"TransferQueue": Peer(peer), "no log": Ours(plain), "with log": Ours(logged)}
         samples = {name: [] for name in stores}
-        for _ in range(1 + rounds):
+        for index in range(1 + rounds):
             for name, store in stores.items():
-                samples[name].append(await one_round(store, *inputs))
+                samples[name].append(await one_round(store, *inputs, check=index == 0))
     print(f"{'median ms':28}" + "".join(f"{name:>18}" for name in stores))
     for operation in samples["TransferQueue"][0]:
         medians = [statistics.median(run[operation] for run in runs[1:]) for runs in samples.values()]

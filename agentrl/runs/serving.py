@@ -106,7 +106,7 @@ async def serving(
     async with AsyncExitStack() as stack:
         listener = _bind(host, port, api_key)  # first, since loading a model can take minutes
         stack.push_async_callback(listener.aclose)
-        plans = [served, *filter(None, [material and material.held_out])]
+        plans = [served, *filter(None, [material.held_out if material else None])]
         setup = await stack.enter_async_context(Setup.load(recipe, plans, needs_reward=False))
         setup.chat_format.check()
         what = identity("serve --train" if train else "serve", recipe, None, material.data if material else None)

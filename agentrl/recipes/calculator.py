@@ -70,7 +70,7 @@ recipe = Recipe(
     reward=exact_match,
     tasks=TASKS[HELD_OUT:],
     eval_tasks=TASKS[:HELD_OUT],
-    steps=16,
+    steps=24,
     max_new_tokens=32,
     learning_rate=2e-5,
 )

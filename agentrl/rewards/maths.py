@@ -8,11 +8,14 @@ from dataclasses import dataclass, field
 from decimal import Decimal
 from typing import Any, ClassVar
 
+from agentrl.calling import DeadlineExceeded
 from agentrl.errors import TaskError, import_extra
 from agentrl.messages import Task
 from agentrl.rewards.answers import accepted_answers
 from agentrl.rewards.processes import ProcessPool
 from agentrl.trajectory import Trajectory
+
+logger = logging.getLogger(__name__)
 
 _WORKER_BYTES = 2 << 30
 _MARKED = re.compile(r"(?:^|\s)####[ \t]*([^\n#]+)\Z")
@@ -37,7 +40,14 @@ class MathMatch:
         answers = [str(answer).strip() for answer in accepted_answers(task, self.column)]
         if not trajectory.final_answer:
             return 0.0
-        return float(self._pool.run(answers, trajectory.final_answer, timeout=self.timeout))
+        try:
+            return float(self._pool.run(answers, trajectory.final_answer, timeout=self.timeout))
+        except DeadlineExceeded:
+            # An error would take the episode out of the loss, so a policy could escape a penalty by stalling its
+            # scorer. This raises again if the reference or the machine is at fault, and not the answer.
+            self._pool.run(answers, "0", timeout=self.timeout)
+            logger.warning("math_match gave 0 to an answer that took over %g s to compare", self.timeout)
+            return 0.0
 
     async def aclose(self) -> None:
         await self._pool.aclose()

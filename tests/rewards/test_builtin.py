@@ -88,8 +88,15 @@ async def test_maths_that_would_never_end_is_stopped_and_the_next_answer_is_scor
     (endless,) = await rewards.score([episode(r"\boxed{9^{9^{9^{9}}}}")], {"answer": "1"})
     (after,) = await rewards.score([episode("1")], {"answer": "1"})
     await rewards.aclose()
-    assert endless.total is None and "no result after 1.5 s" in endless.error
-    assert after.parts == {"math_match": 1}
+    assert (endless.total, after.total) == (0, 1)
+
+
+@pytest.mark.slow
+async def test_a_reference_that_would_never_end_is_an_error(maths, episode):
+    rewards = Rewards.of(MathMatch(timeout=1.5))
+    (score,) = await rewards.score([episode("1")], {"answer": "9^{9^{9^{9}}}"})
+    await rewards.aclose()
+    assert score.total is None and "no result after 1.5 s" in score.error
 
 
 class Endpoint(BaseHTTPRequestHandler):

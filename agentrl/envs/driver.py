@@ -51,10 +51,16 @@ class EnvDriver:
         self._env = await asyncio.shield(self._making)
         _check_methods(self._env)
         seeded = {"seed": seed} if "seed" in inspect.signature(self._env.reset).parameters else {}
-        return _messages(await self._call(functools.partial(self._env.reset, task, **seeded))) or opening_messages(task)
+        first = await self._call(functools.partial(self._env.reset, task, **seeded))
+        if isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict) and not _is_message(first[1]):
+            raise ConfigError("an env's reset must return only messages, not (observation, info); see GymnasiumEnv")
+        return _messages(first) or opening_messages(task)
 
     def tools(self) -> list[Tool]:
-        return [each.__get__(self._env) for each in as_tools(getattr(self._env, "tools", None) or ())]
+        tools = getattr(self._env, "tools", None) or ()
+        if callable(tools):
+            raise ConfigError("an env's `tools` must be a list of functions, or a property that gives one")
+        return [each.__get__(self._env) for each in as_tools(tools)]
 
     async def step(self, message: Message) -> Step:
         result = await self._call(self._env.step, message)
@@ -83,6 +89,12 @@ def _messages(observation: Observation) -> list[Message]:
     if observation is None:
         return []
     items = observation if isinstance(observation, list | tuple) else [observation]
-    if all(isinstance(item, dict) and "role" in item and "content" in item for item in items):
+    if all(map(_is_message, items)):
         return [dict(item) for item in items]
+    if any(map(_is_message, items)):
+        raise ConfigError(f"each of an env's messages needs a `role` and `content`: {observation!r:.200}")
     return [{"role": "user", "content": to_content(observation)}]
+
+
+def _is_message(item: Any) -> bool:
+    return isinstance(item, dict) and "role" in item and "content" in item

@@ -1,6 +1,7 @@
 """Finding a task's reference answer, and the reward that compares with it letter for letter."""
 
 import contextlib
+import json
 from decimal import Decimal, InvalidOperation
 from typing import Any
 from unicodedata import normalize
@@ -17,6 +18,9 @@ def reference_answer(task: Task, column: str | None = None) -> Any:
     if column is not None:
         return task.get(column)
     verl = task.get("reward_model")
+    if isinstance(verl, str):  # a CSV cell, whose numbers stay as typed like those of any other
+        with contextlib.suppress(ValueError):
+            verl = json.loads(verl, parse_int=str, parse_float=str)
     if isinstance(verl, dict) and (truth := verl.get("ground_truth")) is not None:
         return truth.get("target", truth) if isinstance(truth, dict) else truth
     columns = {str(key).strip().lower(): value for key, value in task.items() if value is not None}

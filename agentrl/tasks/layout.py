@@ -72,13 +72,16 @@ class Layout:
             return [self._with_parts(_message(message)) for message in value]
 
         lowered = {str(key).strip().lower(): value for key, value in row.items()}
-        prompt = next((row[column] for column in prompt_columns if row[column]), None)
-        if prompt is None and isinstance(lowered.get("text"), str) and lowered["text"]:
+        column = next((column for column in prompt_columns if row[column]), None)
+        if column is None and isinstance(lowered.get("text"), str) and lowered["text"]:
             return {"text": lowered["text"]}
-        conversation = messages(prompt or [], "user")
-        if conversation and conversation[-1]["role"] != "assistant" and lowered.get("completion"):
-            row["first_trained"] = len(conversation)
-            conversation += messages(lowered["completion"], "assistant")
+        conversation = messages(row[column], "user") if column else []
+        if conversation and lowered.get("completion"):
+            if conversation[-1]["role"] != "assistant":
+                row["first_trained"] = len(conversation)
+                conversation += messages(lowered["completion"], "assistant")
+            elif str(column).lower() != "messages":
+                raise TaskError(f"`{column}` ends with an assistant message, so `completion` cannot follow it")
         if not any(message["role"] == "assistant" for message in conversation[1:]) or (
             conversation[-1]["role"] != "assistant" and "stop_reason" not in row  # an exported episode may end anywhere
         ):

@@ -15,6 +15,8 @@ Part = dict[str, Any]
 
 _URLS = ("data:", "http://", "https://")
 _PLACEHOLDER = {"type": "image"}
+UNREADABLE = (OSError, SyntaxError, Image.DecompressionBombError)
+"""What PIL raises for a bad file."""
 
 
 class PictureError(TaskError):
@@ -36,11 +38,25 @@ def picture_part(picture: Any, folder: Path) -> Part:
     if isinstance(picture, bytes):
         try:
             picture = Image.open(io.BytesIO(picture))
-        except (OSError, Image.DecompressionBombError) as error:
+        except UNREADABLE as error:
             raise PictureError(f"an image's bytes cannot be read: {error}") from error
     if not isinstance(picture, Image.Image):
         raise TaskError(f"an image must be a path, a URL, bytes or a PIL image, not {picture!r:.60}")
     return {"type": "image", "image": picture}
+
+
+def decode_pictures(value: Any) -> None:
+    """PIL reads only a header at first, so a file that is cut short would fail wherever the task is next copied."""
+    if isinstance(value, Image.Image):
+        if Image.MAX_IMAGE_PIXELS and value.width * value.height > Image.MAX_IMAGE_PIXELS:
+            raise PictureError(f"an image may have at most {Image.MAX_IMAGE_PIXELS:,} pixels, not {value.size}")
+        try:
+            value.load()
+        except UNREADABLE as error:
+            raise PictureError(f"an image cannot be read: {error}") from error
+    elif isinstance(value, dict | list):
+        for item in value.values() if isinstance(value, dict) else value:
+            decode_pictures(item)
 
 
 def read_picture_column(task: Task, columns: tuple[str, ...], folder: Path) -> list[Part]:

@@ -14,6 +14,7 @@ import cloudpickle
 
 from agentrl.errors import ConfigError, TaskError
 from agentrl.tasks.layout import Layout
+from agentrl.tasks.pictures import PictureError
 from agentrl.tasks.values import content_hash, plain
 
 FULLY_CHECKED = 20_000
@@ -43,6 +44,8 @@ class Rows(ABC):
         for index in indices:
             try:
                 layout.check(self.row(index))
+            except PictureError:
+                continue
             except (TaskError, RecursionError) as error:
                 raise ConfigError(f"{self.where(index)}: {error}") from error
         return self

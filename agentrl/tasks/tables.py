@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 
 from agentrl.errors import ConfigError
 from agentrl.tasks.layout import Layout
+from agentrl.tasks.pictures import UNREADABLE, PictureError
 from agentrl.tasks.rows import Rows
 from agentrl.tasks.values import plain
 
@@ -71,7 +72,10 @@ class DatasetRows(Rows):
         return rows
 
     def row(self, index: int) -> Any:
-        return plain(self._dataset[index], padded=True)
+        try:
+            return plain(self._dataset[index], padded=True)
+        except UNREADABLE as error:  # the library decodes a row's images as it reads it
+            raise PictureError(f"an image cannot be read: {error}") from error
 
     def digest(self) -> str:
         """Of the contents: the library's own fingerprint changes with a file's path and date."""

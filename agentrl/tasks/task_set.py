@@ -15,6 +15,7 @@ from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Task
 from agentrl.naming import unused_name
 from agentrl.tasks.layout import Layout
+from agentrl.tasks.pictures import decode_pictures
 from agentrl.tasks.rows import Rows
 from agentrl.tasks.source import Source, default_name, open_source
 from agentrl.tasks.values import content_hash
@@ -105,7 +106,9 @@ class TaskSet:
         rows, layout = self._opened[number]
         try:
             row = rows.row(index)
-            return Draw(id=content_hash(row)[:16], task=layout.to_task(row), source=str(self.sources[number].name))
+            draw = Draw(id=content_hash(row)[:16], task=layout.to_task(row), source=str(self.sources[number].name))
+            decode_pictures(draw.task)
+            return draw
         except (ValueError, OSError, RecursionError) as error:
             raise TaskError(f"{rows.where(index)}: {error}") from error
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from PIL import Image
 
+from agentrl.tasks.pictures import UNREADABLE
+
 
 class WrittenFloat(float):
     """A JSON number such as `1e3` or `2.50`: a float whose `str` is what the file says."""
@@ -58,7 +60,10 @@ def _describe(value: Any) -> Any:
     if isinstance(value, bytes):
         return hashlib.sha256(value).hexdigest()
     if isinstance(value, Image.Image):
-        return [value.mode, value.size, value.tobytes()]
+        try:
+            return [value.mode, value.size, value.tobytes()]
+        except UNREADABLE:  # its task fails when it is drawn
+            return [value.mode, value.size]
     if isinstance(value, Mapping) or hasattr(value, "tolist"):
         return plain(value)
     if isinstance(value, set | frozenset):

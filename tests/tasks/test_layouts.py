@@ -1,3 +1,4 @@
+import csv
 import io
 import json
 
@@ -7,7 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 from PIL import Image
 
-from agentrl.errors import ConfigError
+from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import opening_messages
 from agentrl.rewards import reference_answer
 from agentrl.tasks import Source, TaskSet
@@ -155,3 +156,51 @@ def test_a_data_set_repository_by_name_config_and_split(datasets, tmp_path):
     assert (tasks.draw(0).task["prompt"], tasks.draw(0).source) == ("hard test", "sums")
     with pytest.raises(ConfigError, match=r"cannot load.*medium"):
         TaskSet.load(f"{folder}:medium")
+
+
+def test_verl_layout_in_a_csv(tmp_path):
+    with (tmp_path / "t.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["prompt", "reward_model"], [json.dumps(QUESTION), '{"ground_truth": 1e3}']])
+    task = first(tmp_path / "t.csv")
+    assert (task["messages"], reference_answer(task)) == (QUESTION, "1e3")
+
+
+@pytest.mark.parametrize("form", ["parquet", "list", "dataset", "dataset of paths"])
+def test_an_image_that_is_cut_short_or_missing_fails_only_its_task(form, datasets, tmp_path):
+    rows = [{"prompt": "q", "image": {"bytes": data, "path": None}} for data in (png(RED)[:45], png(RED))]
+    if form == "parquet":
+        pq.write_table(pa.Table.from_pylist(rows), spec := tmp_path / "t.parquet")
+    elif form == "list":
+        spec = [row | {"image": Image.open(io.BytesIO(row["image"]["bytes"]))} for row in rows]
+    else:
+        if form == "dataset of paths":
+            rows[0]["image"] = {"bytes": None, "path": str(tmp_path / "missing.png")}
+        spec = datasets.Dataset.from_list(rows).cast_column("image", datasets.Image())
+    tasks = TaskSet.load(spec)
+    assert tasks.fingerprint()
+    bad, good = tasks.readers()
+    with pytest.raises(TaskError, match="row 1: an image cannot be read"):
+        bad()
+    assert good().task["image"].tobytes() == RED.tobytes()
+
+
+@pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
+def test_an_oversized_image_is_refused_before_it_is_decoded(monkeypatch):
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 5)
+    with pytest.raises(TaskError, match="at most 5 pixels"):
+        first([{"prompt": "q", "image": png(RED)[:45]}])
+
+
+def test_rows_to_imitate():
+    whole = [*QUESTION, {"role": "assistant", "content": "a"}]
+    for row in ({"prompt": "q", "completion": "a"}, {"prompt": QUESTION, "completion": whole[1:]}):
+        task = first([row], answered=True)
+        assert (task["messages"], task["first_trained"]) == (whole, 1)
+    assert first([{"messages": whole, "completion": "a"}], answered=True)["messages"] == whole
+    assert first([{"text": "t"}], answered=True) == {"text": "t"}
+    for row, message in [
+        ({"prompt": "q"}, "a row to imitate"),
+        ({"prompt": whole, "completion": "b"}, "cannot follow"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            first([row], answered=True)

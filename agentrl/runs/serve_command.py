@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import os
 from dataclasses import fields
 from typing import Any
 
@@ -33,7 +32,6 @@ def add_serve_arguments(parser: argparse.ArgumentParser) -> None:
 def run_serve(out: str, recipe: str | None = None, command: str = "serve", **options: Any) -> None:
     if recipe is None and "model" not in options:
         raise ConfigError("serve needs a RECIPE or --model")
-    options.setdefault("api_key", os.environ.get("AGENTRL_API_KEY"))
     with contextlib.suppress(ImportError, OSError, ValueError):
         import resource
 

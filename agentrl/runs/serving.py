@@ -2,10 +2,10 @@
 
 import asyncio
 import concurrent.futures
+import os
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, fields
-from os import PathLike
 from pathlib import Path
 from threading import Thread
 from typing import TYPE_CHECKING, Any
@@ -27,7 +27,7 @@ from agentrl.trainers.run_folder import RunFolder
 if TYPE_CHECKING:
     from agentrl.server.listener import Listener
 
-Out = str | PathLike[str]
+Out = str | os.PathLike[str]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -100,6 +100,7 @@ async def serving(
     from agentrl.server.core import Core
     from agentrl.server.service import run_service
 
+    api_key = os.environ.get("AGENTRL_API_KEY") if api_key is None else api_key
     limits = Limits(**{spec.name: overrides.pop(spec.name) for spec in fields(Limits) if spec.name in overrides})
     recipe = (recipe if isinstance(recipe, Recipe) else Recipe(model=recipe, tasks=None)).override(**overrides)
     served, material = _plans(recipe, train)
@@ -115,7 +116,7 @@ async def serving(
         assert isinstance(runtime.rollouts, AgentLoopWorker)
         feed, training = None, None
         if material:
-            feed = SessionFeed(recipe.group_size)
+            feed = SessionFeed(recipe.group_size, compares=recipe.compares_episodes)
             training = await stack.enter_async_context(_training(setup, runtime, folder, feed, material))
         core = Core(model=recipe.model, limits=limits)
         service = run_service(listener, core, runtime.rollouts, jobs=_jobs(served), feed=feed, api_key=api_key)

@@ -74,7 +74,7 @@ class AssistantTurn(BaseModel):
 
 
 class AnthropicTool(Function):
-    HINTS = ("strict", "cache_control", "eager_input_streaming")
+    HINTS = ("cache_control", "eager_input_streaming")
     NEUTRAL = {"type": ["custom"], "defer_loading": [False]}  # noqa: RUF012 (a ClassVar of Shape)
     parameters: Json = Field(alias="input_schema")
 

@@ -15,6 +15,7 @@ from agentrl.server.dialect import (
     Shape,
     StopString,
     Writer,
+    check_detail,
     check_parallel,
     new_id,
 )
@@ -72,6 +73,9 @@ class ChatRequest(ModelRequest):
         check_parallel(self.parallel_tool_calls, self.tools, "parallel_tool_calls")
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs=true", param="top_logprobs")
+        for content in (message.get("content") for message in self.messages):
+            for part in content if isinstance(content, list) else ():
+                check_detail(part.get("image_url"))
         choice = self.tool_choice or "auto"
         return Call(
             id=new_id("chatcmpl-"),

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections import OrderedDict
 from collections.abc import Awaitable, Callable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -20,6 +21,8 @@ from agentrl.server.limits import MAX_CALLS_PER_SESSION, MAX_CHARACTERS_PER_TOKE
 
 OnDelta = Callable[[int, str, str], None]
 """Gets the choice's index, "content" or "reasoning", and the text."""
+PLAYING: "ContextVar[Conversation]" = ContextVar("conversation")
+"""In a recipe, the conversation whose agent is running."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,9 +1,11 @@
 """What the three APIs share: how a request becomes a `Call`, and how replies become JSON or events."""
 
 import json
+import logging
 import secrets
 import time
 from abc import ABC, abstractmethod
+from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -12,6 +14,8 @@ from agentrl.messages import ToolSchema
 from agentrl.rollouts.session import Reply
 from agentrl.server.conversation import Call, Conversation
 from agentrl.server.errors import ApiError
+
+logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 StopString = Annotated[str, Field(max_length=1000)]
@@ -39,16 +43,22 @@ class Shape(BaseModel):
 
 
 class Function(Shape):
-    # Frameworks send it by default. The model is shown the schema either way.
-    HINTS: ClassVar[tuple[str, ...]] = ("strict",)
     name: str = Field(min_length=1)
     description: str | None = None
     parameters: Json | None = None
+    strict: bool | None = Field(None, description="Accepted, since frameworks send it by default, but not enforced.")
 
     def shown(self) -> ToolSchema:
         """One spelling for all APIs, since templates write it into the prompt."""
+        if self.strict:
+            _warn_of_strict()
         given = {"name": self.name, "description": self.description, "parameters": self.parameters}
         return {"type": "function", "function": {name: value for name, value in given.items() if value is not None}}
+
+
+@cache
+def _warn_of_strict() -> None:
+    logger.warning("a tool is marked strict, but decoding is not constrained: its arguments may not fit its schema")
 
 
 class ModelRequest(Shape, ABC):
@@ -77,6 +87,11 @@ def new_id(prefix: str) -> str:
 def check_parallel(allowed: bool | None, tools: object, param: str) -> None:
     if tools and allowed is False:
         raise ApiError.unsupported(param, "the model cannot be held to one call, so leave it out")
+
+
+def check_detail(image: object) -> None:
+    if isinstance(image, dict) and image.get("detail") not in (None, "auto"):
+        raise ApiError.unsupported("detail", 'the model\'s processor sets the resolution, so send "auto"')
 
 
 class Writer(ABC):

@@ -22,19 +22,20 @@ class SessionFeed:
     cursor = 0
     """The store itself says which sessions are still to be trained on."""
 
-    def __init__(self, group_size: int) -> None:
-        self.closed = False
+    def __init__(self, group_size: int, *, compares: bool = True) -> None:
+        """Unless the algorithm `compares` episodes, sessions need no group: those without one fill groups together."""
+        self.compares, self.closed = compares, False
         self.passed_over: list[str] = []
         """The sessions of groups that had nothing to compare, for the owner to archive."""
         self._size, self._slots = group_size, 0
-        self._partial: dict[str, dict[str, Tags]] = {}
-        self._touched: dict[str, float] = {}
+        self._partial: dict[str | None, dict[str, Tags]] = {}
+        self._touched: dict[str | None, float] = {}
         self._complete: deque[Group] = deque()
         self._changed = asyncio.Event()
         self._wanted = asyncio.Event()
 
     def add(self, key: str, tags: Tags) -> None:
-        name = tags["group"]
+        name = None if tags["group"] == key else tags["group"]
         self._partial.setdefault(name, {})[key], self._touched[name] = tags, time.monotonic()
         if len(self._partial[name]) == self._size:
             self._close_group(name)
@@ -64,11 +65,11 @@ class SessionFeed:
         self.closed = True
         self._wanted.set()
 
-    def _close_group(self, name: str) -> None:
+    def _close_group(self, name: str | None) -> None:
         group = Group(episodes=self._partial.pop(name))
         del self._touched[name]
-        if len(group.rewards) < min(2, self._size):
-            logger.warning("group %r is not trained on: fewer than two of its sessions have a reward", name)
+        if len(group.rewards) < (2 if self.compares else 1):
+            logger.warning("group %r is not trained on: too few of its sessions have a reward", name)
             self.passed_over += group.episodes
         else:
             self._complete.append(group)

@@ -8,14 +8,14 @@ import secrets
 from typing import Any
 
 import pydantic_core
-from starlette.datastructures import Headers
+from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentrl.errors import AgentRLError
 from agentrl.server.core import Core
 from agentrl.server.errors import ApiError
-from agentrl.server.limits import MAX_NESTING
+from agentrl.server.limits import MAX_NESTING, MAX_VALUES
 
 
 def is_loopback(host: str) -> bool:
@@ -23,6 +23,12 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
+
+
+def refusal(error: ApiError, scope: Scope) -> Response:
+    anthropic = scope["path"].endswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+    text = json.dumps(error.for_anthropic() if anthropic else error.for_openai())
+    return Response(text, error.status, error.headers, "application/json")
 
 
 class Guard:
@@ -36,13 +42,12 @@ class Guard:
             body = await self._read(headers, receive)
             if body is not None:
                 _check_json(headers, body)
+                MutableHeaders(scope=scope)["content-type"] = "application/json"
                 await self._until_hangup(scope, body, receive, send)
         except AgentRLError as cause:
             error = ApiError.of(cause)
             self.core.metrics.errors.labels(error.status).inc()
-            anthropic = scope["path"].endswith("/v1/messages") or "anthropic-version" in headers
-            text = json.dumps(error.for_anthropic() if anthropic else error.for_openai())
-            await Response(text, error.status, error.headers, "application/json")(scope, receive, send)
+            await refusal(error, scope)(scope, receive, send)
 
     def _check_sender(self, headers: Headers, path: str) -> None:
         # A browser names the page in every request that could change anything.
@@ -88,15 +93,20 @@ class Guard:
 def _check_json(headers: Headers, body: bytes) -> None:
     if not body:
         return
-    if headers.get("content-type", "").partition(";")[0].strip().lower() != "application/json":
+    # `curl -d` and urllib call any body a form. A web page's form can spell JSON only as text/plain.
+    kind = headers.get("content-type", "").partition(";")[0].strip().lower()
+    if kind not in ("application/json", "application/x-www-form-urlencoded", ""):
         raise ApiError(415, "send the body as JSON, with Content-Type: application/json")
     try:
         level: list[Any] = [pydantic_core.from_json(body, allow_inf_nan=False)]
     except ValueError as error:
         raise ApiError(400, f"the body is not usable JSON: {error}") from error
+    values = 0
     for _ in range(MAX_NESTING + 1):
         containers = [value for value in level if isinstance(value, dict | list)]
         if not containers:
             return
+        if (values := values + sum(map(len, containers))) > MAX_VALUES:
+            raise ApiError(413, f"the body has more than {MAX_VALUES:,} JSON values", code="request_too_large")
         level = [item for value in containers for item in (value.values() if isinstance(value, dict) else value)]
     raise ApiError(400, f"the body is nested more than {MAX_NESTING} levels deep")

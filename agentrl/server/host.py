@@ -1,7 +1,6 @@
 """`session.base_url` in a recipe: a private server that starts only if an agent asks for it."""
 
 import asyncio
-import logging
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,19 +9,11 @@ from typing import TYPE_CHECKING, Any
 from agentrl.calling import DeadlineExceeded
 from agentrl.errors import import_extra
 from agentrl.rollouts.session import ContextFull, Session
-from agentrl.server.conversation import Conversation, Directory
+from agentrl.server.conversation import PLAYING, Conversation, Directory
 from agentrl.trajectory import StopReason
 
 if TYPE_CHECKING:
     from agentrl.server.listener import Listener
-
-logger = logging.getLogger(__name__)
-
-BLOCKED_SECONDS = 30.0
-BLOCKED = (
-    "the agent is blocking the event loop that serves session.base_url. Use an async client or "
-    "asyncio.create_subprocess_exec, or run blocking code with `await asyncio.to_thread(...)`"
-)
 
 
 class SessionHost:
@@ -42,17 +33,17 @@ class SessionHost:
 
         An episode whose last call over HTTP failed ends as it would in process, whatever its client made of the error.
         """
-        loop = asyncio.get_running_loop()
+        loop, thread = asyncio.get_running_loop(), threading.get_ident()
         conversation = Conversation(session, trained=trained and session.sampling.is_trainable)
 
         def publish() -> str:
             with self._lock:
-                self._listener = self._listener or self._listen(loop, session)
+                self._listener = self._listener or self._listen(loop, thread, session)
                 if not conversation.closed:
                     self._directory.add(conversation)
                 return conversation.base_url(self._listener.url)
 
-        session.publish = publish
+        session.publish, playing = publish, PLAYING.set(conversation)
         try:
             yield
         except Exception as error:
@@ -60,6 +51,7 @@ class SessionHost:
                 raise conversation.failure from error
             raise
         finally:
+            PLAYING.reset(playing)
             conversation.close()
             self._directory.remove(conversation.id)
         if isinstance(conversation.failure, ContextFull):
@@ -72,20 +64,16 @@ class SessionHost:
         if listener:
             await listener.aclose()
 
-    def _listen(self, loop: asyncio.AbstractEventLoop, session: Session) -> "Listener":
+    def _listen(self, loop: asyncio.AbstractEventLoop, thread: int, session: Session) -> "Listener":
         for module in ("agentrl.server.app", "agentrl.server.listener"):
             import_extra(module, "server")
         from agentrl.server.app import build_app
         from agentrl.server.core import Core
         from agentrl.server.limits import Limits
         from agentrl.server.listener import Listener
+        from agentrl.server.relay import Relay
 
         core = Core(model=session.chat_format.tokenizer.name_or_path or "policy", limits=Limits())
         listener = Listener.bind("127.0.0.1", 0)
-        listener.start(build_app(core, self._directory), loop)
-        # An agent that waits for the server without yielding to it would otherwise hang with no word of why.
-        alarm = threading.Timer(BLOCKED_SECONDS, logger.warning, [BLOCKED])
-        alarm.daemon = True
-        alarm.start()
-        loop.call_soon_threadsafe(alarm.cancel)
+        listener.start_on_thread(Relay(build_app(core, self._directory), self._directory, loop, thread))
         return listener

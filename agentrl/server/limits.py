@@ -6,6 +6,8 @@ from typing import Any
 from agentrl.errors import ConfigError
 
 MAX_NESTING = 64
+MAX_VALUES = 200_000
+"""In one body. Validation takes a kilobyte for each that is wrong."""
 MAX_CHOICES = 128
 MAX_CALLS_PER_SESSION = 10_000
 MAX_CHARACTERS_PER_TOKEN = 32

@@ -1,9 +1,10 @@
-"""A socket, and uvicorn on it, as one task among the others of an event loop."""
+"""A socket, and uvicorn on it, as one task among the others of an event loop or on a thread."""
 
 import asyncio
 import concurrent.futures
 import contextlib
 import socket
+import threading
 from typing import Any, Self
 
 import uvicorn
@@ -13,6 +14,20 @@ from agentrl.errors import ConfigError
 
 
 class _Server(uvicorn.Server):
+    @classmethod
+    def of(cls, app: ASGIApp) -> Self:
+        config = uvicorn.Config(
+            app,
+            log_config=None,
+            access_log=False,  # paths hold session ids
+            lifespan="off",
+            ws="none",
+            proxy_headers=False,
+            timeout_keep_alive=120,  # longer than clients keep theirs, or they reuse a connection as it closes
+            timeout_graceful_shutdown=2,
+        )
+        return cls(config)
+
     def capture_signals(self) -> Any:
         """The run handles them, since it has more to save."""
         return contextlib.nullcontext()
@@ -23,7 +38,7 @@ class Listener:
 
     def __init__(self, bound: socket.socket) -> None:
         self._socket = bound
-        self._running: tuple[_Server, concurrent.futures.Future[None]] | None = None
+        self._running: tuple[_Server, asyncio.Task[None] | concurrent.futures.Future[None]] | None = None
         host, port = bound.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -38,20 +53,22 @@ class Listener:
         bound.listen(2048)
         return cls(bound)
 
-    def start(self, app: ASGIApp, loop: asyncio.AbstractEventLoop) -> None:
-        """From any thread."""
-        config = uvicorn.Config(
-            app,
-            log_config=None,
-            access_log=False,  # paths hold session ids
-            lifespan="off",
-            ws="none",
-            proxy_headers=False,
-            timeout_keep_alive=120,  # longer than clients keep theirs, or they reuse a connection as it closes
-            timeout_graceful_shutdown=2,
-        )
-        server = _Server(config)
-        self._running = server, asyncio.run_coroutine_threadsafe(server.serve([self._socket]), loop)
+    def start(self, app: ASGIApp) -> None:
+        server = _Server.of(app)
+        self._running = server, asyncio.create_task(server.serve([self._socket]))
+
+    def start_on_thread(self, app: ASGIApp) -> None:
+        server, ended = _Server.of(app), concurrent.futures.Future[None]()
+        ended.set_running_or_notify_cancel()
+
+        def main() -> None:
+            try:
+                asyncio.run(server.serve([self._socket]))
+            finally:
+                ended.set_result(None)
+
+        self._running = server, ended
+        threading.Thread(target=main, name="agentrl-listener", daemon=True).start()
 
     async def aclose(self) -> None:
         with contextlib.closing(self._socket):

@@ -15,6 +15,7 @@ from agentrl.server.dialect import (
     Json,
     ModelRequest,
     Writer,
+    check_detail,
     check_parallel,
     new_id,
 )
@@ -31,6 +32,7 @@ class TextPart(BaseModel):
 class ImagePart(BaseModel):
     type: Literal["input_image"]
     image_url: str
+    detail: str | None = None
 
 
 Content = str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]]
@@ -137,6 +139,8 @@ def _messages(items: list[Any]) -> list[Message]:
 def _parts(content: str | list[TextPart | ImagePart]) -> list[Any]:
     if isinstance(content, str):
         return [content]
+    for part in content:
+        check_detail(vars(part))
     return [p.text if isinstance(p, TextPart) else {"type": "image_url", "image_url": p.image_url} for p in content]
 
 

@@ -22,12 +22,12 @@ from agentrl.server.core import Stream
 from agentrl.server.dialect import Json
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import MAX_CHOICES
-from agentrl.server.sessions import Sessions
+from agentrl.server.sessions import ROLLOUT, Sessions
 
 
 class NewRollouts(BaseModel):
     model_config = ConfigDict(extra="forbid")
-    tasks: list[Json] = Field(min_length=1, max_length=100_000)
+    tasks: list[Json] = Field(min_length=1)
     group_size: int | None = Field(None, ge=1, le=MAX_CHOICES)
     source: str | None = Field(None, description="Whose agent and reward to use, if the recipe has several sources.")
     seed: int | None = None
@@ -52,7 +52,7 @@ class RolloutRoute:
                 if task.get(key) and isinstance(task[key], str | list):
                     check_length(opening_messages({key: task[key]}), [], self.worker.settings.max_tokens)
         job = self.jobs[source]
-        job = replace(job, group=f"rollout-{secrets.token_hex(8)}", size=body.group_size or job.size)
+        job = replace(job, group=ROLLOUT + secrets.token_hex(8), size=body.group_size or job.size)
         return Stream(self._lines(job, body), "application/x-ndjson")
 
     async def _lines(self, job: Job, body: NewRollouts) -> AsyncGenerator[str, None]:

@@ -81,7 +81,7 @@ async def run_service(
         await listener.aclose()
         await sessions.tidy()
 
-    listener.start(app, asyncio.get_running_loop())
+    listener.start(app)
     tidying = asyncio.create_task(sessions.keep_tidy())
     try:
         yield sessions

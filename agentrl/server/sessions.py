@@ -22,6 +22,8 @@ from agentrl.trajectory import StopReason
 logger = logging.getLogger(__name__)
 
 TIDY_SECONDS = 1.0
+ROLLOUT = "rollout-"
+"""How the keys of episodes from POST /rollouts begin."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,10 +49,10 @@ class Sessions:
         return self.feed is not None and not self.feed.closed
 
     async def restore(self) -> None:
-        """Take over what an earlier server left in the store. The trainer has archived what it is done with."""
+        """Take over what an earlier server left. Rows that a step took, or an evaluation made, are the trainer's."""
         stored = await self._episodes.tags()
-        pending = {key: tags for key, tags in stored.items() if tags.get("to_train")}
-        self.archive_soon([key for key in stored if key not in pending])
+        self.archive_soon([k for k, tags in stored.items() if tags.get("to_train") is False or k.startswith(ROLLOUT)])
+        pending = {key: tags for key, tags in stored.items() if tags.get("to_train") and not tags.get("taken")}
         if self.feed:
             for key in sorted(pending, key=lambda key: pending[key]["ended"]):
                 self.feed.add(key, pending[key])
@@ -62,9 +64,9 @@ class Sessions:
         if len(self.directory.open) >= (limit := self.core.limits.max_sessions):
             raise ApiError(429, f"{limit} sessions are open already; finish some", code="too_many_sessions")
         feed = self.feed if self.training else None
-        if feed and group is None:
+        if feed and feed.compares and group is None:
             if not self._warned:
-                logger.warning('sessions without a "group" are stored, but not trained on')
+                logger.warning('sessions without a "group" have none to be compared with, so they are not trained on')
             self._warned, feed = True, None
         session = self._new_session()
         session.sampling = replace(session.sampling, seed=secrets.randbits(63))

@@ -31,6 +31,25 @@ async def test_a_web_page_cannot_drive_the_server():
             assert (await server.http.get("/health", headers={"host": host})).status_code == 200
 
 
+@pytest.mark.parametrize("headers", [{}, {"content-type": "application/x-www-form-urlencoded"}])
+async def test_json_as_curl_and_urllib_send_it_is_taken(headers):
+    async with serve(adding()) as server:
+        post = partial(server.http.post, headers=headers)
+        for body in ("", "{}"):
+            await server.ask(session := (await post("/sessions", content=body)).json())
+            assert (await post(f"/sessions/{session['id']}/finish", content='{"reward": 1.0}')).json()["reward"] == 1
+        assert (await post("/sessions", content="group=a")).status_code == 400
+
+
+async def test_an_images_detail_is_refused():
+    image = {"url": "data:image/png;base64,", "detail": "low"}
+    chat = [{"role": "user", "content": [{"type": "image_url", "image_url": image}]}]
+    items = [{"role": "user", "content": [{"type": "input_image", "image_url": image["url"], "detail": "high"}]}]
+    async with serve(adding()) as server:
+        for answer in (await server.ask(messages=chat), await server.ask(api="responses", input=items)):
+            assert (answer.status_code, answer.json()["error"]["param"]) == (400, "detail")
+
+
 async def test_a_key_guards_all_but_health():
     async with serve(adding(), api_key="none") as server:
         for headers in ({}, {"authorization": "Bearer wrong"}, {"x-api-key": "é".encode()}):
@@ -55,6 +74,7 @@ async def test_bodies_that_are_too_large_too_deep_or_not_json():
         answers = [await server.http.post("/sessions", content=body, headers=JSON) for body in bodies]
         assert [answer.status_code for answer in answers] == [413, 413, 400, 400, 400, 400, 400, 200]
         await server.finish(answers[-1].json())
+        assert (await server.ask(messages=[0] * 200_001)).status_code == 413
 
 
 async def test_full_sessions_and_a_full_queue_give_429_until_there_is_room():

@@ -21,8 +21,9 @@ from agentrl.rollouts.session import ContextFull, PromptTooLong
 from agentrl.server.host import SessionHost
 from agentrl.testing import ScriptedEngine
 from tests.chat.kit import chat_format
+from tests.runs.toy import save_model
 from tests.server.clients import PLAIN, reference
-from tests.server.kit import QUESTION, adding, ids, openai_client, saying
+from tests.server.kit import QUESTION, HeldEngine, adding, ids, openai_client, saying, until
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
@@ -56,12 +57,47 @@ async def test_a_url_is_private_to_its_episode_and_can_be_read_on_a_thread(host)
         assert [(await http.post(path)).status_code for path in ("/sessions", "/v1/responses")] == [404, 404]
 
 
-async def test_an_agent_that_blocks_its_own_server_is_told_so(host, monkeypatch, caplog):
-    monkeypatch.setattr("agentrl.server.host.BLOCKED_SECONDS", 0)
-    with host.expose(session := Session(adding(), chat_format("qwen3"))):
-        assert session.base_url
-        while "asyncio.to_thread" not in caplog.text:
-            time.sleep(0.01)
+def ask_blocking(session):
+    with openai.OpenAI(base_url=session.base_url, api_key="none", timeout=60) as client:
+        return client.chat.completions.create(model="any", messages=QUESTION).choices[0].message.content
+
+
+def test_a_plain_function_with_a_blocking_client_is_an_agent(tmp_path):
+    def agent(session, task):
+        return len(ask_blocking(session))
+
+    recipe = Recipe(model=save_model(tmp_path), agent=agent, tasks=[{}], group_size=2, max_new_tokens=4)
+    first, second = agentrl.rollout(recipe)
+    assert [first.reward, second.reward] == [len(first.final_answer), len(second.final_answer)]
+
+
+def test_an_agent_that_blocks_its_own_server_stops_the_run_and_is_told_why(tmp_path, monkeypatch):
+    async def agent(session, task):
+        await asyncio.sleep(0)
+        with suppress(openai.BadRequestError):
+            ask_blocking(session)
+
+    monkeypatch.setattr("agentrl.server.relay.OWN_BLOCK_SECONDS", 0)
+    with pytest.raises(agentrl.ConfigError, match="blocking the event loop"):
+        agentrl.rollout(Recipe(model=save_model(tmp_path), agent=agent, tasks=[{}], group_size=2))
+
+
+async def test_a_client_that_hangs_up_cancels_its_generation(host):
+    with host.expose(session := Session(engine := HeldEngine("Hi there"), chat_format("qwen3"))):
+        asking = asyncio.create_task(ask(session))
+        await until(lambda: engine.started)
+        asking.cancel()
+        await until(lambda: engine.cancelled)
+
+
+async def test_a_call_outlasts_a_block_by_another_agent(host, monkeypatch):
+    monkeypatch.setattr("agentrl.server.relay.OWN_BLOCK_SECONDS", 0)
+    waiting, blocking = (Session(saying("Hi"), chat_format("qwen3")) for _ in range(2))
+    with host.expose(waiting), host.expose(blocking):
+        assert waiting.base_url
+        asking = asyncio.get_running_loop().run_in_executor(None, ask_blocking, waiting)
+        time.sleep(0.7)
+        assert await asking == "Hi"
 
 
 @pytest.mark.parametrize(("own", "trained", "refused"), [(1, True, True), (1, False, False), (0, True, False)])

@@ -21,6 +21,7 @@ from agentrl import ConfigError, Recipe
 from agentrl.cli import main
 from agentrl.runs.serving import serve_in_background, serving
 from agentrl.store import read_episodes
+from tests.runs.toy import save_model, toy_recipe
 from tests.server.kit import QUESTION, openai_client
 
 SMALL = {"groups_per_step": 1, "group_size": 2, "max_new_tokens": 4, "learning_rate": 0.01, "port": 0}
@@ -74,6 +75,35 @@ async def test_finished_sessions_survive_restarts_and_are_trained_once(tiny_mode
         await serving(tiny_model, tmp_path, **SMALL).__aenter__()
 
 
+async def test_a_restart_feeds_the_trainer_no_replayed_refused_or_evaluated_episode(tmp_path):
+    recipe = toy_recipe(save_model(tmp_path / "toy"), algorithm="dapo", replay_steps=2, eval_samples=1, eval_every=1)
+    groups = {}
+    for steps, names in ((1, ["flat", "a"]), (2, ["b"])):
+        async with serving(recipe, tmp_path / "run", train=True, steps=steps, **SMALL) as server:
+            for name in names:
+                groups[name] = [await play(server.url, name, reward) for reward in (1, int(name == "flat"))]
+            await asyncio.wait_for(server.training, 60)
+    found = {each.key: each.tags.get("step") for each in read_episodes(tmp_path / "run" / "store")}
+    assert found == {key: step for name, step in {"flat": None, "a": 1, "b": 2}.items() for key in groups[name]}
+    assert metrics(tmp_path / "run")[-1]["replay/groups"] == 1
+
+
+@pytest.mark.parametrize("size", [1, 2])
+async def test_ppo_trains_on_sessions_without_a_group(size, tmp_path):
+    options = SMALL | {"group_size": size, "algorithm": "ppo", "steps": 1}
+    async with serving(save_model(tmp_path / "toy"), tmp_path / "run", train=True, **options) as server:
+        keys = [await play(server.url, None, reward) for reward in (1, None)[:size]]
+        await asyncio.wait_for(server.training, 60)
+    assert [each.key for each in read_episodes(tmp_path / "run" / "store") if each.tags.get("step")] == keys[:1]
+
+
+async def test_the_key_in_the_environment_holds_in_python_too(tmp_path, monkeypatch):
+    monkeypatch.setenv("AGENTRL_API_KEY", "secret")
+    async with serving(save_model(tmp_path / "toy"), tmp_path / "run", port=0) as server:
+        with pytest.raises(openai.AuthenticationError):
+            await play(server.url, None, 1)
+
+
 async def test_the_openai_example_runs_until_training_ends(tiny_model, tmp_path):
     example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "openai_agent.py"))
     recipe = Recipe.load("calculator").override(model=tiny_model, steps=1, max_new_tokens=2)
@@ -97,8 +127,7 @@ async def test_the_openai_example_runs_until_training_ends(tiny_model, tmp_path)
         ("--port {taken}", "cannot listen"),
     ],
 )
-def test_bad_flags_are_refused_before_anything_loads(flags, problem, tmp_path, capsys, monkeypatch):
-    monkeypatch.delenv("AGENTRL_API_KEY", raising=False)
+def test_bad_flags_are_refused_before_anything_loads(flags, problem, tmp_path, capsys):
     with socket.create_server(("127.0.0.1", 0)) as taken:
         flags = flags.format(taken=taken.getsockname()[1]).split()
         assert main(["serve", "--model", str(tmp_path / "none"), "--out", str(tmp_path / "run"), *flags]) == 1

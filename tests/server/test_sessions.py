@@ -14,7 +14,7 @@ def sampled(row):
 
 
 def feed_of(group_size, slots):
-    feed = SessionFeed(group_size)
+    feed = SessionFeed(group_size, compares=group_size > 1)
     feed.open(slots)
     return feed
 

@@ -1,0 +1,73 @@
+"""Requests arrive on a thread of their own and run on the agents' event loop.
+
+An agent that waits for its server without yielding to that loop can never be served. From here it can be told so.
+"""
+
+import asyncio
+import concurrent.futures
+import sys
+import time
+import traceback
+from collections.abc import Coroutine
+from typing import Any, TypeVar
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from agentrl.errors import ConfigError
+from agentrl.server.conversation import PLAYING, Conversation, Directory
+from agentrl.server.errors import ApiError
+from agentrl.server.guard import refusal
+
+T = TypeVar("T")
+
+OWN_BLOCK_SECONDS = 5.0
+"""How long a request waits for a loop that its own agent holds."""
+ANY_BLOCK_SECONDS = 120.0
+BLOCKED = (
+    "an async agent is blocking the event loop that must answer its call to session.base_url. Make the agent a plain "
+    "`def`, which runs on a thread, or use an async client and asyncio.create_subprocess_exec"
+)
+
+
+class Relay:
+    def __init__(self, app: ASGIApp, directory: Directory, loop: asyncio.AbstractEventLoop, thread: int) -> None:
+        """`thread` is the one that runs `loop`."""
+        self.app, self.directory, self.loop, self.thread = app, directory, loop, thread
+        self._patient = True  # Only once: the other agents of a step would each hold the loop as long again.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        here = asyncio.get_running_loop()
+        claim: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+        async def receive_here() -> Message:
+            return await receive()
+
+        async def send_here(message: Message) -> None:
+            await send(message)
+
+        async def answer() -> None:
+            if claim.set_running_or_notify_cancel():
+                await self.app(scope, lambda: _on(here, receive_here()), lambda message: _on(here, send_here(message)))
+
+        work, start = _on(self.loop, answer()), time.monotonic()
+        conversation = self.directory.open.get(scope["path"].removeprefix("/sessions/").partition("/")[0])
+        while conversation and not (claim.running() or work.done()):
+            await asyncio.wait([work], timeout=0.1)
+            if self._hopeless(conversation, time.monotonic() - start) and claim.cancel():
+                self._patient, conversation.failure = False, ConfigError(BLOCKED)
+                return await refusal(ApiError(400, BLOCKED, code="agent_blocks_server"), scope)(scope, receive, send)
+        await work
+
+    def _hopeless(self, conversation: Conversation, waited: float) -> bool:
+        if waited > ANY_BLOCK_SECONDS:
+            return True
+        if self._patient and waited < OWN_BLOCK_SECONDS:
+            return False
+        # Before Python 3.12, only the stack shows another thread's context. Under uvloop, not even that does.
+        frames = traceback.walk_stack(sys._current_frames()[self.thread])
+        handles = (frame.f_locals["self"] for frame, _ in frames if frame.f_code is asyncio.Handle._run.__code__)
+        return any(handle._context.get(PLAYING) is conversation for handle in handles)
+
+
+def _on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> "asyncio.Future[T]":
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))

@@ -30,14 +30,15 @@ class OpenEnv:
         self._url, self._parse, self._invalid_reward = url.rstrip("/"), parse, invalid_reward
         self._client: Any = None
 
-    async def reset(self, task: Task, seed: int) -> str:
+    async def reset(self, task: Task, seed: int) -> list[Message]:
         library = await call(import_extra, "openenv.core.generic_client", "openenv")  # seconds: not on the loop
         self._parse = self._parse or functools.partial(_action_in, await call(_action_schema, self._url))
         while True:
             self._client = library.GenericEnvClient(self._url)
             try:
                 result = await self._client.reset(**{"seed": seed % 2**32} | (task.get("reset") or {}))
-                return "\n\n".join(filter(None, [task.get("prompt"), _describe(result.observation)]))
+                said = "\n\n".join(filter(None, [task.get("prompt"), _describe(result.observation)]))
+                return [*task.get("messages", ()), {"role": "user", "content": said}]
             except RuntimeError as error:
                 if "CAPACITY_REACHED" not in str(error):  # the client gives the code only as text
                     raise

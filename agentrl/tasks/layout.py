@@ -82,9 +82,8 @@ class Layout:
                 conversation += messages(lowered["completion"], "assistant")
             elif str(column).lower() != "messages":
                 raise TaskError(f"`{column}` ends with an assistant message, so `completion` cannot follow it")
-        if not any(message["role"] == "assistant" for message in conversation[1:]) or (
-            conversation[-1]["role"] != "assistant" and "stop_reason" not in row  # an exported episode may end anywhere
-        ):
+        is_exported = "stop_reason" in row  # such an episode may end anywhere
+        if not is_exported and (len(conversation) < 2 or conversation[-1]["role"] != "assistant"):
             raise TaskError(
                 "a row to imitate needs `messages` that end with the assistant's, `prompt` and `completion`, or `text`"
             )

@@ -1,5 +1,6 @@
 """Turn what a tool or an env returns into message content."""
 
+from pathlib import Path
 from typing import Any
 
 import pydantic_core
@@ -7,25 +8,40 @@ from PIL.Image import Image
 
 Content = str | list[dict[str, Any]]
 
+IMAGE_SUFFIXES = (".png", ".jpg", ".jpeg", ".webp", ".gif", ".bmp")
 MAX_IMAGES = 16
 
 
 def to_content(value: Any, max_output: int | None = None) -> Content:
     """Text stays as it is, images become parts, and anything else becomes JSON."""
     items = value if isinstance(value, list | tuple) else [value]
-    images = sum(isinstance(item, Image) for item in items)
+    pictures = [_picture(item) for item in items]
+    images = sum(map(bool, pictures))
     if not images:
         return _text(value, max_output)
     if images > MAX_IMAGES:
         raise ValueError(f"a result can hold {MAX_IMAGES} images, not {images}")
     share = max_output and max(1, max_output // max(1, len(items) - images))
-    # A copy, because a canvas or a frame buffer is drawn on again while the history still shows it.
+    texts = (item.get("text") if isinstance(item, dict) and item.get("type") == "text" else item for item in items)
     return [
-        {"type": "image", "image": item.copy()}
-        if isinstance(item, Image)
-        else {"type": "text", "text": _text(item, share)}
-        for item in items
+        picture or {"type": "text", "text": _text(text, share)} for picture, text in zip(pictures, texts, strict=True)
     ]
+
+
+def _picture(item: Any) -> dict[str, Any] | None:
+    """Only a `Path` names a file. Text could have come from the model, and must not make us read or fetch anything."""
+    if isinstance(item, dict) and item.get("type") in ("image", "image_url") and item["type"] in item:
+        item = item[item["type"]]
+        item = item.get("url") if isinstance(item, dict) else item
+        if isinstance(item, str) and item.startswith("data:"):
+            return {"type": "image_url", "image_url": {"url": item}}
+        if not isinstance(item, Image | Path):
+            raise TypeError("an image part in a result needs a data URL, a PIL image or a pathlib.Path")
+        # A copy, because a canvas or a frame buffer is drawn on again while the history still shows it.
+        return {"type": "image", "image": item.copy() if isinstance(item, Image) else str(item)}
+    if isinstance(item, Image) or (isinstance(item, Path) and item.suffix.lower() in IMAGE_SUFFIXES):
+        return _picture({"type": "image", "image": item})
+    return None
 
 
 def _text(value: Any, limit: int | None) -> str:

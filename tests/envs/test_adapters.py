@@ -70,6 +70,8 @@ async def test_openenv_episodes_queue_for_the_one_session_of_a_real_server(opene
         assert [turn.reward for turn in trajectory.turns] == [-1, 2, n]
         assert contents(trajectory)[0] == "Talk.\n\ncats 4"
         assert contents(trajectory)[2].startswith("Invalid action")
+    task = {"messages": [{"role": "system", "content": "Be kind."}], "reset": {"topic": "dogs"}}
+    assert contents((await play(agent, "ab", "cd", task=task, group_seed=4))[1])[:2] == ["Be kind.", "dogs 4"]
 
 
 def problem(name):

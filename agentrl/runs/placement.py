@@ -1,10 +1,13 @@
 """Putting a model on its share of the hardware, in the driver or in an engine's own process."""
 
+import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 
+from agentrl.cluster import ray_cluster
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.errors import ConfigError, import_extra
 from agentrl.models.hardware import ComputeThread, keep_freed_memory, pick_device, pick_dtype
@@ -43,6 +46,21 @@ async def load_replica(model: str, settings: Settings, threads: int) -> Embedded
 
     logging.disable_progress_bar()
     return await load_engine(model, settings, await compute_thread(threads), None)
+
+
+@contextmanager
+def sheltered_ray(address: str | None) -> Iterator[None]:
+    """`timeout` signals a whole process group. A private Ray stays out of ours, since saving needs the store."""
+    with ExitStack() as stack:
+        services = import_extra("ray", "ray")._private.services
+        popen = services.ConsolePopen
+        if sys.platform == "linux":  # elsewhere the group is how Ray ends its processes when we die
+            services.ConsolePopen = partial(popen, process_group=0)
+        try:
+            stack.enter_context(ray_cluster(address))
+        finally:
+            services.ConsolePopen = popen
+        yield
 
 
 @contextmanager

@@ -97,7 +97,7 @@ class EmbeddedEngine:
             raise EngineError("the prompt has a token id outside the model's vocabulary")
         placeholder = getattr(config, "image_token_id", None)
         filled = sum(request.prompt[placed.start : placed.end].count(placeholder) for placed in request.images)
-        if filled != request.prompt.count(placeholder) or (request.images and not filled):  # type: ignore[arg-type]
+        if filled != request.prompt.count(placeholder) or (request.images and not filled):
             raise EngineError("the prompt's image placeholders do not match its images")
         length = len(request.prompt) + request.sampling.max_new_tokens
         if length > (context_length(config) or length):

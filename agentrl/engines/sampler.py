@@ -21,9 +21,9 @@ def sample(logits: Tensor, rows: dict[Decoding, int], banned_ids: Sequence[int],
     temperatures = logits.new_tensor([s.logprob_temperature for s in distinct.values()], dtype=torch.float32)
     logprobs = log_distribution(logits[[setting[0] for setting in distinct]], temperatures, banned_ids)
     weights = logprobs.exp()
-    for place, sampling in enumerate(distinct.values()):
+    for probabilities, sampling in zip(weights, distinct.values(), strict=True):
         if not sampling.is_trainable:
-            _truncate(weights[place], sampling)
+            _truncate(probabilities, sampling)
 
     # Two levels, so that only one block per sequence needs a running sum.
     block = 256

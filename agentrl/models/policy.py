@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agentrl.errors import ConfigError
 from agentrl.models.attention import TREE_ATTENTION, KeyValues, TreePlan
 from agentrl.models.pretrained import load_model, takes_images
 from agentrl.models.tree import Run
@@ -40,6 +41,10 @@ class Policy:
             model.requires_grad_(False)
             model.get_decoder().requires_grad_(True)
             model.get_output_embeddings().requires_grad_(True)
+        if policy.device.type == "cuda":
+            # cuDNN plans anew for every shape, which takes far longer than a pass, and each pass has new shapes.
+            torch.backends.cuda.enable_cudnn_sdp(False)
+        policy._check_causal()
         windows = _attention_windows(model)
         if windows is not None:
             policy._try_trees(windows)
@@ -123,6 +128,13 @@ class Policy:
         """A run of made-up text, for checking how the model behaves."""
         slots = np.array(path) if path else np.arange(len(ids))
         return Run(ids=ids, images=(), positions=self.positions(ids, ()), path=slots, start=start)
+
+    @torch.no_grad()
+    def _check_causal(self) -> None:
+        """Encoders such as BERT load as causal models too, and would be trained with the answer in sight."""
+        first, second = (self.logits([self.probe([11, 12, *later])], [0, 1]) for later in ([13, 14], [15, 16]))
+        if (first - second).norm() > 1e-2 * first.norm():
+            raise ConfigError(f"{type(self.model).__name__} is not a causal language model: its tokens see later ones")
 
     @torch.no_grad()
     def _try_trees(self, windows: list[int | None]) -> None:

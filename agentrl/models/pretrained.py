@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -21,6 +22,8 @@ def loading(model: str) -> Iterator[None]:
 
 
 def load_config(model: str) -> Any:
+    if Path(model, "adapter_config.json").is_file() and not Path(model, "config.json").is_file():
+        raise ConfigError(f"{model} holds only a LoRA adapter; `agentrl train --export merged` writes a whole model")
     with loading(model):
         config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     generates = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or takes_images(config)
@@ -50,4 +53,9 @@ def load_model(model: str) -> Any:
     sees = takes_images(load_config(model))
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     with loading(model):
-        return auto.from_pretrained(model, dtype=torch.float32, trust_remote_code=False)
+        loaded, report = auto.from_pretrained(
+            model, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
+        )
+    if report["missing_keys"]:  # transformers fills them at random
+        raise ConfigError(f"{model!r} is not a whole language model: it has no {min(report['missing_keys'])}")
+    return loaded

@@ -61,7 +61,7 @@ def pack_trees(sequences: Sequence[list[int]], budget: int) -> list[list[Branch]
     # overhead[end] is the least for the first `end` sequences, whose last tree then begins at begins[end].
     overhead, begins = [0.0], [0]
     for end in range(1, len(order) + 1):
-        options = []
+        options: list[tuple[float, int]] = []
         for begin in reversed(range(end)):
             size = shared[begin] + nodes_before[end] - nodes_before[begin]
             if size > budget and options:
@@ -74,7 +74,8 @@ def pack_trees(sequences: Sequence[list[int]], budget: int) -> list[list[Branch]
 
     trees, end = [], len(order)
     while end:
-        tree, path, size = [], np.empty(0, np.int64), 0
+        tree: list[Branch] = []
+        path, size = np.empty(0, np.int64), 0
         for rank in range(begins[end], end):
             common = shared[rank] if tree else 0
             fresh = np.arange(size, size + len(arrays[rank]) - common)

@@ -23,12 +23,15 @@ class Lora:
     def inject(cls, model: Any, rank: int, alpha: float, seed: int) -> Self:
         """Adapts, in place, each linear layer that would have been trained, except the output projection."""
         peft = import_extra("peft", "lora")
+        # A state-space layer (one with a `D`) hands its output projection's weight to a kernel, past any adapter.
+        left_out = {
+            model.get_output_embeddings(),
+            *(getattr(m, "out_proj", None) for m in model.modules() if hasattr(m, "D")),
+        }
         targets = {
             name: module
             for name, module in model.named_modules()
-            if type(module) in (torch.nn.Linear, Conv1D)
-            and module.weight.requires_grad
-            and module is not model.get_output_embeddings()
+            if _is_projection(module) and module.weight.requires_grad and module not in left_out
         }
         transposed = any(isinstance(module, Conv1D) for module in targets.values())
         config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets), fan_in_fan_out=transposed)
@@ -53,3 +56,8 @@ class Lora:
     def save_adapter(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:
         state = {f"base_model.model.{name}": tensor for name, tensor in tensors.items()}
         self._wrapped.save_pretrained(folder, state_dict=state, save_embedding_layers=False)
+
+
+def _is_projection(module: torch.nn.Module) -> bool:
+    """The name rules out routers of experts, which subclass `Linear` and return more than its product."""
+    return isinstance(module, torch.nn.Linear | Conv1D) and type(module).__name__.endswith(("Linear", "Conv1D"))

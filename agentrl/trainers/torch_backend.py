@@ -14,6 +14,7 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import save_file
 from torch import Tensor
+from transformers import GenerationConfig
 
 from agentrl.models.policy import Policy
 from agentrl.models.scoring import Scores, end_to_end, score
@@ -51,8 +52,8 @@ class TorchBackend:
             backend.critic = policy.copy() if settings.critic == "separate" else None
             width = policy.model.get_output_embeddings().in_features
             backend.value_head = torch.nn.Linear(width, 1, device=policy.device)
-            for parameter in backend.value_head.parameters():
-                torch.nn.init.zeros_(parameter)
+            torch.nn.init.zeros_(backend.value_head.weight)
+            torch.nn.init.zeros_(backend.value_head.bias)
         if settings.lora_rank:
             backend.lora = Lora.inject(policy.model, settings.lora_rank, settings.lora_alpha, settings.seed)
         for name, parameter in backend._working().items():
@@ -153,7 +154,11 @@ class TorchBackend:
         if self.lora and self.settings.export == "adapter":
             self.lora.save_adapter(folder, state)
             return
-        self.policy.model.save_pretrained(folder, state_dict=self.lora.merged(state) if self.lora else state)
+        # `save_pretrained` refuses generation configs that load well, such as a temperature without `do_sample`.
+        model = copy.copy(self.policy.model)
+        model.generation_config = GenerationConfig()
+        model.save_pretrained(folder, state_dict=self.lora.merged(state) if self.lora else state)
+        self.policy.model.generation_config.to_json_file(folder / "generation_config.json")
         config = copy.deepcopy(self.policy.model.config)
         config.dtype = torch.float32
         config.save_pretrained(folder)

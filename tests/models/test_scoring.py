@@ -6,6 +6,7 @@ import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from agentrl import ConfigError
 from agentrl.models import logprobs
 from agentrl.models.policy import Policy
 from agentrl.models.scoring import score
@@ -77,6 +78,16 @@ def test_rope_that_rescales_with_length_takes_one_sequence_per_row():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, rope_parameters=rope))
     assert not Policy.adopt(copy.deepcopy(model)).shares_prefixes
+
+
+@pytest.mark.parametrize(
+    ("kind", "config", "message"),
+    [("BertForMaskedLM", "BertConfig", "see later ones"), ("LlamaForSequenceClassification", "LlamaConfig", "lm_head")],
+)
+def test_a_checkpoint_that_loads_but_is_no_causal_model_is_refused(kind, config, message, tmp_path):
+    getattr(transformers, kind)(getattr(transformers, config)(**SIZES)).save_pretrained(tmp_path)
+    with pytest.raises(ConfigError, match=message):
+        Policy.load(str(tmp_path), torch.device("cpu"))
 
 
 def test_entropy_is_that_of_the_distribution():

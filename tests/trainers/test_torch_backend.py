@@ -3,7 +3,7 @@ from dataclasses import replace
 import peft
 import pytest
 import torch
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, FalconConfig, Mamba2Config
 
 from agentrl.models.policy import Policy
 from agentrl.settings import Settings
@@ -12,6 +12,7 @@ from agentrl.trainers.backend import Batch
 from agentrl.trainers.torch_backend import TorchBackend
 from examples.custom_backend import SGDBackend
 from tests.architectures import (
+    TOKENS,
     assert_same_gradients,
     branching_segments,
     naive_sampled_logprobs,
@@ -151,6 +152,30 @@ def test_lora_needs_no_reference_copy_and_exports_an_adapter_that_peft_loads(nam
         torch.testing.assert_close(
             naive_sampled_logprobs(trained, segments), backend.logprobs(segments), atol=1e-4, rtol=0
         )
+
+
+@pytest.mark.parametrize(
+    "config",
+    [
+        FalconConfig(**TOKENS, hidden_size=16, num_hidden_layers=1, num_attention_heads=2),
+        Mamba2Config(**TOKENS, hidden_size=8, num_hidden_layers=1, num_heads=2, head_dim=8, n_groups=1, chunk_size=4),
+    ],
+    ids=["a subclass of Linear", "a state-space layer"],
+)
+def test_lora_finds_the_layers_that_it_can_adapt(config):
+    model, segments = AutoModelForCausalLM.from_config(config).eval(), branching_segments(0, count=1)
+    backend = backend_of(model, lora_rank=2, learning_rate=0.01)
+    assert backend.update(on_policy_batch(backend, segments), weighted)["grad_norm"] > 0
+    model.load_state_dict(backend.weights(), strict=False)
+    torch.testing.assert_close(naive_sampled_logprobs(model, segments), backend.logprobs(segments), atol=1e-4, rtol=0)
+
+
+def test_a_generation_config_that_transformers_would_not_save_is_exported_as_it_was(tmp_path):
+    model = stock_model()
+    model.generation_config.temperature, model.generation_config.eos_token_id = 0.6, [3, 4]
+    backend_of(model).export(tmp_path)
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path).generation_config
+    assert (exported.temperature, exported.eos_token_id, bool(exported.do_sample)) == (0.6, [3, 4], False)
 
 
 @pytest.mark.parametrize("critic", ["shared", "separate"])

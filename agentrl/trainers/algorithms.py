@@ -1,7 +1,7 @@
 """An algorithm is a choice of advantage, loss, averaging and sampling rule. All run in the one loop."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, Self
 
 from agentrl.settings import Settings
@@ -23,8 +23,8 @@ class Algorithm:
     @classmethod
     def of(cls, settings: Settings, **functions: Any) -> Self:
         """The named algorithm, with whatever the recipe gives in place of its parts."""
-        given = functions | {"clip": settings.clip, "clip_high": settings.clip_high, "overlong": settings.overlong}
-        return replace(cls(**ALGORITHMS[settings.algorithm]), **{k: v for k, v in given.items() if v is not None})
+        given = functions | {name: getattr(settings, name) for name in ("clip", "clip_high", "overlong")}
+        return cls(**ALGORITHMS[settings.algorithm] | {k: v for k, v in given.items() if v is not None})
 
     def token_weights(self, lengths: Sequence[int], budget: int) -> list[float]:
         """The weight of each token of each episode in one optimizer step, from how many tokens each sampled."""

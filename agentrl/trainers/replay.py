@@ -1,12 +1,12 @@
 """Training again on the groups of recent steps, which are still in the store."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from agentrl.errors import ConfigError
 from agentrl.rollouts.group import Group, Tags
-from agentrl.rollouts.schedule import by_group
 from agentrl.sampling import derive_seed
 from agentrl.settings import Settings
 from agentrl.trainers.advantages import differ
@@ -26,7 +26,10 @@ def replayed(
 ) -> tuple[list[Group], dict[str, Any]]:
     first = max(1, step - settings.replay_steps)
     recent = sorted((tags["step"], key) for key, tags in stored.items() if first <= (tags.get("step") or 0) < step)
-    candidates = [Group(episodes=episodes) for episodes in by_group({key: stored[key] for _, key in recent}).values()]
+    groups: dict[tuple[int, str], dict[str, Tags]] = defaultdict(dict)
+    for trained_at, key in recent:  # a server's client may use a group's name again, for another task
+        groups[trained_at, stored[key]["group"]][key] = stored[key]
+    candidates = [Group(episodes=episodes) for episodes in groups.values()]
     if step < settings.replay_start or not candidates:
         return [], {}
     count = settings.replay_groups or settings.groups_per_step

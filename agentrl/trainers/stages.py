@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import chain
@@ -25,6 +25,9 @@ from agentrl.trainers.teachers import Teacher
 from agentrl.trainers.update import Update, sampler_logprobs
 from agentrl.trajectory import Segment
 
+Lengths = Mapping[str, int]
+"""How many tokens each of some episodes sampled, by key."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Stages:
@@ -44,50 +47,57 @@ class Stages:
         if settings.replay_steps:
             again, metrics = replayed(await self.episodes.tags(), step, settings, self.replay_sampler)
             groups = [*groups, *again]
-        lengths = {key: group.episodes[key]["sampled_tokens"] for group in groups for key in group.rewards}
-        keys, columns = [key for key in lengths if lengths[key]], ["advantages"]
-        kl_coef = self._kl_coef(previous)
-
-        if settings.compares_episodes:
-            with _timed(metrics, "advantage"):
-                keys = await self._advantage_in_group(groups, lengths)
         if settings.kl_coef:
-            with _timed(metrics, "ref_logprob"):
-                await self._put(keys, lengths, ref_logprobs=await self._logprobs(keys, reference=True))
-            columns.append("ref_logprobs")
-            metrics["kl_coef"] = kl_coef
-        if settings.algorithm == "ppo":
-            critic = cast(CriticBackend, self.backend)
-            with _timed(metrics, "old_logprob"):
-                old, values = await self.compute.run(critic.logprobs_and_values, await self.segments(keys))
-                await self._put(keys, lengths, old_logprobs=old, old_values=values)
-            with _timed(metrics, "advantage"):
-                await self._advantage_by_critic(keys, lengths, kl_coef)
-            columns += ["old_logprobs", "old_values", "returns"]
-            kl_coef = 0.0  # it is in the rewards already
-        elif settings.epochs * settings.updates_per_step > 1:  # a single update's own forward pass gives them
-            with _timed(metrics, "old_logprob"):
-                await self._put(keys, lengths, old_logprobs=await self._logprobs(keys))
-            columns.append("old_logprobs")
-        if self.teacher:
-            with _timed(metrics, "teacher"):
-                gain = await self.teacher_gain(await self.segments(keys))
-                await self._put(keys, lengths, advantages=gain)
-            metrics["teacher_kl"] = -gain.mean().item()
+            metrics["kl_coef"] = self._kl_coef(previous)
+        sizes = ((key, group.episodes[key]["sampled_tokens"]) for group in groups for key in group.rewards)
+        sampled = {key: size for key, size in sizes if size}
+        trained, columns = await self._add_columns(groups, sampled, metrics)
 
         with _timed(metrics, "update"):
             supplied: list[Segment] = []
             if self.data:
                 rows = settings.data_per_step
                 supplied, metrics["skipped_data"] = await self.data.segments(range((step - 1) * rows, step * rows))
+            kl_coef = 0.0 if settings.algorithm == "ppo" else metrics.get("kl_coef", 0.0)  # ppo's is in its rewards
             update = Update(self.backend, self.compute, self.episodes, settings, self.algorithm)
-            metrics |= await update.run(step, groups, set(keys), columns, supplied, kl_coef)
+            metrics |= await update.run(step, groups, trained, columns, supplied, kl_coef)
         if "logprob_gap" not in metrics:  # a step with nothing to learn still checks that the two sides agree
-            segments = await self.segments([key for key in lengths if lengths[key]][:1])
+            segments = await self.segments(list(sampled)[:1])
             metrics["logprob_gap"] = await self.compute.run(logprob_gap, self.backend, segments) if segments else None
         return metrics
 
-    async def segments(self, keys: Sequence[str]) -> list[Segment]:
+    async def _add_columns(
+        self, groups: Sequence[Group], rows: Lengths, metrics: dict[str, Any]
+    ) -> tuple[Lengths, list[str]]:
+        """The stages before the update. Returns the episodes to train on, and the columns that the loss reads."""
+        settings, columns = self.settings, ["advantages"]
+        if settings.compares_episodes:
+            with _timed(metrics, "advantage"):
+                rows = await self._advantage_in_group(groups, rows)
+        if settings.kl_coef:
+            with _timed(metrics, "ref_logprob"):
+                await self._put(rows, ref_logprobs=await self._logprobs(rows, reference=True))
+            columns.append("ref_logprobs")
+        if settings.algorithm == "ppo":
+            critic = cast(CriticBackend, self.backend)
+            with _timed(metrics, "old_logprob"):
+                old, values = await self.compute.run(critic.logprobs_and_values, await self.segments(rows))
+                await self._put(rows, old_logprobs=old, old_values=values)
+            with _timed(metrics, "advantage"):
+                await self._advantage_by_critic(rows, metrics.get("kl_coef", 0.0))
+            columns += ["old_logprobs", "old_values", "returns"]
+        elif settings.epochs * settings.updates_per_step > 1:  # a single update's own forward pass gives them
+            with _timed(metrics, "old_logprob"):
+                await self._put(rows, old_logprobs=await self._logprobs(rows))
+            columns.append("old_logprobs")
+        if self.teacher:
+            with _timed(metrics, "teacher"):
+                gain = await self.teacher_gain(await self.segments(rows))
+                await self._put(rows, advantages=gain)
+            metrics["teacher_kl"] = -gain.mean().item()
+        return rows, columns
+
+    async def segments(self, keys: Iterable[str]) -> list[Segment]:
         return list(chain(*await self.episodes.segments(keys)))
 
     async def teacher_gain(self, segments: Sequence[Segment]) -> Tensor:
@@ -103,9 +113,10 @@ class Stages:
     def _penalty(self, tags: Mapping[str, Any]) -> float:
         return advantages.overlong_penalty(tags["longest_turn"], self.settings.max_new_tokens, self.algorithm.overlong)
 
-    async def _advantage_in_group(self, groups: Sequence[Group], lengths: Mapping[str, int]) -> list[str]:
+    async def _advantage_in_group(self, groups: Sequence[Group], rows: Lengths) -> Lengths:
         """Returns the episodes that can have a gradient. The others need no forward pass."""
-        found, limit = {}, self.settings.reward_clip or math.inf
+        found: dict[str, float] = {}
+        limit = self.settings.reward_clip or math.inf
         for group in groups:
             rewards = [min(max(r, -limit), limit) + self._penalty(group.episodes[k]) for k, r in group.rewards.items()]
             values = [float(value) for value in self.algorithm.advantage(rewards)]
@@ -114,16 +125,16 @@ class Stages:
             found |= dict(zip(group.rewards, values, strict=True))
         # Only our own losses are known to be flat where the advantage is 0.
         all_count = self.settings.kl_coef or self.algorithm.loss.__module__ != "agentrl.trainers.losses"
-        keys = [key for key, value in found.items() if lengths[key] and (value or all_count)]
-        await self.episodes.put_column(keys, "advantages", [torch.full([lengths[key]], found[key]) for key in keys])
-        return keys
+        rows = {key: length for key, length in rows.items() if found[key] or all_count}
+        await self.episodes.put_column(rows, "advantages", [torch.full([rows[key]], found[key]) for key in rows])
+        return rows
 
-    async def _advantage_by_critic(self, keys: list[str], lengths: Mapping[str, int], kl_coef: float) -> None:
+    async def _advantage_by_critic(self, rows: Lengths, kl_coef: float) -> None:
         settings, column = self.settings, self.episodes.column
-        values, old = await column(keys, "old_values"), await column(keys, "old_logprobs")
-        reference = await column(keys, "ref_logprobs") if settings.kl_coef else old
+        values, old = await column(rows, "old_values"), await column(rows, "old_logprobs")
+        reference = await column(rows, "ref_logprobs") if settings.kl_coef else old
         found = []
-        for at, episode in enumerate(await self.episodes.get(keys)):
+        for at, episode in enumerate(await self.episodes.get(rows)):
             order, total = advantages.sampling_order(episode.trajectory), episode.tags["reward"]
             rewards = advantages.token_rewards(episode.trajectory, total, settings.reward_clip or math.inf)
             rewards -= kl_coef * (old[at] - reference[at])[order]
@@ -133,16 +144,14 @@ class Stages:
             )
             found.append(torch.empty_like(in_order).index_copy_(0, order, in_order))
         raw, before = (torch.cat([torch.empty(0), *each]) for each in (found, values))
-        await self._put(
-            keys, lengths, advantages=advantages.whitened(raw) if settings.whiten else raw, returns=raw + before
-        )
+        await self._put(rows, advantages=advantages.whitened(raw) if settings.whiten else raw, returns=raw + before)
 
-    async def _logprobs(self, keys: list[str], reference: bool = False) -> Tensor:
+    async def _logprobs(self, keys: Iterable[str], reference: bool = False) -> Tensor:
         return await self.compute.run(self.backend.logprobs, await self.segments(keys), reference)
 
-    async def _put(self, keys: list[str], lengths: Mapping[str, int], **columns: Tensor) -> None:
-        for name, values in columns.items() if keys else ():
-            await self.episodes.put_column(keys, name, values.split([lengths[key] for key in keys]))
+    async def _put(self, rows: Lengths, **columns: Tensor) -> None:
+        for name, values in columns.items() if rows else ():
+            await self.episodes.put_column(rows, name, values.split(list(rows.values())))
 
 
 def logprob_gap(backend: Backend, segments: Sequence[Segment]) -> float:

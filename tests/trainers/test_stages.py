@@ -14,6 +14,7 @@ from agentrl.store import Episodes, LocalStore
 from agentrl.trainers import advantages
 from agentrl.trainers.algorithms import Algorithm
 from agentrl.trainers.losses import Objective
+from agentrl.trainers.replay import informative, replayed
 from agentrl.trainers.stages import Stages
 from agentrl.trainers.update import schedule
 from agentrl.trajectory import Turn
@@ -153,6 +154,12 @@ def test_stale_tokens_get_a_capped_weight_and_supplied_ones_their_likelihood():
     losses.sum().backward()
     assert logprobs.grad.tolist() == pytest.approx([-1, -0.5, -2, -1])
     assert metrics["data_loss"].tolist() == [2.0] and len(metrics["logprob_gap"]) == 3
+
+
+def test_replay_keeps_apart_groups_of_one_name_from_different_steps():
+    stored = {f"{at}/{index}": {"group": "g", "step": at, "reward": index} for at in (1, 2) for index in (0, 1)}
+    groups, _ = replayed(stored, 3, Settings(replay_steps=2), informative)
+    assert sorted(list(group.episodes) for group in groups) == [["1/0", "1/1"], ["2/0", "2/1"]]
 
 
 def test_the_learning_rate_warms_up_and_decays():

@@ -36,7 +36,10 @@ class Evaluator:
         by_loss = "reward" not in metrics or (settings.algorithm in ("sft", "distill") and "loss" in metrics)
         merit = -metrics["loss"] if by_loss else metrics["reward"]
         if settings.eval_every and math.isfinite(merit):
-            await self.stages.compute.run(self.folder.offer_best, step, merit, self.export)
+            # A resumed run may have other held-out rows, whose figures do not compare with the earlier ones.
+            rows = self.data.rows if by_loss and self.data else self.tasks and self.tasks.tasks
+            measure = f"{'loss' if by_loss else 'reward'} on {rows and rows.fingerprint()}"
+            await self.stages.compute.run(self.folder.offer_best, step, merit, measure, self.export)
         return metrics | {"seconds": time.perf_counter() - start}
 
     async def discard_leftovers(self) -> None:

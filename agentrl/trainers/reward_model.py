@@ -102,6 +102,12 @@ class ModelScored:
         start = time.perf_counter()
         # A resumed group may have been scored already.
         keys = [key for key in group.rewards if PART not in group.episodes[key].get("rewards", {})]
+        changes = {
+            key: {"reward": None, "error": "the episode ended with no reply for the reward model to score"}
+            for key in keys
+            if not group.episodes[key]["turns"]
+        }
+        keys = [key for key in keys if key not in changes]
         conversations = [episode.trajectory.messages for episode in await self.episodes.get(keys)]
         scores = await self.compute.run(self.model.score, conversations)
         if reference is not None:
@@ -109,14 +115,13 @@ class ModelScored:
                 self.model.score, [_with_reply(each, reference) for each in conversations]
             )
             scores = [own - baseline for own, baseline in zip(scores, baselines, strict=True)]
-        changes = {}
         for key, value in zip(keys, scores, strict=True):
             tags = group.episodes[key]
             scored = {"reward": tags["reward"] + value, "rewards": tags.get("rewards", {}) | {PART: value}}
             changes[key] = (
                 scored if math.isfinite(value) else {"reward": None, "error": f"the reward model gave {value}"}
             )
-        await self.episodes.tag(keys, list(changes.values()))
+        await self.episodes.tag(list(changes), list(changes.values()))
         episodes = {key: tags | changes.get(key, {}) for key, tags in group.episodes.items()}
         return replace(group, episodes=episodes, reward_seconds=group.reward_seconds + time.perf_counter() - start)
 

@@ -96,15 +96,17 @@ class RunFolder:
     def save_model(self, export: Callable[[Path], None]) -> None:
         publish(self.model, export)
 
-    def offer_best(self, step: int, merit: float, export: Callable[[Path], None]) -> None:
-        """Keep this step's model if no earlier evaluation was as good."""
+    def offer_best(self, step: int, merit: float, measure: str, export: Callable[[Path], None]) -> None:
+        """Keep this step's model, unless an earlier one was as good by the same measure."""
         record = self.path / "best" / "best.json"
 
         def write(draft: Path) -> None:
             export(draft)
-            (draft / record.name).write_text(json.dumps({"format": FORMAT, "step": step, "merit": merit}))
+            content = {"format": FORMAT, "step": step, "merit": merit, "measure": measure}
+            (draft / record.name).write_text(json.dumps(content))
 
-        if not record.exists() or merit > _read_versioned(record)["merit"]:
+        best = _read_versioned(record) if record.exists() else {}
+        if best.get("measure") != measure or merit > best["merit"]:
             publish(record.parent, write)
 
 

@@ -1,10 +1,12 @@
 """Every algorithm and option through `train`, on a task small enough for every test run."""
 
+import asyncio
 import json
 import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from importlib.resources import files
+from itertools import compress
 
 import pytest
 import torch
@@ -35,7 +37,11 @@ LEARNERS = {
 
 @pytest.fixture(scope="module")
 def trained(toy, tmp_path_factory):
-    return agentrl.train(toy_recipe(toy), tmp_path_factory.mktemp("trained"))
+    async def agent(session, task):
+        await session.chat([{"role": "user", "content": task["prompt"]}])
+        session.finish(agentrl.StopReason.DONE)  # though the best reply fills max_new_tokens
+
+    return agentrl.train(toy_recipe(toy, agent=agent), tmp_path_factory.mktemp("trained"))
 
 
 @pytest.mark.parametrize("name", LEARNERS)
@@ -113,6 +119,45 @@ async def test_a_supplied_conversation_trains_on_the_replies_alone(template, tin
     assert sum(token in chat.stop_ids for token in learned) == 2 and learned[-1] in chat.stop_ids
 
 
+async def learned(spec, toy, max_tokens=None):
+    """The trained text of each row."""
+    chat = ChatFormat(transformers.AutoTokenizer.from_pretrained(toy))
+    data = SuppliedData(rows=load_supplied(spec, 0), chat_format=chat, tools=[], max_tokens=max_tokens)
+    segments = [each for at in range(data.rows.size) for each in (await data.segments(range(at, at + 1)))[0]]
+    return sorted(chat.tokenizer.decode(list(compress(each.ids, each.mask))) for each in segments)
+
+
+@pytest.mark.parametrize("source", ["run", "export.jsonl", "export.parquet"])
+async def test_worked_examples_in_stored_episodes_are_not_imitated(source, toy, tmp_path):
+    def example(reply):
+        return [{"role": "user", "content": "a"}, {"role": "assistant", "content": reply}]
+
+    async def agent(session, task):
+        await session.chat([*example("no no"), *task["messages"]])
+        session.finish(agentrl.StopReason.DONE)
+
+    tasks = [{"messages": [*example("k k k"), {"role": "user", "content": "b"}]}]
+    recipe = toy_recipe(toy, agent=agent, tasks=tasks, reward=lambda *_: 1.0, group_size=1, max_new_tokens=1)
+    [trajectory] = await agentrl.arollout(recipe, tmp_path / "run")
+    if source != "run":
+        export_episodes(tmp_path / "run/store", tmp_path / source)
+    assert await learned(tmp_path / source, toy) == [f"{trajectory.final_answer} <end>"]
+
+
+async def test_supplied_rows_as_people_write_them(toy):
+    ask, yes, no = ({"role": r, "content": c} for r, c in [("user", "a"), ("assistant", "yes"), ("assistant", "no")])
+    rows = [{"messages": [ask, no | {"weight": 0}, ask, yes]}, {"messages": [ask, no], "tools": [3]}]
+    rows += [{"messages": [ask, yes], "tools": tools} for tools in ([{"name": "f"}], '[{"name": "f"}]')]
+    assert await learned(rows, toy) == ["yes <end>"] * 3
+
+
+async def test_a_step_of_rows_that_are_too_long_stops_the_run_only_if_all_are(toy):
+    rows = [{"prompt": "a " * 30, "completion": "no"}, {"prompt": "a", "completion": "yes"}]
+    assert await learned(rows, toy, max_tokens=20) == ["yes <end>"]
+    with pytest.raises(agentrl.AgentRLError, match="no room for a reply"):
+        await learned(rows[:1], toy, max_tokens=20)
+
+
 @pytest.fixture
 def teacher_url(trained):
     """The part of a Completions server that distillation uses."""
@@ -171,6 +216,8 @@ def test_a_reward_model_scores_with_its_own_template(reference_column, toy, tmp_
     assert len(plain) > 3 and [each.reward for each in plain] == pytest.approx(expected, abs=1e-4)
     with pytest.raises(ConfigError, match="not a reward model"):
         agentrl.rollout(recipe, reward_model=toy)
+    [silent] = agentrl.rollout(recipe, agent=lambda *_: asyncio.sleep(9), episode_timeout=0.01, group_size=1)
+    assert (silent.stop_reason, silent.reward) == ("timeout", None)
 
 
 def test_evaluations_keep_the_best_model_and_their_completions(toy, tmp_path):
@@ -187,6 +234,9 @@ def test_evaluations_keep_the_best_model_and_their_completions(toy, tmp_path):
     assert json.loads((tmp_path / "best/best.json").read_text())["step"] == best["step"]
     assert agentrl.evaluate(recipe, model=tmp_path / "best")["reward"] == best["eval_reward"]
     assert len(list(read_episodes(tmp_path / "store"))) == 5 * 32
+    hopeless = agentrl.Source([{"prompt": "a"}], reward=lambda *_: -1.0)
+    agentrl.train(recipe, tmp_path, steps=6, eval_tasks=hopeless)
+    assert json.loads((tmp_path / "best/best.json").read_text())["step"] == 6
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ import transformers
 
 import agentrl
 from agentrl import Recipe
-from agentrl.store import read_episodes
+from agentrl.store import export_episodes, read_episodes
 
 
 @pytest.fixture(scope="module")
@@ -38,6 +38,27 @@ def test_the_vision_recipe_trains_and_its_tower_is_frozen_by_default(recipe, tra
     moved = {name for name, weight in after.named_parameters() if not torch.equal(weight, before.get_parameter(name))}
     assert "lm_head.weight" in moved and any("vision_model" in name for name in moved) == train_vision
     assert transformers.AutoProcessor.from_pretrained(run.model).image_processor.do_image_splitting is False
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"algorithm": "ppo", "critic": "separate", "kl_coef": 0.1, "train_vision": True, "max_lag": 1},
+        {"algorithm": "dapo", "lora_rank": 2, "kl_coef": 0.1, "train_vision": True, "replay_steps": 1},
+        {"algorithm": "gspo", "epochs": 2, "dtype": "bfloat16", "activation_checkpointing": True},
+        {"algorithm": "distill"},
+    ],
+)
+def test_other_algorithms_resume_with_pictures_and_sft_learns_from_them(recipe, settings, tmp_path):
+    teacher = {"teacher": recipe.model} if settings["algorithm"] == "distill" else {}
+    recipe = recipe.override(groups_per_step=1, eval_tasks=None)
+    for steps in (1, 2):
+        run = agentrl.train(recipe, tmp_path / "run", steps=steps, **settings | teacher)
+    assert max(row["logprob_gap"] for row in run.metrics) < 0.02
+    export_episodes(run.folder / "store", tmp_path / "export.jsonl")
+    run = agentrl.train(recipe, tmp_path / "sft", algorithm="sft", data=tmp_path / "export.jsonl", data_per_step=2)
+    assert run.metrics[0]["grad_norm"] > 0 == run.metrics[0]["skipped_data"]
 
 
 def test_a_missing_corrupt_or_oversized_picture_fails_only_its_task(recipe, tmp_path, capsys):

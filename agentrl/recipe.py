@@ -13,7 +13,6 @@ from typing import Any, Self
 
 import cloudpickle
 
-from agentrl.calling import is_async
 from agentrl.errors import ConfigError
 from agentrl.rewards import Rewards
 from agentrl.rollouts.agent_loop import AgentLoop
@@ -28,10 +27,10 @@ class Recipe(Settings):
 
     model: str
     """A hub name or a folder."""
-    tasks: Any = field(repr=False)
-    """A file, a hub data set, a list or iterable of dicts, or `Source`s."""
+    tasks: Any = field(default=None, repr=False)
+    """A file, a hub data set, a list or iterable of dicts, or `Source`s. `sft` with `data` needs none."""
     agent: Callable[..., Any] = field(default_factory=AgentLoop)
-    """An `AgentLoop`, or any `async def (session, task)`, which may return a reward."""
+    """An `AgentLoop`, or any function of `(session, task)`, which may return a reward. A plain one gets a thread."""
     reward: Any = None
     """A function of `(trajectory, task)`, or several. Optional when the env or the agent gives the reward."""
     eval_tasks: Any = field(default=None, repr=False)
@@ -131,5 +130,5 @@ def _execute(path: Path) -> ModuleType:
 
 
 def check_agent(agent: Any) -> None:
-    if not is_async(agent) or isinstance(agent, type):
-        raise ConfigError(f"agent must be an AgentLoop(...) or an `async def (session, task)`, not {agent!r:.80}")
+    if not callable(agent) or isinstance(agent, type):
+        raise ConfigError(f"agent must be an AgentLoop(...) or a function of (session, task), not {agent!r:.80}")

@@ -24,6 +24,7 @@ class Job:
     size: int
     sampling: Sampling
     """Its seed is the group's."""
+    task_id: str | None = None
     trained: bool = False
     stored: Mapping[str, Tags] = field(default_factory=dict)
     """Episodes that an earlier attempt left in the store. Those that finished are not run again."""

@@ -19,7 +19,8 @@ def summarize(groups: Iterable[Group]) -> dict[str, Any]:
     rewards, sources = defaultdict(list), defaultdict(list)
     for group in groups:
         totals["skipped_tasks"] += group.skipped is not None
-        totals["failed_episodes"] += len(group.episodes) - len(group.rewards)
+        errors = sum(bool(tags.get("error")) for tags in group.episodes.values())
+        totals["failed_episodes"] += len(group.episodes) - len(group.rewards) if group.rewards else errors
         for tags in group.episodes.values():
             totals.update(episodes=1, tokens=tags["tokens"], sampled_tokens=tags["sampled_tokens"])
             per_episode.update(tags["counters"] | {"turns": tags["turns"], f"stop/{tags['stop_reason']}": 1})

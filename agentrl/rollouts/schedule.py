@@ -3,7 +3,7 @@
 import asyncio
 import logging
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncIterator, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from agentrl.concurrency import cancel_all
@@ -36,6 +36,7 @@ class Plan:
         return Job(
             group=self.group_name(position),
             task=draw.task,
+            task_id=draw.id,
             source=draw.source,
             program=self.program(draw.source),
             size=self.size,
@@ -75,7 +76,7 @@ class FailureWatch:
         if problem and problem not in self._warned and len(self._warned) < self.MAX_WARNINGS:
             self._warned.add(problem)
             logger.warning("%s: %s", "skipped a task" if group.skipped else "an episode has no reward", problem)
-        if group.rewards:
+        if group.rewards or (group.episodes and not group.problem):
             self._failed = self._skipped = 0
         elif group.skipped:
             self._skipped += 1
@@ -147,7 +148,7 @@ class TaskFeed:
 
 async def one_pass(
     plan: Plan, rollouts: Rollouts, stored: Mapping[str, Tags] | None = None, done: Collection[str] = ()
-) -> AsyncIterator[Group]:
+) -> AsyncGenerator[Group, None]:
     """Every task once, except the groups named in `done`. Groups come as they finish."""
     stored_groups, watch = by_group(stored or {}), FailureWatch()
     waiting = (each for each in enumerate(plan.tasks.readers()) if plan.group_name(each[0]) not in done)

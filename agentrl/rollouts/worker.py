@@ -4,12 +4,12 @@ import asyncio
 import copy
 import math
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from agentrl.calling import DeadlineExceeded, call
+from agentrl.calling import DeadlineExceeded, call, is_async
 from agentrl.chat import ChatFormat
 from agentrl.concurrency import gather_or_cancel
 from agentrl.errors import ConfigError, TaskError
@@ -23,7 +23,7 @@ from agentrl.settings import Settings
 from agentrl.store import Episodes
 from agentrl.trajectory import StopReason, Trajectory
 
-Agent = Callable[[Session, Task], Awaitable[float | None]]
+Agent = Callable[[Session, Task], Any]
 
 CLEANUP_SECONDS = 5
 
@@ -34,6 +34,8 @@ class Program:
 
     agent: Agent
     rewards: Rewards
+    needs_reward: bool = True
+    """If not, an episode that its env or agent did not reward stays unscored, and that is no failure."""
 
     async def aclose(self) -> None:
         await self.rewards.aclose()
@@ -83,6 +85,7 @@ class AgentLoopWorker:
             if isinstance(error, TaskError) and not trajectory.turns:
                 refusals.append(str(error))
             trajectories[key], tags[key] = trajectory, episode_tags(trajectory, job.group, job.source)
+            tags[key]["task_id"] = job.task_id
             if trajectory.reward is not None and math.isfinite(trajectory.reward):
                 tags[key]["env_reward"] = trajectory.reward
             await self.episodes.put(key, trajectory, job.task, tags[key])
@@ -126,11 +129,18 @@ class AgentLoopWorker:
             trajectory.reward = reward
         if not trajectory.turns and trajectory.stop_reason == StopReason.DONE:
             trajectory.stop_reason, trajectory.error = StopReason.ERROR, "the agent never called the model"
+        if trajectory.stop_reason == StopReason.ERROR and not trajectory.error:
+            trajectory.error = "the agent ended the episode with an error"
         return trajectory, failure
 
     async def _score(self, job: Job, trajectories: dict[str, Trajectory]) -> dict[str, Tags]:
-        ended = {key: each for key, each in trajectories.items() if each.stop_reason != StopReason.ERROR}
-        scores = await self.programs[job.program].rewards.score(list(ended.values()), job.task)
+        program = self.programs[job.program]
+        ended = {
+            key: each
+            for key, each in trajectories.items()
+            if each.stop_reason != StopReason.ERROR and (program.needs_reward or each.reward is not None)
+        }
+        scores = await program.rewards.score(list(ended.values()), job.task)
         scored: dict[str, Tags] = {key: {"reward": None} for key in trajectories}
         for key, score in zip(ended, scores, strict=True):
             scored[key] = {"reward": score.total, "rewards": score.parts, "error": score.error}
@@ -139,6 +149,8 @@ class AgentLoopWorker:
 
 async def _play(agent: Agent, session: Session, task: Task, timeout: float) -> Any:
     """When the run stops, the agent gets a moment to close its env before the process goes."""
+    if not is_async(agent):
+        return await call(agent, session, task, timeout=timeout)
     playing: list[Any] = []
 
     async def play() -> Any:

@@ -30,6 +30,16 @@ HEADLINE = {
     "tokens": "d",
     "step_seconds": ".1f",
 }
+PROBLEMS = (
+    "failed_episodes",
+    "eval_failed_episodes",
+    "skipped_tasks",
+    "eval_skipped_tasks",
+    "skipped_data",
+    "skipped_updates",
+    "stop/timeout",
+)
+"""Shown only in the steps that have them."""
 
 
 def curve(values: list[float], width: int) -> str:
@@ -78,7 +88,7 @@ class Display(logging.Handler):
     def step(self, row: dict[str, Any], sample: Trajectory | None) -> None:
         self._advance(row["step"], [row["reward"]] if row.get("reward") is not None else [], sample)
         figures = [f"{name} {row[name]:{form}}" for name, form in HEADLINE.items() if row.get(name) is not None]
-        problems = [f"{name} {row[name]}" for name in ("failed_episodes", "skipped_tasks") if row.get(name)]
+        problems = [f"{name} {row[name]:g}" for name in PROBLEMS if row.get(name)]
         self.say("  ".join([f"step {row['step']}/{self._total}", *figures, *problems]))
 
     def task(self, done: int, group: Group, sample: Trajectory | None) -> None:

@@ -34,6 +34,7 @@ class Episode:
             "id": self.key,
             "group": self.tags.get("group"),
             "step": self.tags.get("step"),
+            "task_id": self.tags.get("task_id"),
             "task": self.task,
             "messages": trajectory.messages,
             "reward": trajectory.reward,

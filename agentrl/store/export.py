@@ -41,7 +41,7 @@ def _write_parquet(rows: Iterable[dict[str, Any]], path: Path) -> int:
     import pyarrow.parquet as pq
 
     segment = pa.struct({"ids": pa.list_(pa.int32()), "mask": pa.list_(pa.int8()), "logprobs": pa.list_(pa.float64())})
-    texts = ("id", "group", "stop_reason", "error")
+    texts = ("id", "group", "task_id", "stop_reason", "error")
     others = {"step": pa.int64(), "reward": pa.float64(), "segments": pa.list_(segment)}
     schema = pa.schema(dict.fromkeys(texts + _JSON_COLUMNS, pa.string()) | others)
     count, size, group = 0, 0, []

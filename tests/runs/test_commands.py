@@ -13,13 +13,14 @@ from agentrl import AgentLoop, AgentRLError, StopReason
 from agentrl.cli import main
 from agentrl.rollouts.report import confidence_interval, pass_at
 from agentrl.runs.display import Display
+from agentrl.runs.passes import roll_out
 from tests.runs.toy import toy_recipe
 
 
 @pytest.fixture
 def recipe_file(toy, tmp_path):
-    path = tmp_path / "recipe.py"
-    path.write_text(f"from tests.runs.toy import toy_recipe\nrecipe = toy_recipe({toy!r}, steps=2)\n")
+    path, varied = tmp_path / "recipe.py", "lambda trajectory, task: trajectory.segments[0].ids[-1]"
+    path.write_text(f"from tests.runs.toy import toy_recipe\nrecipe = toy_recipe({toy!r}, steps=2, reward={varied})\n")
     return str(path)
 
 
@@ -44,6 +45,7 @@ def test_train_then_export(recipe_file, tmp_path, capsys):
         episodes = [each for each in read_rows(tmp_path / "episodes.jsonl") if each["step"] == row["step"]]
         assert len(episodes) == 12 and row["reward"] == pytest.approx(sum(each["reward"] for each in episodes) / 12)
         assert row["tokens"] == sum(len(segment["ids"]) for each in episodes for segment in each["segments"])
+        assert len({each["task_id"] for each in episodes}) == len({each["task"]["prompt"] for each in episodes}) == 4
 
 
 def test_rollout_eval_and_check(recipe_file, tmp_path, capsys):
@@ -97,6 +99,12 @@ async def test_the_blocking_forms_work_under_a_running_loop_and_agree_with_the_a
     assert [each.messages for each in agentrl.rollout(recipe, seed=1)] != [each.messages for each in blocking]
 
 
+def test_a_rollout_needs_no_reward(toy, tmp_path, caplog):
+    recipe = toy_recipe(toy, reward=None, tasks=[{"prompt": "a"}] * 20, group_size=1)
+    assert [each.reward for each in agentrl.rollout(recipe, tmp_path)] == [None] * 20
+    assert asyncio.run(roll_out(recipe, tmp_path))["failed_episodes"] == 0 and "no reward" not in caplog.text
+
+
 def test_a_task_that_is_too_long_is_skipped_counted_and_replaced(toy, tmp_path):
     tasks = [{"prompt": "a " * 70}, {"prompt": "a"}]
     [row] = agentrl.train(toy_recipe(toy, tasks=tasks, eval_tasks=None, max_tokens=64, steps=1), tmp_path).metrics
@@ -142,9 +150,10 @@ def test_the_live_display_shows_model_text_as_text(monkeypatch, capsys):
     with Display(4, "step") as display:
         for step, reward in enumerate([0.0, 1.0], 1):
             sample = agentrl.Trajectory(messages=[reply], segments=[], turns=[], stop_reason=StopReason.DONE)
-            display.step({"step": step, "reward": reward}, sample)
+            display.step({"step": step, "reward": reward, "skipped_updates": step - 1}, sample)
     shown = capsys.readouterr().out
     assert all(part in shown for part in (r"[red]hi\x1b]0;title\x07", "▁█", "2/4", "left")) and "\x07" not in shown
+    assert shown.count("skipped_updates") == 1
 
 
 def test_pass_at_k_counts_subsets_and_the_interval_is_wilsons():

@@ -190,6 +190,7 @@ async def test_exports_agree_in_both_formats(logged, tmp_path):
         "id": "a",
         "group": "g",
         "step": 3,
+        "task_id": None,
         "task": {"x": {"p": 1}},
         "messages": episode.messages,
         "reward": 1,

@@ -10,7 +10,6 @@ from typing import Any, Self
 import torch
 
 from agentrl.chat import ChatFormat
-from agentrl.cluster import ray_cluster
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
 from agentrl.models.policy import Policy
@@ -22,7 +21,14 @@ from agentrl.rollouts.group import Rollouts
 from agentrl.rollouts.parcel import Parcel
 from agentrl.rollouts.schedule import Plan
 from agentrl.rollouts.worker import AgentLoopWorker, Program
-from agentrl.runs.placement import compute_thread, gpus_per_engine, load_engine, load_policy, load_replica
+from agentrl.runs.placement import (
+    compute_thread,
+    gpus_per_engine,
+    load_engine,
+    load_policy,
+    load_replica,
+    sheltered_ray,
+)
 from agentrl.sampling import Sampling
 from agentrl.server.host import SessionHost
 from agentrl.settings import Settings
@@ -86,7 +92,7 @@ class Setup:
                     if not reward and (recipe.reward_model or recipe.algorithm == "distill"):
                         reward = _no_task_reward
                     program = programs[each.program(str(source.name))] = Program(
-                        agent=agent, rewards=Rewards.of(reward)
+                        agent=agent, rewards=Rewards.of(reward), needs_reward=needs_reward or bool(reward)
                     )
                     stack.push_async_callback(program.aclose)
                     if isinstance(agent, AgentLoop):
@@ -125,7 +131,7 @@ class Runtime:
             parcel = Parcel.of((setup.chat_format, setup.programs, host)) if settings.workers else None
             on_ray = bool(settings.workers or settings.shards)
             if on_ray:
-                stack.enter_context(ray_cluster(settings.ray_address))
+                stack.enter_context(sheltered_ray(settings.ray_address))
             elif settings.ray_address:
                 raise ConfigError("ray_address needs workers or shards: without them nothing runs on Ray")
             compute = stack.enter_context(closing(await compute_thread(trainer_threads)))

@@ -101,7 +101,7 @@ class Driver:
 
     def signal_group(self, number):
         """As a terminal or a job scheduler does. Returns the exit status."""
-        self.descendants()
+        assert all(os.getpgid(ray.pid) != self.process.pid for ray in self.descendants("gcs_server"))
         os.killpg(self.process.pid, number)
         return self.process.wait(120)
 

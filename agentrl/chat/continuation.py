@@ -1,13 +1,12 @@
 """Find the text that a template puts after a sampled reply, without ever re-encoding that reply."""
 
 import re
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from agentrl.chat import samples
 from agentrl.chat.codec import common_start
-from agentrl.chat.plain import image_urls
+from agentrl.chat.plain import image_urls, without_reasoning
 from agentrl.chat.probing import Closers
 from agentrl.chat.samples import ARGUMENT, TOOLS
 from agentrl.chat.template import Template
@@ -15,6 +14,8 @@ from agentrl.messages import Message, ToolSchema
 
 _END, _THOUGHT = "Zq7replyend", "Zq7replythought"
 _SHORT_HISTORY = 8
+_TRIALS = {0: 0, 16: 64, 80: 192}
+"""From which length of history on a template is tried with how many more messages."""
 
 
 class Sampled(NamedTuple):
@@ -37,25 +38,34 @@ class Continuation:
     closers: Closers
     kept_reasoning: re.Pattern[str] | None
     """To keep old reasoning where the template would drop it: the markup around reasoning, which is then ignored."""
+    _local: dict[int, bool] = field(default_factory=dict, init=False)
 
     def tail(self, messages: list[Message], at: int, sampled: Sampled, tools: list[ToolSchema]) -> Tail | None:
         """What follows the reply `messages[at]`, or None if the template now shows it, or its past, another way."""
         history, new = messages[:at], messages[at + 1 :]
-        if at > _SHORT_HISTORY and not image_urls(new) and self._is_local:  # Templates can number their pictures.
+        if at > _SHORT_HISTORY and not image_urls(new) and self._is_local(at):  # Templates can number pictures.
             history = _recent(history, new)
         return self._tail(history, messages[at], new, sampled, tools)
 
-    @cached_property
-    def _is_local(self) -> bool:
-        """Whether recent messages alone decide the tail. They do not in a template that counts turns, for one."""
-        for reasoning in (False, True):
+    def _is_local(self, at: int) -> bool:
+        """Whether recent messages alone decide the tail. They do not in a template that counts turns, for one.
+
+        One that shows only the last twenty messages, say, passes a short trial, so a long history gets a long one.
+        """
+        paddings = [padding for length, padding in _TRIALS.items() if at >= length]
+        self._local.update({padding: self._try_recent(padding) for padding in paddings if padding not in self._local})
+        return all(self._local[padding] for padding in paddings)
+
+    def _try_recent(self, padding: int) -> bool:
+        for reasoning in (False,) if padding else (False, True):
             messages: list[Message] = [{"role": "system", "content": "Be brief."}]
+            messages += [samples.user("Earlier"), samples.answer()] * (padding // 2)
             for turn, calls in enumerate((1, 0, 0, 3)):
                 messages.append(samples.user(f"Question {turn}"))
                 messages += samples.exchange(ARGUMENT, reasoning=reasoning) * calls
                 messages.append(samples.answer(reasoning=reasoning))
             messages.append(samples.user())
-            for at in range(_SHORT_HISTORY - 2, len(messages)):
+            for at in range(len(messages) - 4 if padding else _SHORT_HISTORY - 2, len(messages)):
                 if messages[at]["role"] == "assistant":
                     history, new = messages[:at], messages[at + 1 : at + 2]
                     rest = (messages[at], new, Sampled(), TOOLS)
@@ -67,7 +77,7 @@ class Continuation:
         self, history: list[Message], reply: Message, new: list[Message], sampled: Sampled, tools: list[ToolSchema]
     ) -> Tail | None:
         if self.kept_reasoning:
-            *history, reply = ({k: v for k, v in m.items() if k != "reasoning_content"} for m in [*history, reply])
+            *history, reply = map(without_reasoning, [*history, reply])
         before = self.template.attempt(history, tools)
         # Most replies are spelled just as the template would spell them.
         whole = self.template.attempt([*history, reply, *new], tools)
@@ -92,12 +102,15 @@ class Continuation:
             return self._after_closer(rest[closer.start() :], sampled.stop_token)
         if "tool_calls" not in reply:
             return Tail(rest, "\n")
-        return None if self.closers.stops else Tail(rest[own:], "\n")
+        return None if self.closers.stops else Tail(rest[len(rest[:own].rstrip()) :], "\n")
 
     def _after_closer(self, rest: str, stop_token: str) -> Tail:
         closer = self.closers.any.match(rest)
-        if stop_token and closer and (closer[0] == stop_token or closer[0] in self.closers.replaceable):
-            return Tail(rest[closer.end() :], closer[0])
+        if stop_token and closer:
+            # The model's own end token does not stand in for a closer that is mere text to it.
+            alike = closer[0] in self.template.codec.control_ids or stop_token in self.closers.stops
+            if closer[0] == stop_token or (alike and closer[0] in self.closers.replaceable):
+                return Tail(rest[closer.end() :], closer[0])
         return Tail(rest, "\n")
 
 

@@ -7,16 +7,16 @@ from functools import cached_property, partial
 from typing import Any
 
 from agentrl.chat import formats, probing, samples
-from agentrl.chat.codec import SEAM, Codec, common_start
+from agentrl.chat.codec import SEAM, Codec, any_of, common_start
 from agentrl.chat.continuation import Continuation, Sampled
 from agentrl.chat.formats import Fields
 from agentrl.chat.images import ImageCache
 from agentrl.chat.parsing import CALLS, ReplyParser
-from agentrl.chat.plain import image_urls, plain_messages, tool_schemas
+from agentrl.chat.plain import image_urls, plain_messages, tool_schemas, without_reasoning
 from agentrl.chat.samples import ARGUMENT, TOOL_NAME, TOOLS
 from agentrl.chat.template import Template
 from agentrl.errors import ConfigError, TaskError
-from agentrl.messages import Message, ToolSchema
+from agentrl.messages import Message, ToolSchema, text_of
 from agentrl.trajectory import PlacedImage
 
 TEXT_FORMAT = "built-in text"
@@ -124,21 +124,42 @@ class ChatFormat:
 
     def encode_reply(self, history: list[Message], reply: Message, tools: list[ToolSchema]) -> list[int]:
         """The ids that a model would sample to say `reply`, its stop token included."""
+        tools, thought = tool_schemas(tools), self._text_parser.reasoning
+        ends = tuple(thought.close_literals or ()) if thought else ()
         prompt = self.template.render(history, tools)
-        text = probing.after_prompt(prompt, self.template.render([*history, reply], tools, for_reply=False))
-        ids = self.codec.encode(text, prompt[-8:].replace(SEAM, ""))
-        end = next((at + 1 for at, token_id in enumerate(ids) if token_id in self.stop_ids), None)
-        if end is None and self._closers.stops:  # the closer opens the next turn, so a final turn shows none
+        if prompt.rstrip().endswith(ends):  # The prompt has closed the thought.
+            reply = without_reasoning(reply)
+        text = self._spelling(history, reply, tools)
+        opened = ends and self._text_parser.opened_by(prompt).startswith(tuple(thought.open_literals or ()))
+        if opened and not any(end in text for end in ends):  # The template opens a thought, but never shows one.
+            reasoning = reply.get("reasoning_content") or self._text_parser.parse(text_of(reply), []).reasoning
+            text = self.codec.escape(reasoning) + ends[0] + text
+        stop = any_of([*self._closers.stops, *filter(None, [self.tokenizer.eos_token])])
+        if not stop.search(text):  # The closer opens the next turn, so a final turn shows none.
             following = [{"role": "tool", "tool_call_id": c["id"], "content": "?"} for c in reply.get("tool_calls", ())]
-            longer = self.template.attempt([*history, reply, *(following or [samples.user()])], tools)
-            if closers := self._closers.any.findall(longer):
-                return [*ids, self.codec.control_ids[closers[-1]]]
-        return ids[:end] if end else [*ids, self.tokenizer.eos_token_id]
+            longer = self.template.attempt([samples.user(), reply, *(following or [samples.user()])], tools)
+            text += "".join(self._closers.any.findall(longer)[-1:])
+        end = stop.search(text)
+        ids = self.codec.encode(text[: end.end()] if end else text, prompt[-8:].replace(SEAM, ""))
+        return ids if ids and ids[-1] in self.stop_ids else [*ids, self.tokenizer.eos_token_id]
+
+    def _spelling(self, history: list[Message], reply: Message, tools: list[ToolSchema]) -> str:
+        """A reply that makes the template rewrite its past is spelled after a past with less to change."""
+        for past in (history, [without_reasoning(message) for message in history], [samples.user()]):
+            prompt = self.template.render(past, tools)
+            whole = self.template.render([*past, reply], tools, for_reply=False)
+            if whole.startswith(prompt):
+                return whole[len(prompt) :]
+        return probing.after_prompt(prompt, whole)
 
     def decode_reply(self, ids: list[int], *, stopped: bool) -> Sampled:
-        """A reply's text, and apart from it the stop token, if it ended on one."""
+        """A reply's text, and apart from it the stop token, if it ended on one, or the closer that it spelled out."""
         end = len(ids) - bool(stopped and ids and ids[-1] in self.possible_end_ids)
-        return Sampled(self.codec.decode(ids[:end]), self.codec.decode(ids[end:]))
+        text = self.codec.decode(ids[:end])
+        for closer in self._closers.stops - self.codec.control_ids.keys():
+            if text.endswith(closer):
+                return Sampled(text.removesuffix(closer), closer)
+        return Sampled(text, self.codec.decode(ids[end:]))
 
     def call_opening(self, name: str | None) -> str:
         """The text that commits a reply to a call: of the tool `name`, or of any tool."""
@@ -163,7 +184,7 @@ class ChatFormat:
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
-        closers = {self.codec.control_ids[token] for token in self._closers.stops}
+        closers = {self.codec.control_ids.get(token) for token in self._closers.stops}
         return frozenset({*closers, self.tokenizer.eos_token_id} - {None})
 
     @cached_property

@@ -20,7 +20,7 @@ def _outside_strings(closer: str, string: str = _STRING, other: str = '[^"]') ->
     return rf"\G(?:{string}|{other})*?\K(?:{closer})"
 
 
-def _markup(pattern: str, name: str = "markup") -> Fields:
+def markup(pattern: str, name: str = "markup") -> Fields:
     """Text that belongs to no part of the message."""
     return {name: {"open_pattern": pattern, "close_pattern": r"\G"}}
 
@@ -77,6 +77,7 @@ CALL_FORMATS: dict[str, Fields] = {
         rf'\A\s{{,8}}(?:<\|python_tag\|>)?(?=\{{\s*(?:"type":\s*"function",\s*)?"name":\s*{_STRING},\s*"parameters")',
         r"\Z",
     ),
+    "bare JSON": _calls(rf'\A\s{{,8}}(?=\[?\s*\{{\s*"name":\s*{_STRING},\s*"arguments")', r"\Z"),
     "Mistral": _calls(
         rf"\[TOOL_CALLS\](?:{_NAME}(?:\[CALL_ID\]\w*)?\[ARGS\])?", _outside_strings(r"(?=\[TOOL_CALLS\])|\Z")
     ),
@@ -85,13 +86,13 @@ CALL_FORMATS: dict[str, Fields] = {
         rf"{_deepseek('tool call begin')}(?:function{_SEPARATOR}{_NAME}\s*```json|{_NAME}{_SEPARATOR})",
         _outside_strings(rf"(?:```\s*)?{_deepseek('tool call end')}"),
     )
-    | _markup(_deepseek("tool calls (?:begin|end)")),
+    | markup(_deepseek("tool calls (?:begin|end)")),
     "DeepSeek DSML": _tagged(
         rf'<{_DSML}invoke name="{_NAME}">',
         rf'<{_DSML}parameter name="(?P<key>[^"]*)"[^>]*>(?P<value>.*?)</{_DSML}parameter>',
         rf"</{_DSML}invoke>",
     )
-    | _markup(rf"</?{_DSML}\w*calls>"),
+    | markup(rf"</?{_DSML}\w*calls>"),
     "Gemma": _calls(
         rf"<\|tool_call>(?:call:{_NAME})?",
         _outside_strings(r"<tool_call\|>", r'<\|"\|>(?>.*?<\|"\|>)', r'(?!<\|"\|>).'),
@@ -116,7 +117,7 @@ CALL_FORMATS: dict[str, Fields] = {
         r'<(?:\w+:)?parameter name="(?P<key>[^"]*)">(?P<value>.*?)</(?:\w+:)?parameter>',
         r"</(?:\w+:)?invoke>",
     )
-    | _markup(r"</?(?:\w+:)?(?:function_calls|tool_call)>"),
+    | markup(r"</?(?:\w+:)?(?:function_calls|tool_call)>"),
     "typed-message JSON": _calls(
         r"(?:\A|<\|message_model\|>)[\w.:-]*<\|content_invoke_tool_json\|>", _outside_strings(r"<\|end_message\|>")
     ),
@@ -129,22 +130,22 @@ REPLY_FORMATS: dict[str, Fields] = {
             "open_pattern": rf"{_HEADER}<\|channel\|>(?:analysis|commentary)<\|message\|>",
             "close": "<|end|>",
         },
-        **_markup(rf"{_HEADER}<\|channel\|>final<\|message\|>|<\|end\|>", "header"),
+        **markup(rf"{_HEADER}<\|channel\|>final<\|message\|>|<\|end\|>", "header"),
     },
     " to=self<|message|>": {
         "reasoning_content": {"open_pattern": rf"{_HEADER} ?to=self<\|message\|>", "close": "<|eom|>"},
-        **_markup(rf"{_HEADER}(?: ?to=(?!self<)[\w.:-]+)?<\|message\|>|<\|eom\|>", "header"),
+        **markup(rf"{_HEADER}(?: ?to=(?!self<)[\w.:-]+)?<\|message\|>|<\|eom\|>", "header"),
     },
     "<|content_thinking|>": {
         "reasoning_content": {
             "open_pattern": r"(?:<\|message_model\|>)?<\|content_thinking\|>",
             "close": "<|end_message|>",
         },
-        **_markup(r"(?:<\|message_model\|>)?<\|content_text\|>|<\|end_message\|>", "header"),
+        **markup(r"(?:<\|message_model\|>)?<\|content_text\|>|<\|end_message\|>", "header"),
     },
-    "<|channel>thought": reasoning_between("<|channel>thought", "<channel|>") | _markup(r"<\|turn>model\n", "header"),
+    "<|channel>thought": reasoning_between("<|channel>thought", "<channel|>") | markup(r"<\|turn>model\n", "header"),
     "[THINK]": reasoning_between("[THINK]", "[/THINK]"),
     "think>": reasoning_between("<think>", "</think>"),
     "<|END_RESPONSE|>": reasoning_between("<|START_THINKING|>", "<|END_THINKING|>")
-    | _markup(r"<\|(?:START|END)_RESPONSE\|>", "header"),
+    | markup(r"<\|(?:START|END)_RESPONSE\|>", "header"),
 }

@@ -120,7 +120,7 @@ def _checked(call: dict[str, Any], tools: list[ToolSchema]) -> dict[str, Any]:
     name = call.get("name", call.get("tool_name"))
     if not isinstance(name, str) or not name:
         raise ValueError("it names no tool")
-    arguments: Any = next((call[key] for key in ("arguments", "parameters", "args") if key in call), {})
+    arguments: Any = next((call[key] for key in ("arguments", "parameters", "args", "input") if key in call), {})
     if function := next((tool["function"] for tool in tools if tool["function"]["name"] == name), None):
         schemas = (function.get("parameters") or {}).get("properties") or {}
         arguments = {key: _typed(text, schemas.get(key)) for key, text in arguments.items()}

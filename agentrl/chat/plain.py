@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping
+from os import PathLike
 from typing import Any
 
 import PIL.Image
@@ -67,6 +68,10 @@ def image_urls(messages: Iterable[Message]) -> list[str]:
     return [part["image_url"]["url"] for part in parts if "image_url" in part]
 
 
+def without_reasoning(message: Message) -> Message:
+    return {key: value for key, value in message.items() if key != "reasoning_content"}
+
+
 def arguments_of(call: dict[str, Any]) -> Any:
     """The value of a plain call's arguments, or their text where that is not JSON."""
     try:
@@ -114,7 +119,7 @@ def _content(content: Any, allow_paths: bool, allow_urls: bool) -> str | list[di
     def piece(part: Any) -> str | list[dict[str, Any]]:
         if isinstance(part, str):
             return _text(part, "content")
-        if not isinstance(part, PIL.Image.Image):
+        if not isinstance(part, PIL.Image.Image | PathLike):
             part = _fields(part, "content that is neither text nor an image")
             if part.get("type") == "text":
                 return _text(part.get("text"), "a text part's `text`")

@@ -15,10 +15,12 @@ from agentrl.chat.samples import ANSWER, ARGUMENT, QUESTION, REASONING, RESULT, 
 from agentrl.chat.template import Template
 from agentrl.messages import Message
 
+_TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
+
 
 @dataclass(frozen=True, kw_only=True)
 class Closers:
-    """The control tokens that end a reply."""
+    """The control tokens that end a reply, or the tags that do where the vocabulary has no token for them."""
 
     any: re.Pattern[str]
     """Every one of them, as the template writes them in the middle of a conversation or at its end."""
@@ -29,10 +31,14 @@ class Closers:
 
     @classmethod
     def probe(cls, template: Template) -> Self:
+        marks = template.codec.control
+
         def tokens(messages: list[Message], after: str, before: str = "\0", for_reply: bool = True) -> list[str]:
             text = template.attempt([samples.user(), *messages], TOOLS, for_reply=for_reply)
-            return template.codec.control.findall(text.partition(after)[2].partition(before)[0])
+            return marks.findall(text.partition(after)[2].partition(before)[0])
 
+        if not tokens([samples.answer(), samples.user()], ANSWER, QUESTION):
+            marks = re.compile(f"{marks.pattern}|{_TAG.pattern}")
         last = tokens([samples.answer()], ANSWER, for_reply=False)
         middle = tokens([samples.answer(), samples.user()], ANSWER, QUESTION)
         shared = [a for a, _ in takewhile(lambda pair: pair[0] == pair[1], zip(last, middle, strict=False))]
@@ -58,6 +64,8 @@ def written(template: Template, closers: Closers, reply: Message) -> str:
 
 def after_prompt(prompt: str, whole: str) -> str:
     """What `whole` has beyond `prompt`, or beyond as much of it as it begins with."""
+    if QUESTION in prompt and QUESTION in whole:  # What comes before may change with the reply.
+        prompt, whole = prompt.partition(QUESTION)[2], whole.partition(QUESTION)[2]
     shared = common_start(prompt, whole)
     if shared != prompt:
         shared = re.sub(r"[<\[][^<>\[\]]*\Z", "", shared)  # Not half of a tag.
@@ -66,9 +74,20 @@ def after_prompt(prompt: str, whole: str) -> str:
 
 def reply_fields(template: Template, closers: Closers) -> Fields:
     """The fields for all of a reply but its calls."""
+    fields = _reasoning_fields(template, closers)
+    content = ReplyParser(fields).parse(written(template, closers, samples.answer()), []).content
+    lead, _, trail = content.partition(ANSWER)
+    wrappers = _TAG.findall(lead + trail) if _TAG.search(trail) else []  # As in <answer>...</answer>.
+    tags = [*wrappers, *(closers.stops - template.codec.control_ids.keys())]
+    return fields | (formats.markup(any_of(tags).pattern, "wrapper") if tags else {})
+
+
+def _reasoning_fields(template: Template, closers: Closers) -> Fields:
     text = written(template, closers, samples.answer(reasoning=True))
     known = [fields for markup, fields in formats.REPLY_FORMATS.items() if markup in text]
-    tags = re.search(rf"([<\[][^<>\[\]]+[>\]])\s*{REASONING}\s*(\S+?)\s*{ANSWER}", text)
+    # The opening tag may be in the prompt.
+    shown = text if known else template.attempt([samples.user(), samples.answer(reasoning=True)], [], for_reply=False)
+    tags = re.search(rf"([<\[][^<>\[\]]+[>\]])\s*{REASONING}\s*(\S+?)\s*{ANSWER}", shown)
     if tags and not any(ReplyParser(fields).parse(text, []).reasoning == REASONING for fields in known):
         return formats.reasoning_between(*tags.groups())
     # Some templates never show reasoning, and only open it for the model or cut it out of old replies.
@@ -95,5 +114,5 @@ def call_format(template: Template, closers: Closers, candidates: dict[str, Fiel
 def delimited_json(template: Template, closers: Closers) -> dict[str, Fields]:
     """A candidate for a template that writes a call as JSON between tags of its own."""
     text = written(template, closers, samples.exchange(ARGUMENT)[0])
-    found = re.search(r"(<[^<>]+>|\[\w+\])\s*(?:\[\s*\{.*\}\s*\]|\{.*\})\s*(\S*)", text, re.DOTALL)
+    found = re.search(r"(<[^<>]+>|\[\w+\])\s*(?:\[\s*\{.*\}\s*\]|\{.*\})\s*(<[^<>]+>|\[/?\w+\]|\S*)", text, re.DOTALL)
     return {f"JSON after {found[1]}": formats.json_between(found[1], found[2])} if found else {}

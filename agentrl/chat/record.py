@@ -50,15 +50,16 @@ class Step:
     sampled: Sampled
     temperature: float
     was_cut: bool
+    keep: bool
     reward: float | None = None
 
 
 def kept(steps: list[Step]) -> list[Step]:
-    """Of several replies to one prompt: those that were used, else the last; and always those that were rewarded."""
+    """Of several replies to one prompt: those that were used, else the last; and always those rewarded or to keep."""
     attempts: defaultdict[tuple[object, ...], list[Step]] = defaultdict(list)
     for step in steps:
         attempts[step.asked, *(tool["function"]["name"] for tool in step.tools)].append(step)
-    chosen = {step for step in steps if step.reward is not None or step.reply.used}
+    chosen = {step for step in steps if step.keep or step.reward is not None or step.reply.used}
     chosen |= {max(same, key=_number) for same in attempts.values() if not any(step.reply.used for step in same)}
     return sorted(chosen, key=_number)
 

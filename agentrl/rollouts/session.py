@@ -101,7 +101,8 @@ class Session:
         return self._counters
 
     async def chat(self, messages: Iterable[Any], tools: Iterable[Any] | None = None) -> Message:
-        return (await self.complete(messages, tools)).message
+        """Every reply that this returns is trained on: the agent has seen it, so it had a part in the outcome."""
+        return (await self.complete(messages, tools, keep=True)).message
 
     async def complete(
         self,
@@ -113,8 +114,12 @@ class Session:
         tool_choice: str | dict[str, Any] = "auto",
         top_logprobs: int = 0,
         on_delta: OnDelta | None = None,
+        keep: bool = False,
     ) -> Reply:
-        """Like `chat`, with OpenAI's other options. `on_delta(kind, text)` gets content and reasoning as they come."""
+        """Like `chat`, with OpenAI's other options. `on_delta(kind, text)` gets content and reasoning as they come.
+
+        Without `keep`, the reply may never reach a client, so another to the same prompt can replace it.
+        """
         number, self._calls_started = self._calls_started, self._calls_started + 1
         chat, stop = self.chat_format, [stop] if isinstance(stop, str) else stop
         schemas = [] if tool_choice == "none" else tool_schemas(tools)
@@ -155,6 +160,7 @@ class Session:
             sampled=Sampled(prefill + text, stop_token),
             temperature=sampling.logprob_temperature,
             was_cut=generation.finish == "length",
+            keep=keep,
         )
         return Reply(
             message=node.handed_out or {},

@@ -211,3 +211,11 @@ def test_urls_and_paths_are_read_unless_forbidden(tmp_path):
                 plain_messages([user([url_part(source)])], **{option: False})
             assert plain_messages([user([url_part(source)])]) == expected
     assert plain_messages(expected, allow_paths=False, allow_urls=False) == expected
+
+
+def test_a_path_object_is_an_image_and_a_string_is_text(tmp_path):
+    picture().save(path := tmp_path / "red.png")
+    (message,) = plain_messages([user([path, str(path)])])
+    assert message["content"] == [url_part(path.read_bytes()), {"type": "text", "text": str(path)}]
+    with pytest.raises(TaskError, match="paths are not allowed"):
+        plain_messages([user([path])], allow_paths=False)

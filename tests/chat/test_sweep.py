@@ -6,6 +6,7 @@ from os.path import commonprefix
 
 import pytest
 
+from agentrl.chat import plain_messages
 from agentrl.sampling import Sampling
 from tests.chat.kit import (
     TEMPLATES,
@@ -159,6 +160,29 @@ async def test_template(name):
         given = [[runs(segment, 0) for segment in each.trajectory().segments] for each in (session, padded)]
         assert given[0] == given[1]
     assert forked <= bool(chat_format(name).forks())
+
+
+QUICK = ("gptoss", "olmo3_think", "gemma4_v7", "qwen3_5_nothink", "lfm2_2_5_v4", "glm4_7")
+
+
+@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in TEMPLATES])
+def test_a_supplied_reply_is_spelled_as_the_model_would(name):
+    reference, chat = Reference(name), chat_format(name)
+    for thinking in (False, True):
+        history = [user("Question?")]
+        # DeepSeek V3 leaves the opening tag out of every call but its first.
+        for reply in episode(reference, thinking)[: 1 if name == "deepseekv3" else 5]:
+            *past, plain = plain_messages([*history, reply])
+            ids = chat.encode_reply(past, plain, reference.tools or [])
+            assert chat.tokenizer.decode(ids) == "".join(reference.spell(history, reply))
+            outputs = ["Result"] * len(reply.get("tool_calls", ()))
+            history += [reply, *(results(reply, *outputs) if outputs else [user("And?")])]
+
+
+def test_supplied_reasoning_survives_a_template_that_cuts_it_out():
+    chat = chat_format("deepseek_r1_distill")
+    ids = chat.encode_reply([user("Hi")], assistant("<think>Hmm</think>Yes"), [])
+    assert chat.tokenizer.decode(ids[:-1]) == "Hmm</think>Yes"
 
 
 def test_the_sweep_is_whole():

@@ -219,12 +219,22 @@ async def test_other_tools_start_a_new_segment():
 async def test_of_retries_only_the_reply_that_was_used_is_kept(used, compact):
     script = [f"Try {i}{END}" for i in range(3)]
     session = scripted("qwen2_5", *script, "Next" + END)
-    replies = await asyncio.gather(*(session.chat(HI) for _ in script))
+    replies = [reply.message for reply in await asyncio.gather(*(session.complete(HI) for _ in script))]
     assert trained(session) == [[script[-1]]]
 
     await session.chat([user("In short") if compact else HI[0], dict(replies[used]), user("b")])
     assert trained(session) == ([[script[used]], ["Next" + END]] if compact else [[script[used], "Next" + END]])
     assert session.counters["discarded_replies"] == 2
+    assert_exact(session)
+
+
+async def test_every_vote_of_an_agent_is_trained_on():
+    script = [f"Vote {i}{END}" for i in range(3)]
+    session = scripted("qwen2_5", *script, "Next" + END)
+    votes = await asyncio.gather(*(session.chat(HI) for _ in script))
+    assert trained(session) == [[text] for text in script]
+    await session.chat([*HI, votes[1], user("b")])
+    assert trained(session) == [[script[0]], [script[1], "Next" + END], [script[2]]]
     assert_exact(session)
 
 
@@ -240,7 +250,7 @@ async def test_equal_replies_with_other_ids_are_told_apart():
 
 async def test_the_final_history_says_which_reply_was_used():
     session = scripted("qwen2_5", "One" + END, "Two" + END)
-    first, _ = await session.chat(HI), await session.chat(HI)
+    first, _ = [(await session.complete(HI)).message for _ in range(2)]
     session.finish(StopReason.MAX_TURNS, [*HI, first, user("Bye")])
     session.finish(StopReason.ERROR, error="broke")
     trajectory = session.trajectory()

@@ -118,6 +118,8 @@ class Settings:
     max_lag: int = setting(0, "steps that generation may run ahead of training", at_least=0, free=True)
     workers: int = setting(0, "Ray actors that run episodes; 0 runs them in this process", at_least=0, free=True)
     engines: int = setting(1, "engine replicas, when there are workers", at_least=1, free=True)
+    ranks: int = setting(0, "Ray actors that train, under FSDP2; 0 trains in this process", at_least=0, free=True)
+    endpoint: str | None = setting(None, "for rollout and eval: an OpenAI-compatible base URL that serves the model")
     shards: int = setting(0, "Ray actors that hold the store; 0 picks the fewest that work", at_least=0, free=True)
     ray_address: str | None = setting(None, "a Ray cluster to join, in place of a private local one", free=True)
     device: str = setting("auto", "cpu, cuda or cuda:N; auto takes a GPU if there is one", free=True)

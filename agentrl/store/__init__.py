@@ -3,7 +3,7 @@
 from agentrl.store.cells import StoreError
 from agentrl.store.consumer import Consumer
 from agentrl.store.episode import Episode
-from agentrl.store.episodes import Episodes, read_episodes
+from agentrl.store.episodes import Episodes, episode_rows, read_episodes
 from agentrl.store.export import export_episodes
 from agentrl.store.key_batch import KeyBatch
 from agentrl.store.local import LocalStore
@@ -21,6 +21,7 @@ __all__ = [
     "Stats",
     "Store",
     "StoreError",
+    "episode_rows",
     "export_episodes",
     "read_episodes",
 ]

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from agentrl.messages import Task
+from agentrl.messages import Task, text_of
 from agentrl.store.cells import Cell, Cells, Tags, bytes_cell, view
 from agentrl.store.values import Encoder, decode, plain
 from agentrl.trajectory import Image, PlacedImage, Segment, StopReason, Trajectory, Turn
@@ -47,6 +47,26 @@ class Episode:
         segments = [{"ids": s.ids, "mask": s.mask, "logprobs": plain(s.logprobs)} for s in trajectory.segments]
         return plain(row) | {"segments": segments}
 
+    def table_row(self) -> dict[str, Any]:
+        """Flat, with a column for each counter and each named reward."""
+        trajectory, tags = self.trajectory, self.tags
+        row = {"id": self.key} | {name: tags.get(name) for name in ("group", "step", "task_id", "source")}
+        row |= {"reward": trajectory.reward, "stop_reason": trajectory.stop_reason.value, "turns": trajectory.num_turns}
+        row |= {name: tags.get(name) for name in ("tokens", "sampled_tokens")}
+        row |= {"error": trajectory.error, "prompt": self.prompt, "answer": trajectory.final_answer}
+        extras = {"tool_calls": 0, "tool_errors": 0} | trajectory.counters
+        extras |= {f"reward/{name}": value for name, value in tags.get("rewards", {}).items()}
+        return row | {name: value for name, value in extras.items() if name not in row}
+
+    @property
+    def prompt(self) -> str:
+        """The last user message before the model's first reply. Earlier ones are usually worked examples."""
+        messages = self.trajectory.messages
+        replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+        turns = self.trajectory.num_turns
+        opening = messages[: replies[max(0, len(replies) - turns)]] if replies and turns else messages
+        return next((text_of(message) for message in reversed(opening) if message["role"] == "user"), "")
+
 
 class EpisodeRow:
     """The token fields hold the segments back to back. `layout` says where each ends and what the row refers to."""
@@ -58,6 +78,7 @@ class EpisodeRow:
     def of(cls, trajectory: Trajectory, task: Task, group: str, encoder: Encoder) -> "EpisodeRow":
         segments = trajectory.segments
         record = vars(trajectory) | {"segments": None, "turns": [asdict(turn) for turn in trajectory.turns]}
+        record.pop("tokenizer", None)  # it only serves to display the tokens
         cells = {"record": _json_cell(encoder.encode({"trajectory": record, "task": task}))}
         layout = {
             "group": group,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from agentrl.messages import Task
 from agentrl.store.cells import Cells, StoreError, Tags, bytes_cell, view
@@ -137,3 +137,8 @@ def read_episodes(folder: str | Path) -> Iterator[Episode]:
                 continue
             images = {digest: Image(digest=digest, inputs={}) for digest in row.shared_keys(PIXELS)}
             yield row.episode(key, tags, images, blobs)
+
+
+def episode_rows(folder: str | Path) -> Iterator[dict[str, Any]]:
+    """Every episode of a store's folder as one flat row of a table."""
+    return (episode.table_row() for episode in read_episodes(folder))

@@ -64,10 +64,10 @@ class Policy:
 
     def cast(self, dtype: torch.dtype) -> None:
         """Buffers stay as they are: rotary frequencies lose too much in bfloat16."""
-        for parameter in self._castable():
+        for parameter in self.castable():
             parameter.data = parameter.data.to(dtype)
 
-    def _castable(self) -> list[torch.nn.Parameter]:
+    def castable(self) -> list[torch.nn.Parameter]:
         exact = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
         return [p for name, p in self.model.named_parameters() if not any(part in name for part in exact)]
 
@@ -75,7 +75,7 @@ class Policy:
         """An independent model for an engine or a reference. Frozen weights, and what they encoded, stay shared."""
         twin = copy.copy(self)
         ready = {id(parameter): parameter for parameter in self.model.parameters() if not parameter.requires_grad}
-        for parameter in self._castable():
+        for parameter in self.castable():
             if parameter.requires_grad:
                 ready[id(parameter)] = torch.nn.Parameter(parameter.detach().to(dtype=dtype, copy=True))
             else:

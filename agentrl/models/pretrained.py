@@ -48,14 +48,11 @@ def load_processor(model: str, options: Mapping[str, Any] | None = None) -> Any:
         return auto.from_pretrained(model, trust_remote_code=False, **(options or {}))
 
 
-def load_model(model: str) -> Any:
-    """In float32, whatever the checkpoint's type."""
+def load_model(model: str, dtype: torch.dtype | str = torch.float32) -> Any:
     sees = takes_images(load_config(model))
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
     with loading(model):
-        loaded, report = auto.from_pretrained(
-            model, dtype=torch.float32, output_loading_info=True, trust_remote_code=False
-        )
+        loaded, report = auto.from_pretrained(model, dtype=dtype, output_loading_info=True, trust_remote_code=False)
     if report["missing_keys"]:  # transformers fills them at random
         raise ConfigError(f"{model!r} is not a whole language model: it has no {min(report['missing_keys'])}")
     return loaded

@@ -4,7 +4,37 @@ Names load on first use, so that the command line, and processes that need one s
 """
 
 import importlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
+    from agentrl.chat import ChatFormat as ChatFormat
+    from agentrl.engines.embedded import EmbeddedEngine as EmbeddedEngine
+    from agentrl.envs import Env as Env, Step as Step
+    from agentrl.errors import AgentRLError as AgentRLError, ConfigError as ConfigError, TaskError as TaskError
+    from agentrl.messages import Message as Message, Task as Task
+    from agentrl.recipe import Recipe as Recipe
+    from agentrl.rewards import Reward as Reward
+    from agentrl.rollouts.agent_loop import AgentLoop as AgentLoop
+    from agentrl.rollouts.session import Session as Session
+    from agentrl.rollouts.worker import AgentLoopWorker as AgentLoopWorker
+    from agentrl.runs.passes import (
+        aevaluate as aevaluate,
+        arollout as arollout,
+        evaluate as evaluate,
+        rollout as rollout,
+    )
+    from agentrl.runs.result import Run as Run, dataframe as dataframe
+    from agentrl.runs.serving import (
+        aserve as aserve,
+        serve as serve,
+        serve_in_background as serve_in_background,
+        serving as serving,
+    )
+    from agentrl.runs.training import atrain as atrain, train as train
+    from agentrl.sampling import Sampling as Sampling
+    from agentrl.tasks import Source as Source
+    from agentrl.tools import ToolContext as ToolContext, tool as tool
+    from agentrl.trajectory import Segment as Segment, StopReason as StopReason, Trajectory as Trajectory
 
 _HOMES = {
     "chat": ["ChatFormat"],
@@ -18,8 +48,9 @@ _HOMES = {
     "rollouts.session": ["Session"],
     "rollouts.worker": ["AgentLoopWorker"],
     "runs.passes": ["aevaluate", "arollout", "evaluate", "rollout"],
+    "runs.result": ["Run", "dataframe"],
     "runs.serving": ["aserve", "serve", "serve_in_background", "serving"],
-    "runs.training": ["Run", "atrain", "train"],
+    "runs.training": ["atrain", "train"],
     "sampling": ["Sampling"],
     "tasks": ["Source"],
     "tools": ["ToolContext", "tool"],

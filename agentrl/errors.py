@@ -1,6 +1,7 @@
 """The errors that agentrl raises on purpose. Each message names the cause and, where there is one, the fix."""
 
 import importlib
+import shlex
 from types import ModuleType
 
 
@@ -25,4 +26,16 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ConfigError(f"{error}. In your agentrl checkout, run: pip install '.[{extra}]'") from error
+        raise ConfigError(f"{error}. To add agentrl's extra [{extra}], {_install_advice(extra)}") from error
+
+
+def _install_advice(extra: str) -> str:
+    """It names the extra's own requirements: there may be no checkout, and `agentrl` on PyPI is another project."""
+    from importlib import metadata
+
+    try:
+        declared = [requirement.partition(";") for requirement in metadata.requires("agentrl") or ()]
+    except metadata.PackageNotFoundError:
+        declared = []
+    needs = [need.strip() for need, _, marker in declared if shlex.split(marker)[-3:] == ["extra", "==", extra]]
+    return f"run: pip install {shlex.join(needs)}" if needs else f"run in its checkout: pip install '.[{extra}]'"

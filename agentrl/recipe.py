@@ -13,7 +13,7 @@ from typing import Any, Self
 
 import cloudpickle
 
-from agentrl.errors import ConfigError
+from agentrl.errors import ConfigError, import_extra
 from agentrl.rewards import Rewards
 from agentrl.rollouts.agent_loop import AgentLoop
 from agentrl.settings import RL, SAMPLED, Settings
@@ -26,7 +26,7 @@ class Recipe(Settings):
     """Making one checks it, and loads nothing."""
 
     model: str
-    """A hub name or a folder."""
+    """A hub name or a folder. With `endpoint`, the name that it serves."""
     tasks: Any = field(default=None, repr=False)
     """A file, a hub data set, a list or iterable of dicts, or `Source`s. `sft` with `data` needs none."""
     agent: Callable[..., Any] = field(default_factory=AgentLoop)
@@ -57,6 +57,8 @@ class Recipe(Settings):
     """From `(candidates, count, rng)` to the groups to replay, and metrics."""
     backend: Callable[..., Any] | None = None
     """From `(model, settings)` to a `Backend`."""
+    on_metrics: Callable[..., Any] | None = None
+    """Gets each row of metrics.jsonl, in order, while training goes on. If it fails, the run warns and continues."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,6 +69,11 @@ class Recipe(Settings):
         Rewards.of(self.reward)
 
     def check_trainable(self) -> None:
+        if self.endpoint:
+            raise ConfigError(
+                "an endpoint gives no exact tokens, so only rollout and eval take one. To learn from its episodes, "
+                "store them with `rollout --out DIR`, then train a model of your own with `--algorithm sft --data DIR`"
+            )
         super().check_trainable()
         applies = {
             "advantage": self.compares_episodes,
@@ -74,6 +81,7 @@ class Recipe(Settings):
             "keep_group": self.algorithm in RL,
             "replay_sampler": self.replay_steps > 0,
             "backend": True,
+            "on_metrics": True,
         }
         for name, applied in applies.items():
             given = getattr(self, name)
@@ -85,6 +93,9 @@ class Recipe(Settings):
         for name in ("data_coef", "data_per_step") if self.data is None and self.algorithm != "sft" else ():
             if getattr(self, name) != getattr(Settings, name):
                 raise ConfigError(f"{name} has no effect without data")
+        for sink in ("tensorboard", "wandb"):
+            if getattr(self, sink, False):
+                import_extra(sink, sink)
 
     @classmethod
     def load(cls, name: str | os.PathLike[str]) -> "Recipe":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass, field
 from enum import StrEnum
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 from agentrl.errors import ConfigError
 from agentrl.messages import Message, text_of
@@ -12,6 +12,9 @@ from agentrl.messages import Message, text_of
 if TYPE_CHECKING:
     from tensordict import TensorDict
     from torch import Tensor
+
+ENDPOINT_REPLIES = "endpoint_replies"
+"""A counter. An exported episode without tokens has no other record of how many of its messages the model wrote."""
 
 
 class StopReason(StrEnum):
@@ -75,7 +78,7 @@ class Trajectory:
     messages: list[Message]
     """The conversation as the agent last saw it, as plain JSON. Images are `image_url` parts with data URLs."""
     segments: list[Segment]
-    """One, unless the history was rewritten."""
+    """One, unless the history was rewritten. An episode on an endpoint has none, and its turns are empty spans."""
     turns: list[Turn]
     stop_reason: StopReason
     reward: float | None = None
@@ -83,6 +86,19 @@ class Trajectory:
     counters: dict[str, int] = field(default_factory=dict)
     """Events such as `tool_calls`, `tool_errors` and `forks`. Training logs the mean of each."""
     error: str | None = None
+
+    def read_by(self, tokenizer: Any) -> Self:
+        """Let a notebook show the tokens as text. The tokenizer is no field: it is not stored, copied or pickled."""
+        vars(self)["tokenizer"] = tokenizer
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "tokenizer"}
+
+    def _repr_html_(self) -> str:
+        from agentrl import render
+
+        return render.standalone(render.episode_html(self, tokenizer=vars(self).get("tokenizer")))
 
     @property
     def num_turns(self) -> int:
@@ -103,6 +119,8 @@ class Trajectory:
 
         if padding not in (None, "left", "right"):
             raise ConfigError(f"padding must be 'left', 'right' or None, not {padding!r}")
+        if self.turns and not self.segments:
+            raise ConfigError("this episode came from an endpoint, so it has no exact tokens; only sft can learn it")
 
         def column(rows: list[list[int]], fill: int) -> Tensor:
             tensors = [torch.tensor(row, dtype=torch.long) for row in rows]

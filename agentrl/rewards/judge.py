@@ -9,6 +9,7 @@ from typing import Any, ClassVar
 
 from agentrl.errors import ConfigError, TaskError, import_extra
 from agentrl.messages import Task, text_of
+from agentrl.openai_client import client_options
 from agentrl.rewards.answers import reference_answer
 from agentrl.trajectory import Trajectory
 
@@ -52,7 +53,7 @@ class Judge:
     options: dict[str, Any] = field(default_factory=dict)
     """Passed to `chat.completions.create`, such as `temperature`."""
     _connection: _Connection = field(init=False, repr=False, compare=False)
-    needs_extra: ClassVar = ("openai", "judge")
+    needs_extra: ClassVar = ("openai", "openai")
     __name__ = "judge"
 
     def __post_init__(self) -> None:
@@ -91,8 +92,8 @@ class Judge:
     def _client(self) -> Any:
         with self._connection.lock:
             if self._connection.client is None:
-                self._connection.client = import_extra("openai", "judge").OpenAI(
-                    base_url=self.base_url, api_key=self.api_key or "none", timeout=self.timeout
+                self._connection.client = import_extra("openai", "openai").OpenAI(
+                    **client_options(self.base_url, self.api_key), timeout=self.timeout
                 )
             return self._connection.client
 

@@ -91,6 +91,18 @@ class Session:
         return self.publish()
 
     @property
+    def model_name(self) -> str:
+        return self.chat_format.tokenizer.name_or_path or "policy"
+
+    @property
+    def reasons(self) -> bool:
+        """Whether the model's replies have a part for reasoning."""
+        return bool(self.chat_format.parser(with_calls=False).reasoning)
+
+    def count_tokens(self, text: str) -> int:
+        return len(self.chat_format.codec.encode(text))
+
+    @property
     def counters(self) -> Counter[str]:
         """Add to it freely; it goes into the trajectory. The session keeps `forks` and `discarded_replies`."""
         kept = record.kept(list(self._steps.values()))
@@ -120,13 +132,11 @@ class Session:
 
         Without `keep`, the reply may never reach a client, so another to the same prompt can replace it.
         """
-        number, self._calls_started = self._calls_started, self._calls_started + 1
-        chat, stop = self.chat_format, [stop] if isinstance(stop, str) else stop
+        number, chat, stop = self._number_call(), self.chat_format, [stop] if isinstance(stop, str) else stop
         schemas = [] if tool_choice == "none" else tool_schemas(tools)
         parser = chat.parser(with_calls=bool(schemas))
         prefill = self._prefill(tool_choice, schemas)
         path = await self._follow(list(messages))
-        self._latest_prompt, self._ending = path, _Ending()
         context = await self._context(path, schemas, prefill)
         prompt, images = context.flatten()
         sampling = self._fitted(sampling or self.sampling, len(prompt), number)
@@ -201,7 +211,7 @@ class Session:
             messages = [node.message for node in (steps[-1].reply.path() if steps else self._latest_prompt)]
         rewards = [turn.reward for turn in turns if turn.reward is not None]
         was_cut = bool(steps) and steps[-1].was_cut
-        return Trajectory(
+        trajectory = Trajectory(
             messages=snapshot(messages),
             segments=segments,
             turns=turns,
@@ -210,19 +220,31 @@ class Session:
             counters=dict(self.counters),
             error=self._ending.error,
         )
+        return trajectory.read_by(self.chat_format and self.chat_format.tokenizer)
+
+    def _number_call(self) -> int:
+        self._calls_started += 1
+        return self._calls_started - 1
 
     async def _follow(self, messages: list[Any]) -> list[Node]:
         if not messages:
             raise TaskError("a conversation needs at least one message")
         path = self._history.known_prefix(messages)
         new = messages[len(path) :]
-        return self._history.follow(path, messages, await _aside_if_pictured(new, lambda: plain_messages(new)))
+        path = self._history.follow(path, messages, await _aside_if_pictured(new, lambda: plain_messages(new)))
+        self._latest_prompt, self._ending = path, _Ending()
+        return path
+
+    def _last_step(self, path: list[Node]) -> tuple[int, Step | None]:
+        """The model's latest reply in a conversation, and where it stands."""
+        found = ((at, self._steps[path[at]]) for at in reversed(range(len(path))) if path[at] in self._steps)
+        return next(found, (0, None))
 
     async def _context(self, path: list[Node], tools: list[ToolSchema], prefill: str) -> Context:
         chat, messages = self.chat_format, [node.message for node in path]
-        at = next((at for at in reversed(range(len(path))) if path[at] in self._steps), None)
+        at, step = self._last_step(path)
         parent, added = None, None
-        if at is not None and (step := self._steps[path[at]]).tools == tools:
+        if step and step.tools == tools:
             added = await _aside_if_pictured(messages[at:], lambda: chat.encode_tail(messages, at, step.sampled, tools))
             parent = step if added else None
         if added is None:

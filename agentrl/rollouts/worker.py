@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Protocol
 
 from agentrl.calling import DeadlineExceeded, call, is_async
@@ -16,6 +17,7 @@ from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Task
 from agentrl.rewards import Rewards
 from agentrl.rewards.failures import describe
+from agentrl.rollouts.endpoint import Endpoint, EndpointSession
 from agentrl.rollouts.group import Group, Job, Tags, episode_tags
 from agentrl.rollouts.session import ContextFull, Session
 from agentrl.sampling import derive_seed
@@ -101,9 +103,10 @@ class AgentLoopWorker:
         return Group(episodes=episodes, reward_seconds=time.perf_counter() - start)
 
     async def run_episode(self, job: Job, index: int) -> tuple[Trajectory, Exception | None]:
-        session = Session(
+        on_endpoint = isinstance(self.engine, Endpoint)
+        new_session = partial(EndpointSession) if on_endpoint else partial(Session, chat_format=self.chat_format)
+        session = new_session(
             self.engine,
-            self.chat_format,
             sampling=replace(job.sampling, seed=derive_seed(job.sampling.seed, index)),
             max_tokens=self.settings.max_tokens,
             group_seed=derive_seed(job.sampling.seed) % 2**31,  # numpy's legacy seeding takes no more

@@ -1,19 +1,22 @@
-"""What a run shows while it goes: a live panel on a terminal, and plain lines anywhere else."""
+"""What a run shows while it goes: a live panel on a terminal or in a notebook, and plain lines anywhere else."""
 
 import logging
 import statistics
 import time
+from datetime import timedelta
 from typing import Any, Self
 
-from rich.console import Console, RenderableType
-from rich.console import Group as Stack
+from markupsafe import Markup
+from rich.console import Console, Group as Stack, RenderableType
 from rich.live import Live
 from rich.panel import Panel
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
 
+from agentrl import render
 from agentrl.messages import Message, text_of
 from agentrl.rollouts.group import Group
+from agentrl.runs.notebook import LiveOutput, in_notebook
 from agentrl.terminal import printable
 from agentrl.trajectory import Trajectory
 
@@ -56,23 +59,30 @@ class Display(logging.Handler):
     def __init__(self, total: int | None, unit: str) -> None:
         super().__init__(logging.WARNING)
         self._total, self._unit = total, unit
-        self._console = Console(highlight=False)
+        self._console = Console(highlight=False, force_jupyter=False)
         columns = unit, MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn()
         self._progress = Progress(*columns, console=self._console, speed_estimate_period=3600)
         self._bar = self._progress.add_task(unit, total=total)
-        self._rewards: list[float] = []
+        self._rewards: list[tuple[int, float]] = []
+        self._held_out: list[tuple[int, float]] = []
+        self._latest = ""
+        self._output: LiveOutput | None = None
         self._sample: Trajectory | None = None
         self._last_line = time.monotonic()
         self._live = Live(console=self._console, get_renderable=self._render, refresh_per_second=2)
 
     def __enter__(self) -> Self:
         logging.getLogger("agentrl").addHandler(self)
-        if self._console.is_terminal:
+        if in_notebook():
+            self._output = LiveOutput.show(self._render_for_notebook)
+        elif self._console.is_terminal:
             self._live.start()
         return self
 
     def __exit__(self, *_: object) -> None:
         self._live.stop()
+        if self._output:
+            self._output.redraw()
         logging.getLogger("agentrl").removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -82,29 +92,45 @@ class Display(logging.Handler):
         self._console.print(Text(printable(line)), soft_wrap=True)
 
     def history(self, rows: list[dict[str, Any]]) -> None:
-        self._rewards = [row["reward"] for row in rows if row.get("reward") is not None]
+        self._rewards, self._held_out = _points(rows, "reward"), _points(rows, "eval_reward")
         self._progress.reset(self._bar, completed=max((row["step"] + 1 for row in rows), default=0))
 
     def step(self, row: dict[str, Any], sample: Trajectory | None) -> None:
-        self._advance(row["step"], [row["reward"]] if row.get("reward") is not None else [], sample)
+        self._held_out += _points([row], "eval_reward")
+        self._advance(row["step"], _points([row], "reward"), sample)
         figures = [f"{name} {row[name]:{form}}" for name, form in HEADLINE.items() if row.get(name) is not None]
         problems = [f"{name} {row[name]:g}" for name in PROBLEMS if row.get(name)]
-        self.say("  ".join([f"step {row['step']}/{self._total}", *figures, *problems]))
+        self._latest = "  ".join([*figures, *problems])
+        if not self._output or problems:
+            self.say(f"step {row['step']}/{self._total}  {self._latest}")
 
     def task(self, done: int, group: Group, sample: Trajectory | None) -> None:
-        self._advance(done, list(group.rewards.values()), sample)
-        if not self._live.is_started and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
+        self._advance(done, [(done, statistics.fmean(group.rewards.values()))] if group.rewards else [], sample)
+        if not (self._live.is_started or self._output) and time.monotonic() - self._last_line > SECONDS_BETWEEN_LINES:
             self._last_line = time.monotonic()
             self.say(f"task {done}/{self._total or '?'}")
 
-    def _advance(self, done: int, rewards: list[float], sample: Trajectory | None) -> None:
+    def _advance(self, done: int, rewards: list[tuple[int, float]], sample: Trajectory | None) -> None:
         self._progress.update(self._bar, completed=done)
         self._rewards += rewards
         self._sample = sample or self._sample
+        if self._output:
+            self._output.redraw_soon()
+
+    def _render_for_notebook(self) -> dict[str, str]:
+        bar = self._progress.tasks[0]
+        left = f"{timedelta(seconds=bar.time_remaining)} left" if bar.time_remaining else ""
+        line = "  ".join(filter(None, [f"{self._unit} {bar.completed}/{self._total or '?'}", self._latest, left]))
+        value = Markup(' max="{}" value="{}"').format(self._total, bar.completed) if self._total else ""
+        parts = [Markup("<p><progress{}></progress> {}</p>").format(value, line)]
+        curves = {"reward": self._rewards, "eval_reward": self._held_out}
+        if drawn := {name: points for name, points in curves.items() if points}:
+            parts.append(render.chart_html("reward", drawn, unit=self._unit))
+        return {"text/html": render.standalone(*parts), "text/plain": line}
 
     def _render(self) -> RenderableType:
         parts: list[RenderableType] = [self._progress]
-        if rewards := self._rewards:
+        if rewards := [reward for _, reward in self._rewards]:
             bars = curve(rewards, self._console.width - 32)
             parts.append(Text.assemble("reward ", (bars, "green"), f" {min(rewards):.2f} to {max(rewards):.2f}"))
         if sample := self._sample:
@@ -112,6 +138,10 @@ class Display(logging.Handler):
             title = f"an episode: reward {sample.reward}, {sample.stop_reason}"
             parts.append(Panel(Stack(*lines), title=title, title_align="left"))
         return Stack(*parts)
+
+
+def _points(rows: list[dict[str, Any]], name: str) -> list[tuple[int, float]]:
+    return [(row["step"], row[name]) for row in rows if row.get(name) is not None]
 
 
 def _one_line(message: Message) -> Text:

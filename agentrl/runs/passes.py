@@ -86,4 +86,6 @@ async def _pass(
                 await episodes.delete(group.episodes)
             elif not group.problem:
                 await episodes.archive(group.episodes)
+        for trajectory in (found or {}).values():
+            trajectory.read_by(setup.processor)
         return groups

@@ -5,7 +5,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import AsyncExitStack, aclosing, contextmanager, nullcontext, suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -17,7 +17,9 @@ from agentrl.rollouts.agent_loop import AgentLoop
 from agentrl.rollouts.schedule import Plan, TaskFeed
 from agentrl.runs.display import Display
 from agentrl.runs.identity import identity
+from agentrl.runs.result import Run
 from agentrl.runs.runtime import Runtime, Setup, plan
+from agentrl.runs.sinks import open_sinks
 from agentrl.tasks import TaskSet
 from agentrl.trainers.algorithms import Algorithm
 from agentrl.trainers.evaluation import Evaluator
@@ -27,15 +29,7 @@ from agentrl.trainers.run_folder import RunFolder
 from agentrl.trainers.stages import Stages
 from agentrl.trainers.supplied import SuppliedData, load_supplied
 from agentrl.trainers.teachers import load_teacher
-
-
-@dataclass(frozen=True, kw_only=True)
-class Run:
-    folder: Path
-    model: Path
-    """The trained model and its tokenizer, for `from_pretrained`."""
-    metrics: list[dict[str, Any]] = field(repr=False)
-    """The rows of metrics.jsonl."""
+from agentrl.trajectory import Trajectory
 
 
 def train(recipe: Recipe, out: str | PathLike[str] | None = None, **overrides: Any) -> Run:
@@ -62,7 +56,7 @@ async def atrain(recipe: Recipe, out: str | PathLike[str] | None = None, **overr
 
         await run_trainer(setup, runtime, folder, display, make_feed, material)
         display.say(f"the model is in {folder.model}")
-        return Run(folder=folder.path, model=folder.model, metrics=list(folder.metrics.rows()))
+        return Run.load(folder.path)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -123,7 +117,12 @@ async def run_trainer(
         processor.save_pretrained(draft)
 
     teacher = await load_teacher(settings, setup.chat_format.tokenizer, runtime.compute) if settings.teacher else None
-    async with aclosing(teacher) if teacher else nullcontext():
+    async with aclosing(teacher) if teacher else nullcontext(), open_sinks(recipe, folder.path) as send:
+
+        def report(row: dict[str, Any], sample: Trajectory | None) -> None:
+            display.step(row, sample)
+            send(row)
+
         stages = Stages(
             backend=backend,
             compute=runtime.compute,
@@ -138,7 +137,7 @@ async def run_trainer(
         )
         shared: dict[str, Any] = {"stages": stages, "rollouts": runtime.rollouts, "folder": folder}
         evaluator = Evaluator(tasks=material.held_out, data=eval_data, export=export, **shared)
-        trainer = Trainer(evaluate=evaluator if material.held_out or eval_data else None, report=display.step, **shared)
+        trainer = Trainer(evaluate=evaluator if material.held_out or eval_data else None, report=report, **shared)
         await evaluator.discard_leftovers()
         await trainer.restore()
         display.history(list(folder.metrics.rows()))

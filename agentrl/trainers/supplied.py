@@ -17,7 +17,7 @@ from agentrl.rollouts.session import ContextFull, Session
 from agentrl.sampling import Sampling
 from agentrl.store import read_episodes
 from agentrl.tasks import TaskSet
-from agentrl.trajectory import Segment, StopReason
+from agentrl.trajectory import ENDPOINT_REPLIES, Segment, StopReason
 
 logger = logging.getLogger(__name__)
 
@@ -107,6 +107,7 @@ def _trained_turns(row: Task) -> list[int]:
         return turns
     # In an exported episode, worked examples that came from the task or the agent are not the model's replies.
     sampled = sum(pair == (0, 1) for segment in row["segments"] for pair in pairwise(segment["mask"]))
+    sampled += (_unpacked(row.get("counters")) or {}).get(ENDPOINT_REPLIES) or 0
     given = len(_unpacked(row["task"]).get("messages") or ())
     return [at for at in turns[max(0, len(turns) - sampled) :] if at >= given]
 

@@ -1,0 +1,210 @@
+"""Episodes on an OpenAI-compatible chat endpoint. It takes and gives text, so they have messages but no tokens."""
+
+import os
+import re
+from collections.abc import AsyncIterator, Iterable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, replace
+from typing import Any, Self
+from urllib.parse import urlsplit
+
+from agentrl.chat.continuation import Sampled
+from agentrl.chat.format import Encoded
+from agentrl.chat.plain import plain_message, tool_schemas
+from agentrl.chat.record import Context, Step
+from agentrl.chat.streaming import OnDelta
+from agentrl.errors import ConfigError, EngineError, TaskError, import_extra
+from agentrl.messages import Message, text_of
+from agentrl.openai_client import client_options, is_openai
+from agentrl.rollouts.session import ContextFull, PromptTooLong, Reply, Session
+from agentrl.sampling import Sampling
+from agentrl.settings import Settings
+from agentrl.trajectory import ENDPOINT_REPLIES, Trajectory
+
+KEY = "AGENTRL_ENDPOINT_KEY"
+RETRIES = 5
+"""The client backs off between them, and for as long as a rate limit asks."""
+PROBE_SECONDS = 60
+_TOO_LONG = re.compile(r"context[_ ](length|size|window)|(prompt|input) is too long|maximum model length", re.I)
+"""Only OpenAI has a code for this. Other servers say it in words."""
+
+
+class _TooLong(EngineError):
+    pass
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    message: Message
+    was_cut: bool
+    prompt_tokens: int
+    completion_tokens: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Endpoint:
+    url: str
+    model: str
+    client: Any
+
+    @classmethod
+    @asynccontextmanager
+    async def connect(cls, model: str, settings: Settings) -> AsyncIterator[Self]:
+        """Asks for one token, so that a wrong URL, key or model name is found before a folder is tied to it."""
+        url = _checked(str(settings.endpoint))
+        if settings.workers:
+            raise ConfigError("episodes on an endpoint run in this process, so it takes no workers")
+        openai = import_extra("openai", "openai")
+        key = os.environ.get(KEY) or (os.environ.get("OPENAI_API_KEY") if is_openai(url) else None)
+        options = client_options(url, key)
+        async with openai.AsyncOpenAI(**options, max_retries=RETRIES, timeout=settings.episode_timeout) as client:
+            probe = cls(url=url, model=model, client=client.with_options(max_retries=1, timeout=PROBE_SECONDS))
+            try:
+                await probe.complete(messages=[{"role": "user", "content": "Hello"}], max_completion_tokens=1)
+            except EngineError as error:
+                # These may be about this very request: some reasoning models refuse a limit of one token.
+                if getattr(error.__cause__, "status_code", None) not in (400, 422, 429):
+                    raise ConfigError(str(error)) from error
+            yield replace(probe, client=client)
+
+    async def complete(self, **request: Any) -> Completion:
+        """A failure that every episode would meet is a ConfigError, which stops the run."""
+        openai = import_extra("openai", "openai")
+        try:
+            answer = await self.client.chat.completions.create(model=self.model, **request)
+        except openai.APIStatusError as error:
+            said = f"{self.url} answered: {error!s:.500}"
+            if error.status_code == 401:
+                raise ConfigError(f"{said}. Give its key as {KEY}") from error
+            if error.status_code in (404, 405):
+                raise ConfigError(
+                    f"{said}. Check that it serves {self.model!r}; a base URL often ends in /v1"
+                ) from error
+            too_long = error.status_code == 400 and _TOO_LONG.search(str(error))
+            raise (_TooLong if too_long else EngineError)(said) from error
+        except (openai.OpenAIError, ValueError) as error:
+            raise EngineError(f"no answer from {self.url}: {error.__cause__ or error!s:.500}") from error
+        try:
+            choice, usage = answer.choices[0], answer.usage
+            given = choice.message.model_dump(warnings=False)
+            given |= {"role": "assistant", "content": given["content"] or given.get("refusal")}
+            return Completion(
+                message=plain_message(given, allow_paths=False, allow_urls=False),
+                was_cut=choice.finish_reason == "length",
+                prompt_tokens=int(getattr(usage, "prompt_tokens", None) or 0),
+                completion_tokens=int(getattr(usage, "completion_tokens", None) or 0),
+            )
+        except (AttributeError, LookupError, TypeError, ValueError, TaskError) as error:
+            raise EngineError(f"{self.url} did not answer with a chat completion: {answer!r:.300}") from error
+
+
+def _checked(url: str) -> str:
+    try:
+        parts = urlsplit(url)
+        usable = parts.scheme in ("http", "https") and parts.hostname and parts.port != 0
+    except ValueError:
+        usable = False
+    if not usable:
+        raise ConfigError(f"endpoint must be a base URL such as http://127.0.0.1:8000/v1, not {url!r:.80}")
+    if "@" in parts.netloc or parts.query:
+        raise ConfigError(f"the endpoint's URL is saved with the run, so it takes no password or query; set {KEY}")
+    return url
+
+
+class EndpointSession(Session):
+    """A session whose steps are all empty of tokens, and whose trajectory has no segments."""
+
+    def __init__(self, endpoint: Endpoint, **options: Any) -> None:
+        absent: Any = None
+        super().__init__(engine=absent, chat_format=absent, **options)
+        self._endpoint = endpoint
+
+    @property
+    def model_name(self) -> str:
+        return self._endpoint.model
+
+    @property
+    def reasons(self) -> bool:
+        return False
+
+    def count_tokens(self, text: str) -> int:
+        return 0
+
+    async def complete(
+        self,
+        messages: Iterable[Any],
+        tools: Iterable[Any] | None = None,
+        *,
+        sampling: Sampling | None = None,
+        stop: Sequence[str] = (),
+        tool_choice: str | dict[str, Any] = "auto",
+        top_logprobs: int = 0,
+        on_delta: OnDelta | None = None,
+        keep: bool = False,
+    ) -> Reply:
+        if top_logprobs:
+            raise ConfigError("an episode on an endpoint has no tokens, and so no top_logprobs")
+        number, schemas = self._number_call(), [] if tool_choice == "none" else tool_schemas(tools)
+        path = await self._follow(list(messages))
+        sampling = self._fitted(sampling or self.sampling, 0, number)
+        optional = {"tools": schemas, "stop": stop, "tool_choice": _tool_choice(tool_choice)}
+        try:
+            completion = await self._endpoint.complete(
+                messages=[node.message for node in path],
+                **_sampling_fields(sampling),
+                **{name: value for name, value in optional.items() if value},
+            )
+        except _TooLong as error:
+            raise (ContextFull if self._steps else PromptTooLong)(str(error)) from error
+        self._fitted(sampling, completion.prompt_tokens, number)  # only now is the prompt's length known
+        message = completion.message
+        if on_delta and message.get("reasoning_content"):
+            on_delta("reasoning", message["reasoning_content"])
+        if on_delta and text_of(message):
+            on_delta("content", text_of(message))
+        self._counters.update(prompt_tokens=completion.prompt_tokens, completion_tokens=completion.completion_tokens)
+        node = self._history.add_reply(path[-1], message)
+        self._steps[node] = Step(
+            number=number,
+            asked=path[-1],
+            reply=node,
+            tools=schemas,
+            context=Context(parent=self._last_step(path)[1], added=Encoded(ids=[])),
+            tokens=[],
+            ids=[],
+            sampled=Sampled(),
+            temperature=sampling.logprob_temperature,
+            was_cut=completion.was_cut,
+            keep=keep,
+        )
+        return Reply(
+            message=node.handed_out or {},
+            tokens=[],
+            finish="length" if completion.was_cut else "stop",
+            prompt_tokens=completion.prompt_tokens,
+            stop_string=None,
+            malformed=[],
+            turn=len(self._steps) - 1,
+        )
+
+    def trajectory(self) -> Trajectory:
+        trajectory = super().trajectory()
+        return replace(trajectory, segments=[], counters=trajectory.counters | {ENDPOINT_REPLIES: trajectory.num_turns})
+
+
+def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
+    """Even the defaults are sent, since a server fills any gap from the model's generation config."""
+    fields: dict[str, Any] = {"temperature": sampling.temperature, "top_p": sampling.top_p}
+    fields["max_completion_tokens"] = sampling.max_new_tokens
+    if sampling.seed is not None:
+        fields["seed"] = sampling.seed % 2**31  # some servers take no more
+    if sampling.top_k:
+        fields["extra_body"] = {"top_k": sampling.top_k}
+    return fields
+
+
+def _tool_choice(choice: str | dict[str, Any]) -> str | dict[str, Any] | None:
+    if choice in ("auto", "none", "required"):
+        return choice if choice == "required" else None
+    name = choice.get("function", choice).get("name") if isinstance(choice, dict) else choice
+    return {"type": "function", "function": {"name": name}}

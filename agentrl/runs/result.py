@@ -1,0 +1,46 @@
+"""A run that is on disk, finished or not, as a notebook wants it: an object that shows itself, or a DataFrame."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from agentrl import render
+from agentrl.errors import ConfigError, import_extra
+from agentrl.store import episode_rows
+from agentrl.trainers.run_folder import RunFolder, read_identity
+
+
+@dataclass(frozen=True, kw_only=True)
+class Run:
+    folder: Path
+    model: Path
+    """The trained model and its tokenizer, for `from_pretrained`. It is there once training has finished."""
+    metrics: list[dict[str, Any]] = field(repr=False)
+    """The rows of metrics.jsonl."""
+
+    @classmethod
+    def load(cls, folder: str | PathLike[str]) -> Self:
+        """It takes no lock, so the run may still be going."""
+        found = _opened(folder)
+        return cls(folder=found.path, model=found.model, metrics=list(found.metrics.rows()))
+
+    def _repr_html_(self) -> str:
+        return render.standalone(f"The run in {self.folder}", render.curves_html({self.folder.name: self.metrics}))
+
+
+def dataframe(run: Run | str | PathLike[str], table: Literal["episodes", "metrics", "completions"] = "episodes") -> Any:
+    """A pandas DataFrame with a row for each stored episode, each step, or each held-out episode."""
+    pandas, found = import_extra("pandas", "notebook"), _opened(run.folder if isinstance(run, Run) else run)
+    readers = {
+        "episodes": lambda: episode_rows(found.store),
+        "metrics": found.metrics.rows,
+        "completions": found.completions.rows,
+    }
+    if table not in readers:
+        raise ConfigError(f"table must be one of {', '.join(readers)}, not {table!r:.80}")
+    return pandas.DataFrame(list(readers[table]()))
+
+
+def _opened(folder: str | PathLike[str]) -> RunFolder:
+    return RunFolder(Path(folder), read_identity(Path(folder)))

@@ -65,6 +65,12 @@ def _export(command: str, folder: Path, file: Path) -> None:
     print(f"wrote {export_episodes(folder / 'store', file)} episodes to {file}")
 
 
+def _view(command: str, **options: Any) -> None:
+    from agentrl.viewer.app import view
+
+    run_blocking(view(**options))
+
+
 def add_settings(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings", "Each overrides the recipe, which overrides the default shown.")
     for spec in fields(Settings):
@@ -112,6 +118,12 @@ def build_parser() -> argparse.ArgumentParser:
     command.set_defaults(run=_export)
     command.add_argument("folder", metavar="DIR", type=Path)
     command.add_argument("file", metavar="FILE", type=Path, help="a new .jsonl or .parquet file")
+    command = add_command("view", "read the curves and episodes of finished or live runs in a browser")
+    command.set_defaults(run=_view)
+    command.add_argument("folders", metavar="DIR", type=Path, nargs="+", help="a run's folder, or a folder of runs")
+    command.add_argument("--port", type=int, help="0 picks a free one (8700, or a free one if that is taken)")
+    command.add_argument("--host", help="any but a loopback address needs AGENTRL_API_KEY (127.0.0.1)")
+    command.add_argument("--tokenizer", type=Path, metavar="PATH", help="a tokenizer.json, if the model is elsewhere")
     return parser
 
 

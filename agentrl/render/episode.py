@@ -78,8 +78,10 @@ def _facts(trajectory: Trajectory, advantages: Sequence[float]) -> dict[str, Any
     facts: dict[str, Any] = {"reward": trajectory.reward, "stop": trajectory.stop_reason.value}
     if advantages:
         facts["advantage" if len(set(advantages)) == 1 else "mean advantage"] = sum(advantages) / len(advantages)
+    if trajectory.turns:
+        facts["turns"] = trajectory.num_turns
     if segments := trajectory.segments:
-        facts |= {"turns": trajectory.num_turns, "tokens": sum(len(segment.ids) for segment in segments)}
+        facts["tokens"] = sum(len(segment.ids) for segment in segments)
         facts["sampled"] = sum(sum(segment.mask) for segment in segments)
     return facts | {name.replace("_", " "): count for name, count in trajectory.counters.items() if count}
 

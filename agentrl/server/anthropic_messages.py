@@ -104,7 +104,7 @@ class MessagesRequest(ModelRequest):
         check_parallel(not choice.disable_parallel_tool_use, self.tools, "disable_parallel_tool_use")
         if self.messages[-1].role == "assistant":
             raise ApiError.unsupported("a prefilled reply", "end the messages with a user turn")
-        reasons = conversation.session.chat_format.parser(with_calls=False).reasoning
+        reasons = conversation.session.reasons
         if reasons and self.thinking and self.thinking.type == "disabled":
             raise ApiError.unsupported("thinking", "the recipe's template_kwargs turn it on or off")
         messages = [{"role": "system", "content": _parts(self.system)}] if self.system else []

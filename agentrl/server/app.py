@@ -9,13 +9,14 @@ from fastapi.exceptions import RequestValidationError
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
+from starlette.types import Scope
 
 from agentrl.server.anthropic_messages import MessagesRequest
 from agentrl.server.chat_completions import ChatRequest
 from agentrl.server.conversation import Conversation, Directory
 from agentrl.server.core import Core
 from agentrl.server.errors import ApiError
-from agentrl.server.guard import Guard
+from agentrl.server.guard import Guard, refusal
 from agentrl.server.responses import ResponsesRequest
 
 APIS = {
@@ -42,7 +43,12 @@ def build_app(
         telemetry={"tracing": False, "metrics": False, "logs": False},  # paths hold session ids
         exception_handlers={RequestValidationError: _invalid, HTTPException: _unroutable},
     )
-    app.add_middleware(Guard, core=core, api_key=api_key)
+
+    def refuse(error: ApiError, scope: Scope) -> Response:
+        core.metrics.errors.labels(error.status).inc()
+        return refusal(error, scope)
+
+    app.add_middleware(Guard, limits=core.limits, api_key=api_key, refuse=refuse)
     started = time.time()
 
     def add_api(path: str, kind: Any) -> None:

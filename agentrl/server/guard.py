@@ -1,10 +1,13 @@
 """What every request passes first: who may ask, how much it may send, and the end of its work when it hangs up."""
 
 import asyncio
-import ipaddress
+import base64
 import json
 import re
 import secrets
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any
 
 import pydantic_core
@@ -13,16 +16,9 @@ from starlette.responses import Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from agentrl.errors import AgentRLError
-from agentrl.server.core import Core
 from agentrl.server.errors import ApiError
-from agentrl.server.limits import MAX_NESTING, MAX_VALUES
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return host.lower() == "localhost"
+from agentrl.server.limits import MAX_NESTING, MAX_VALUES, Limits
+from agentrl.server.listener import is_loopback
 
 
 def refusal(error: ApiError, scope: Scope) -> Response:
@@ -31,9 +27,12 @@ def refusal(error: ApiError, scope: Scope) -> Response:
     return Response(text, error.status, error.headers, "application/json")
 
 
+@dataclass(frozen=True)
 class Guard:
-    def __init__(self, app: ASGIApp, core: Core, api_key: str | None) -> None:
-        self.app, self.core, self.api_key = app, core, api_key
+    app: ASGIApp
+    limits: Limits
+    api_key: str | None
+    refuse: Callable[[ApiError, Scope], Response]
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -45,9 +44,7 @@ class Guard:
                 MutableHeaders(scope=scope)["content-type"] = "application/json"
                 await self._until_hangup(scope, body, receive, send)
         except AgentRLError as cause:
-            error = ApiError.of(cause)
-            self.core.metrics.errors.labels(error.status).inc()
-            await refusal(error, scope)(scope, receive, send)
+            await self.refuse(ApiError.of(cause), scope)(scope, receive, send)
 
     def _check_sender(self, headers: Headers, path: str) -> None:
         # A browser names the page in every request that could change anything.
@@ -58,13 +55,12 @@ class Guard:
             if not is_loopback(re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")):
                 raise ApiError(403, "without an API key, this server answers only to localhost or a loopback address")
         elif path != "/health":
-            offered = headers.get("authorization", "").partition(" ")[2], headers.get("x-api-key", "")
-            if not any(secrets.compare_digest(key.encode(), self.api_key.encode()) for key in offered):
+            if not any(secrets.compare_digest(key, self.api_key.encode()) for key in _offered_keys(headers)):
                 raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client left."""
-        megabytes, size, chunks = self.core.limits.max_body_mb, 0, []
+        megabytes, size, chunks = self.limits.max_body_mb, 0, []
         while max(size, int(headers.get("content-length", 0))) <= megabytes * 2**20:
             message = await receive()
             if message["type"] != "http.request":
@@ -88,6 +84,15 @@ class Guard:
                 await asyncio.wait([work])
         if not work.cancelled():
             work.result()
+
+
+def _offered_keys(headers: Headers) -> list[bytes]:
+    scheme, _, credentials = headers.get("authorization", "").partition(" ")
+    keys = [credentials.encode(), headers.get("x-api-key", "").encode()]
+    if scheme.lower() == "basic":  # how a browser sends one: as the password, under any user name
+        with suppress(ValueError):
+            keys.append(base64.b64decode(credentials).partition(b":")[2])
+    return keys
 
 
 def _check_json(headers: Headers, body: bytes) -> None:

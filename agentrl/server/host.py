@@ -73,7 +73,7 @@ class SessionHost:
         from agentrl.server.listener import Listener
         from agentrl.server.relay import Relay
 
-        core = Core(model=session.chat_format.tokenizer.name_or_path or "policy", limits=Limits())
+        core = Core(model=session.model_name, limits=Limits())
         listener = Listener.bind("127.0.0.1", 0)
         listener.start_on_thread(Relay(build_app(core, self._directory), self._directory, loop, thread))
         return listener

@@ -3,6 +3,7 @@
 import asyncio
 import concurrent.futures
 import contextlib
+import ipaddress
 import socket
 import threading
 from typing import Any, Self
@@ -11,6 +12,13 @@ import uvicorn
 from starlette.types import ASGIApp
 
 from agentrl.errors import ConfigError
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
 
 
 class _Server(uvicorn.Server):
@@ -52,6 +60,15 @@ class Listener:
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         bound.listen(2048)
         return cls(bound)
+
+    @classmethod
+    def bind_guarded(cls, host: str, port: int, api_key: str | None) -> Self:
+        """For an address that the user chose."""
+        if api_key is not None and not api_key.strip():
+            raise ConfigError("the API key is empty")
+        if api_key is None and not is_loopback(host):
+            raise ConfigError(f"{host!r} is not a loopback address, so it needs an API key: set AGENTRL_API_KEY")
+        return cls.bind(host, port)
 
     def start(self, app: ASGIApp) -> None:
         server = _Server.of(app)

@@ -208,7 +208,7 @@ class ResponsesWriter(BlockWriter):
         self._event("failed", response=self._response("failed") | failure)
 
     def _length(self, text: str) -> int:
-        return len(self.conversation.session.chat_format.codec.encode(text)) if text else 0
+        return self.conversation.session.count_tokens(text) if text else 0
 
     def _response(self, status: str) -> Json:
         request, choice = self.request, self.call.tool_choice

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from agentrl.messages import Task, text_of
+from agentrl.messages import Message, Task, text_of
 from agentrl.store.cells import Cell, Cells, Tags, bytes_cell, view
 from agentrl.store.values import Encoder, decode, plain
 from agentrl.trajectory import Image, PlacedImage, Segment, StopReason, Trajectory, Turn
@@ -53,19 +53,18 @@ class Episode:
         row = {"id": self.key} | {name: tags.get(name) for name in ("group", "step", "task_id", "source")}
         row |= {"reward": trajectory.reward, "stop_reason": trajectory.stop_reason.value, "turns": trajectory.num_turns}
         row |= {name: tags.get(name) for name in ("tokens", "sampled_tokens")}
-        row |= {"error": trajectory.error, "prompt": self.prompt, "answer": trajectory.final_answer}
+        prompt = prompt_of(trajectory.messages, trajectory.num_turns)
+        row |= {"error": trajectory.error, "prompt": prompt, "answer": trajectory.final_answer}
         extras = {"tool_calls": 0, "tool_errors": 0} | trajectory.counters
         extras |= {f"reward/{name}": value for name, value in tags.get("rewards", {}).items()}
         return row | {name: value for name, value in extras.items() if name not in row}
 
-    @property
-    def prompt(self) -> str:
-        """The last user message before the model's first reply. Earlier ones are usually worked examples."""
-        messages = self.trajectory.messages
-        replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-        turns = self.trajectory.num_turns
-        opening = messages[: replies[max(0, len(replies) - turns)]] if replies and turns else messages
-        return next((text_of(message) for message in reversed(opening) if message["role"] == "user"), "")
+
+def prompt_of(messages: list[Message], turns: int) -> str:
+    """The last user message before the model's first reply. Earlier ones are usually worked examples."""
+    replies = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    opening = messages[: replies[max(0, len(replies) - turns)]] if replies and turns else messages
+    return next((text_of(message) for message in reversed(opening) if message["role"] == "user"), "")
 
 
 class EpisodeRow:

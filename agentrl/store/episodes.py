@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -127,16 +127,18 @@ def read_episodes(folder: str | Path) -> Iterator[Episode]:
     # An episode's blobs are stored before it, so a later snapshot has them.
     with Snapshot.open(Path(folder), EPISODES) as episodes, Snapshot.open(Path(folder), BLOBS) as shared:
         for key in episodes:
-            cells, tags = episodes[key]
-            row = EpisodeRow.stored(load({name: cells[name] for name in EPISODE_FIELDS}))
-            try:
-                blobs = {
-                    digest: bytes(view(load(shared[k][0])["data"])) for digest, k in row.shared_keys(BLOBS).items()
-                }
-            except KeyError:  # the retention has begun to drop this group
-                continue
-            images = {digest: Image(digest=digest, inputs={}) for digest in row.shared_keys(PIXELS)}
-            yield row.episode(key, tags, images, blobs)
+            if episode := logged_episode(key, *episodes[key], lambda blob: shared[blob][0]):
+                yield episode
+
+
+def logged_episode(key: str, cells: Cells, tags: Tags, blob: Callable[[str], Cells]) -> Episode | None:
+    """From cells that point into logs. None if the retention has begun to drop its group."""
+    row = EpisodeRow.stored(load({name: cells[name] for name in EPISODE_FIELDS}))
+    try:
+        blobs = {digest: bytes(view(load(blob(k))["data"])) for digest, k in row.shared_keys(BLOBS).items()}
+    except KeyError:
+        return None
+    return row.episode(key, tags, {digest: Image(digest=digest, inputs={}) for digest in row.shared_keys(PIXELS)}, blobs)
 
 
 def episode_rows(folder: str | Path) -> Iterator[dict[str, Any]]:

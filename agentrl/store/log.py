@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 from zlib import crc32
 
 from agentrl.store.cells import Cell, Cells, StoreError, flatten, laid_out
@@ -92,6 +92,19 @@ class LogWriter:
 
 def scan(file: FileIO, partition: str | None = None, start: int = len(MAGIC)) -> Iterator[tuple[Change, int, int]]:
     """Each whole record (of one partition, if given) with its start and end. Its cells point into the file."""
+    for header, payload_sum, record, payload, end in headers(file, start):
+        if partition in (None, header["partition"]):
+            checksum = 0
+            for position in range(payload, end, _CHUNK):
+                checksum = crc32(os.pread(file.fileno(), min(_CHUNK, end - position), position), checksum)
+            _check(file, record, checksum, payload_sum)
+            yield _decode(header, file, payload), record, end
+
+
+def headers(file: FileIO, start: int = len(MAGIC)) -> Iterator[tuple[dict[str, Any], int, int, int, int]]:
+    """Each whole record's header, its payload's checksum, and where the record starts, its payload starts and both end.
+
+    No payload is read."""
     if (magic := os.pread(file.fileno(), len(MAGIC), 0)) != MAGIC:
         if MAGIC.startswith(magic):
             return
@@ -105,14 +118,20 @@ def scan(file: FileIO, partition: str | None = None, start: int = len(MAGIC)) ->
             return
         header = os.pread(file.fileno(), header_size, start + _PREFIX)
         _check(file, start, crc32(header), header_sum)
-        change = _decode(header, file, payload)
-        if partition in (None, change.partition):
-            checksum = 0
-            for position in range(payload, end, _CHUNK):
-                checksum = crc32(os.pread(file.fileno(), min(_CHUNK, end - position), position), checksum)
-            _check(file, start, checksum, payload_sum)
-            yield change, start, end
+        yield json.loads(header.decode()), payload_sum, start, payload, end
         start = end
+
+
+def record_within(file: FileIO, start: int, stop: int) -> int | None:
+    """The first record between two positions, found without reading up to it.
+
+    A payload that itself holds a log would mislead this, so it is only good for a preview."""
+    data = os.pread(file.fileno(), stop - start, start)
+    at = _PREFIX - 1
+    while (at := data.find(b'{"partition": ', at + 1)) >= 0:
+        if _CHECKSUM.pack(crc32(data[at - _PREFIX : at - _CHECKSUM.size])) == data[at - _CHECKSUM.size : at]:
+            return start + at - _PREFIX
+    return None
 
 
 def load(cells: Cells) -> Cells:
@@ -141,8 +160,7 @@ def _encode(change: Change, payload: memoryview | None = None) -> tuple[memoryvi
     return memoryview(frame + _CHECKSUM.pack(crc32(frame)) + header), payload
 
 
-def _decode(header: bytes, file: FileIO, payload: int) -> Change:
-    fields = json.loads(header)
+def _decode(fields: dict[str, Any], file: FileIO, payload: int) -> Change:
     rows = [
         {name: ((dtype, tuple(shape), ragged), file, 0, size) for name, (dtype, shape, ragged, size) in cells.items()}
         for cells in fields["rows"]

@@ -1,0 +1,93 @@
+"""The viewer's routes, behind the server's guard."""
+
+import asyncio
+import os
+from collections.abc import Mapping, Sequence
+from importlib.resources import files
+from pathlib import Path
+
+from starlette.datastructures import QueryParams
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
+
+from agentrl.concurrency import uninterrupted
+from agentrl.errors import AgentRLError, ConfigError
+from agentrl.render.markup import stylesheet
+from agentrl.server.errors import ApiError
+from agentrl.server.guard import Guard
+from agentrl.server.limits import Limits
+from agentrl.server.listener import Listener
+from agentrl.terminal import printable
+from agentrl.viewer.pages import Page
+from agentrl.viewer.runs import ShownRun, find_runs
+
+PORT = 8700
+PAGES = {"/curves": Page.curves, "/episodes": Page.episodes, "/episode": Page.episode, "/group": Page.group}
+HEADERS = {
+    "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; "
+    "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
+    "x-content-type-options": "nosniff",
+    "cross-origin-resource-policy": "same-origin",
+    "referrer-policy": "no-referrer",
+    "cache-control": "no-cache, private",
+}
+
+
+def build_app(runs: Mapping[str, ShownRun], api_key: str | None = None) -> ASGIApp:
+    """No part of a request ever names a file."""
+    own = files("agentrl.viewer")
+    assets = {
+        "/viewer.css": (stylesheet() + (own / "viewer.css").read_text(encoding="utf-8"), "text/css"),
+        "/viewer.js": ((own / "viewer.js").read_text(encoding="utf-8"), "text/javascript"),
+    }
+
+    async def answer(request: Request) -> Response:
+        path = request.scope["path"]
+        if request.method not in ("GET", "HEAD"):
+            raise ApiError(405, "the viewer only reads")
+        if path in assets:
+            return Response(assets[path][0], headers=HEADERS, media_type=assets[path][1])
+        try:
+            if path == "/":  # only training has curves
+                trained = any((run.path / "metrics.jsonl").exists() for run in runs.values())
+                return Response(None, 307, HEADERS | {"location": "curves" if trained else "episodes"})
+            if path not in PAGES:
+                raise ApiError(404, f"there is no page {path!r:.80}")
+            page = Page(runs, request.query_params)
+            html = await PAGES[path](page)
+            return Response(html, page.status, HEADERS, "text/html")
+        except (AgentRLError, OSError) as error:
+            status = error.status if isinstance(error, ApiError) else 400 if isinstance(error, ConfigError) else 500
+            return Response(Page(runs, QueryParams()).problem(str(error)), status, HEADERS, "text/html")
+
+    async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        await (await answer(Request(scope)))(scope, receive, send)
+
+    return Guard(app, Limits(max_body_mb=0.01), api_key, _refuse)
+
+
+def _refuse(error: ApiError, scope: Scope) -> Response:
+    extra = {401: {"www-authenticate": 'Basic realm="agentrl", charset="UTF-8"'}, 405: {"allow": "GET, HEAD"}}
+    return Response(str(error), error.status, HEADERS | extra.get(error.status, {}), "text/plain")
+
+
+async def view(
+    folders: Sequence[Path], *, host: str = "127.0.0.1", port: int | None = None, tokenizer: Path | None = None
+) -> None:
+    """Serves until it is cancelled."""
+    runs, api_key = find_runs(folders, tokenizer), os.environ.get("AGENTRL_API_KEY")
+    try:
+        listener = Listener.bind_guarded(host, PORT if port is None else port, api_key)
+    except ConfigError:
+        if port is not None:
+            raise
+        listener = Listener.bind_guarded(host, 0, api_key)
+    try:
+        listener.start(build_app(runs, api_key))
+        hint = "; the password is AGENTRL_API_KEY" if api_key else ""
+        print(printable(f"viewing {', '.join(runs)} at {listener.url} (Ctrl-C stops{hint})"), flush=True)
+        next(iter(runs.values())).stored.refresh()
+        await asyncio.Event().wait()
+    finally:
+        await uninterrupted(listener.aclose())

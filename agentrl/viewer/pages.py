@@ -1,0 +1,143 @@
+"""What each page shows. All of its state is in its URL."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict
+from typing import Any
+from urllib.parse import urlencode
+
+from starlette.datastructures import QueryParams
+
+from agentrl import render
+from agentrl.errors import ConfigError
+from agentrl.render.curves import colour_of
+from agentrl.render.markup import environment
+from agentrl.server.errors import ApiError
+from agentrl.store import Episode
+from agentrl.trajectory import StopReason
+from agentrl.viewer.query import COLUMNS, Query
+from agentrl.viewer.runs import ShownRun
+
+PAGE_ROWS = 50
+_TEMPLATES = environment("agentrl.viewer", "templates")
+
+
+class Page:
+    """One request. Each public method gives the HTML of the path with its name."""
+
+    def __init__(self, runs: Mapping[str, ShownRun], parameters: QueryParams) -> None:
+        self._runs, self._given, self._query = runs, parameters, Query.of(parameters)
+        if (name := parameters.get("run", next(iter(runs)))) not in runs:
+            raise ApiError(404, f"there is no run named {name!r:.80}")
+        self._run, self._held_out = runs[name], parameters.get("set") == "held-out"
+        self._listing = self._run.held_out if self._held_out else self._run.stored
+        self._place = {"run": name if len(runs) > 1 else None, "set": "held-out" if self._held_out else None}
+        self._colour = parameters.get("colour")
+        self.status = 200
+
+    async def curves(self) -> str:
+        shown = self._given.getlist("show") or list(self._runs)
+        everything = "all" in self._given
+        metrics = {name: run.metrics() for name, run in self._runs.items()}
+        target = {"run": shown[0] if len(self._runs) > 1 else None, "set": None}
+        charts = render.curves_html(
+            {name: rows if name in shown else [] for name, rows in metrics.items()},
+            everything=everything,
+            # Step 0 is the evaluation before training.
+            link=lambda step: self._link("episodes", **target | {"set": None if step else "held-out"}, step=step),
+        )
+        identities = [run.identity for run in self._runs.values()]
+        differing = [
+            name
+            for name, value in identities[0].items()
+            if name not in ("command", "model") and not isinstance(value, dict)
+            if any(other.get(name, value) != value for other in identities)
+        ]
+        rows = [
+            (run, colour_of(index), metrics[run.name][-1].get("step") if metrics[run.name] else None)
+            for index, run in enumerate(self._runs.values())
+        ]
+        charts = charts if "<figure" in charts else None
+        return self._html("curves", charts=charts, rows=rows, shown=shown, everything=everything, differing=differing)
+
+    async def episodes(self) -> str:
+        asked = self._given.get("page", "1")
+        preview = await self._listing.preview() if self._query == Query() and asked == "1" else []
+        problems = []
+        try:
+            if not (asked.isdecimal() and len(asked) < 10):
+                raise ConfigError(f"page must be a number, not {asked!r:.40}")
+            entries = preview or await self._listing.select(self._query)
+        except ConfigError as error:
+            entries, problems, asked, self.status = [], [str(error)], "1", 400
+        pages = max(1, math.ceil(len(entries) / PAGE_ROWS))
+        page = min(max(int(asked), 1), pages)
+        start = (page - 1) * PAGE_ROWS
+        return self._html(
+            "episodes",
+            rows=[(entry, *self._listing.excerpts(entry)) for entry in entries[start : start + PAGE_ROWS]],
+            matches=len(entries),
+            total=len(self._listing.source.entries),
+            preview=bool(preview),
+            page=page,
+            pages=pages,
+            problems=problems + self._listing.source.problems,
+            columns=COLUMNS,
+            reasons=[reason.value for reason in StopReason],
+        )
+
+    async def episode(self) -> str:
+        keys = [entry.key for entry in await self._listing.select(self._query)]
+        episode, advantages = self._load(key := self._given.get("id", ""))
+        at = keys.index(key) if key in keys else None
+        tokenizer = self._run.tokenizer() if episode.trajectory.segments else None
+        body = render.episode_html(
+            episode.trajectory,
+            tokenizer=tokenizer,
+            task=episode.task,
+            advantages=advantages,
+            colour=self._colour or "mask",
+        )
+        untold = bool(episode.trajectory.segments) and tokenizer is None
+        page = (at or 0) // PAGE_ROWS + 1
+        return self._html("episode", episode=episode, body=body, keys=keys, at=at, page=page, untold=untold)
+
+    async def group(self) -> str:
+        name = self._given.get("id", "")
+        entries = [entry for entry in await self._listing.select(Query()) if entry.tags.get("group") == name]
+        if not entries:
+            raise ApiError(404, f"{self._run.name} has no group {name!r:.80}")
+        loaded = {entry.key: self._load(entry.key) for entry in Query(sort="-reward").sorted(entries)}
+        members = {key: (episode.trajectory, advantages) for key, (episode, advantages) in loaded.items()}
+        body = render.group_html(members, {key: self._filtered("episode", id=key) for key in members})
+        return self._html("group", name=name, body=body, size=len(members), step=entries[0].tags.get("step"))
+
+    def problem(self, message: str) -> str:
+        return self._html("problem", message=message)
+
+    def _load(self, key: str) -> tuple[Episode, list[float]]:
+        if not (found := self._listing.source.episode(key)):
+            raise ApiError(404, f"{self._run.name} has no episode {key!r:.80}; the retention may have dropped it")
+        return found
+
+    def _link(self, path: str, **parameters: Any) -> str:
+        """Relative, so that the pages also work behind a proxy's prefix."""
+        given = {name: value for name, value in (self._place | parameters).items() if value not in (None, "")}
+        return f"{path}?{urlencode(given, safe='/', errors='replace')}".removesuffix("?")
+
+    def _filtered(self, path: str, **parameters: Any) -> str:
+        return self._link(path, **asdict(self._query) | {"colour": self._colour} | parameters)
+
+    def _html(self, template: str, **values: Any) -> str:
+        tab = "held-out" if self._held_out else "episodes"
+        return _TEMPLATES.get_template(f"{template}.html").render(
+            runs=self._runs,
+            run=self._run,
+            tab=template if template in ("curves", "problem") else tab,
+            has_held_out=self._held_out or (self._run.path / "completions.jsonl").exists(),
+            place=self._place,
+            query=self._query,
+            link=self._link,
+            filtered=self._filtered,
+            **values,
+        )

@@ -1,0 +1,77 @@
+"""The runs that are shown: their names, metrics and tokenizers."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from agentrl.errors import ConfigError
+from agentrl.store.catalog import Catalog
+from agentrl.trainers.files import Journal
+from agentrl.trainers.run_folder import read_identity
+from agentrl.viewer.held_out import HeldOut
+from agentrl.viewer.listing import Listing
+
+
+class ShownRun:
+    def __init__(self, name: str, path: Path, tokenizer: Any = None) -> None:
+        self.name, self.path, self._tokenizer = name, path, tokenizer
+        self.identity = read_identity(path)
+        self.stored = Listing(Catalog(path / "store"))
+        self.held_out = Listing(HeldOut(path / "completions.jsonl"))
+
+    @property
+    def model(self) -> str:
+        model = str(self.identity.get("model"))
+        return Path(model).name if Path(model).is_absolute() else model
+
+    def metrics(self) -> list[dict[str, Any]]:
+        try:
+            return [row for row in Journal(self.path / "metrics.jsonl").rows() if isinstance(row, dict)]
+        except ValueError as error:
+            raise ConfigError(f"metrics.jsonl of {self.name} is damaged: {error}") from error
+
+    def tokenizer(self) -> Any:
+        """The run's own, or that of the model it began with if that is on this machine. Nothing is downloaded."""
+        if self._tokenizer is None:
+            model = str(self.identity.get("model"))
+            files = [folder / "tokenizer.json" for folder in (self.path / "model", self.path / "best", Path(model))]
+            if file := next((file for file in files if file.is_file()), None) or _cached_tokenizer(model):
+                with suppress(ConfigError):
+                    self._tokenizer = load_tokenizer(file)
+        return self._tokenizer
+
+
+def _cached_tokenizer(model: str) -> Path | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    with suppress(ValueError):  # not a hub name
+        if isinstance(file := try_to_load_from_cache(model, "tokenizer.json"), str):
+            return Path(file)
+    return None
+
+
+def load_tokenizer(path: Path) -> Any:
+    from tokenizers import Tokenizer
+
+    try:
+        return Tokenizer.from_file(str(path / "tokenizer.json" if path.is_dir() else path))
+    except Exception as error:  # the library raises nothing narrower
+        raise ConfigError(f"cannot read a tokenizer.json from {path}: {error}") from error
+
+
+def find_runs(folders: Sequence[Path], tokenizer: Path | None = None) -> dict[str, ShownRun]:
+    """A folder that is not a run stands for the runs in it. Each is named by what tells its path from the others."""
+    found: list[Path] = []
+    for folder in folders:
+        inside = [] if (folder / "run.json").exists() else sorted(file.parent for file in folder.glob("*/run.json"))
+        found += inside or [folder]
+    for folder in found:
+        read_identity(folder)  # so that an error names the folder as it was given
+    paths = list(dict.fromkeys(Path(os.path.normpath(folder.absolute())) for folder in found))
+    root = os.path.commonpath([path.parent for path in paths])
+    distinct = len({path.name for path in paths}) == len(paths)
+    given = tokenizer and load_tokenizer(tokenizer)
+    runs = [ShownRun(path.name if distinct else str(path.relative_to(root)), path, given) for path in paths]
+    return {run.name: run for run in runs}

@@ -1,0 +1,74 @@
+"""A viewer as a user starts it, a browser that contacts nothing else, and stores with chosen contents."""
+
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+
+from agentrl.rollouts.group import episode_tags
+from agentrl.trainers.run_folder import FORMAT
+from agentrl.trajectory import Segment, StopReason, Trajectory, Turn
+
+FLAGS = [
+    "--headless",
+    "--disable-gpu",
+    "--disable-quic",
+    "--no-first-run",
+    "--disable-background-networking",
+    "--disable-component-update",
+    "--disable-sync",
+    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
+]
+
+
+def has_browser():
+    return bool(shutil.which("chromium") and shutil.which("chromedriver"))
+
+
+def open_browser():
+    """Given both programs, Selenium downloads nothing. The driver makes a new, empty profile."""
+    from selenium import webdriver
+
+    options = webdriver.ChromeOptions()
+    options.binary_location = shutil.which("chromium")
+    for flag in FLAGS + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
+        options.add_argument(flag)
+    options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
+    return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
+
+
+@contextmanager
+def viewing(*arguments):
+    """The URL of `agentrl view`, which must then stop on a signal."""
+    command = [sys.executable, "-m", "agentrl", "view", *map(str, arguments), "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+        try:
+            yield re.search(r"http://\S+", process.stdout.readline())[0]
+        finally:
+            process.send_signal(signal.SIGTERM)
+        assert process.wait(10) == 143
+
+
+def new_run(folder, **identity):
+    folder.mkdir(parents=True)
+    recipe = {"command": "train", "model": "/nowhere/model"} | identity
+    (folder / "run.json").write_text(json.dumps({"format": FORMAT, "recipe": recipe}))
+    return folder
+
+
+def said(prompt="hello", reply="world", *, messages=None, stop="done", **fields):
+    messages = messages or [{"role": "user", "content": prompt}, {"role": "assistant", "content": reply}]
+    segment = Segment(
+        ids=[1, 5, 3, 0], mask=[0, 0, 1, 1], logprobs=[0, 0, -3, -0.01], versions=[-1, -1, 0, 0], temperatures=[1] * 4
+    )
+    turns = [Turn(segment=0, start=2, end=4)]
+    return Trajectory(messages=messages, segments=[segment], turns=turns, stop_reason=StopReason(stop), **fields)
+
+
+async def put(episodes, key, trajectory, task=None, **tags):
+    known = episode_tags(trajectory, key.partition("/")[0], "tasks") | {"reward": trajectory.reward}
+    await episodes.put(key, trajectory, task or {}, known | tags)

@@ -9,32 +9,37 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
     from agentrl.chat import ChatFormat as ChatFormat
     from agentrl.engines.embedded import EmbeddedEngine as EmbeddedEngine
-    from agentrl.envs import Env as Env, Step as Step
-    from agentrl.errors import AgentRLError as AgentRLError, ConfigError as ConfigError, TaskError as TaskError
-    from agentrl.messages import Message as Message, Task as Task
+    from agentrl.envs import Env as Env
+    from agentrl.envs import Step as Step
+    from agentrl.errors import AgentRLError as AgentRLError
+    from agentrl.errors import ConfigError as ConfigError
+    from agentrl.errors import TaskError as TaskError
+    from agentrl.messages import Message as Message
+    from agentrl.messages import Task as Task
     from agentrl.recipe import Recipe as Recipe
     from agentrl.rewards import Reward as Reward
     from agentrl.rollouts.agent_loop import AgentLoop as AgentLoop
     from agentrl.rollouts.session import Session as Session
     from agentrl.rollouts.worker import AgentLoopWorker as AgentLoopWorker
-    from agentrl.runs.passes import (
-        aevaluate as aevaluate,
-        arollout as arollout,
-        evaluate as evaluate,
-        rollout as rollout,
-    )
-    from agentrl.runs.result import Run as Run, dataframe as dataframe
-    from agentrl.runs.serving import (
-        aserve as aserve,
-        serve as serve,
-        serve_in_background as serve_in_background,
-        serving as serving,
-    )
-    from agentrl.runs.training import atrain as atrain, train as train
+    from agentrl.runs.passes import aevaluate as aevaluate
+    from agentrl.runs.passes import arollout as arollout
+    from agentrl.runs.passes import evaluate as evaluate
+    from agentrl.runs.passes import rollout as rollout
+    from agentrl.runs.result import Run as Run
+    from agentrl.runs.result import dataframe as dataframe
+    from agentrl.runs.serving import aserve as aserve
+    from agentrl.runs.serving import serve as serve
+    from agentrl.runs.serving import serve_in_background as serve_in_background
+    from agentrl.runs.serving import serving as serving
+    from agentrl.runs.training import atrain as atrain
+    from agentrl.runs.training import train as train
     from agentrl.sampling import Sampling as Sampling
     from agentrl.tasks import Source as Source
-    from agentrl.tools import ToolContext as ToolContext, tool as tool
-    from agentrl.trajectory import Segment as Segment, StopReason as StopReason, Trajectory as Trajectory
+    from agentrl.tools import ToolContext as ToolContext
+    from agentrl.tools import tool as tool
+    from agentrl.trajectory import Segment as Segment
+    from agentrl.trajectory import StopReason as StopReason
+    from agentrl.trajectory import Trajectory as Trajectory
 
 _HOMES = {
     "chat": ["ChatFormat"],

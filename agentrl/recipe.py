@@ -94,7 +94,7 @@ class Recipe(Settings):
             if getattr(self, name) != getattr(Settings, name):
                 raise ConfigError(f"{name} has no effect without data")
         for sink in ("tensorboard", "wandb"):
-            if getattr(self, sink, False):
+            if getattr(self, sink):
                 import_extra(sink, sink)
 
     @classmethod

@@ -37,6 +37,8 @@ class Image:
     """A hash of the picture, equal in every process."""
     inputs: dict[str, Tensor]
     """What the processor gives for this picture alone, such as `pixel_values`, without the text inputs."""
+    url: str = field(default="", repr=False)
+    """The data URL that it came from, for an engine that runs its own processor. The store does not keep it here."""
 
 
 @dataclass(frozen=True, kw_only=True)

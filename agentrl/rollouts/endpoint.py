@@ -14,7 +14,7 @@ from agentrl.chat.plain import plain_message, tool_schemas
 from agentrl.chat.record import Context, Step
 from agentrl.chat.streaming import OnDelta
 from agentrl.errors import ConfigError, EngineError, TaskError, import_extra
-from agentrl.messages import Message, text_of
+from agentrl.messages import Message, ToolSchema, text_of
 from agentrl.openai_client import client_options, is_openai
 from agentrl.rollouts.session import ContextFull, PromptTooLong, Reply, Session
 from agentrl.sampling import Sampling
@@ -147,7 +147,7 @@ class EndpointSession(Session):
         number, schemas = self._number_call(), [] if tool_choice == "none" else tool_schemas(tools)
         path = await self._follow(list(messages))
         sampling = self._fitted(sampling or self.sampling, 0, number)
-        optional = {"tools": schemas, "stop": stop, "tool_choice": _tool_choice(tool_choice)}
+        optional = {"tools": [*map(_standard, schemas)], "stop": stop, "tool_choice": _tool_choice(tool_choice)}
         try:
             completion = await self._endpoint.complete(
                 messages=[node.message for node in path],
@@ -201,6 +201,12 @@ def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
     if sampling.top_k:
         fields["extra_body"] = {"top_k": sampling.top_k}
     return fields
+
+
+def _standard(tool: ToolSchema) -> ToolSchema:
+    """Our schemas also describe the result, for chat templates. A strict server refuses that."""
+    known = ("name", "description", "parameters", "strict")
+    return tool | {"function": {name: value for name, value in tool["function"].items() if name in known}}
 
 
 def _tool_choice(choice: str | dict[str, Any]) -> str | dict[str, Any] | None:

@@ -91,7 +91,7 @@ LIBRARIES = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 @asynccontextmanager
 async def open_sinks(recipe: Recipe, folder: Path) -> AsyncIterator[Callable[[Row], None]]:
     """Gives a function that queues a row for every sink, and returns at once."""
-    sinks: dict[str, Any] = {name: kind(folder) for name, kind in LIBRARIES.items() if getattr(recipe, name, False)}
+    sinks: dict[str, Any] = {name: kind(folder) for name, kind in LIBRARIES.items() if getattr(recipe, name)}
     sinks |= {"on_metrics": recipe.on_metrics} if recipe.on_metrics else {}
     queues = {name: asyncio.Queue[Row | None]() for name in sinks}
     feeders = {asyncio.create_task(_feed(name, sinks[name], queues[name])): name for name in sinks}

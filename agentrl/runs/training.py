@@ -116,7 +116,10 @@ async def run_trainer(
         processor.chat_template = recipe.chat_template or processor.chat_template
         processor.save_pretrained(draft)
 
-    teacher = await load_teacher(settings, setup.chat_format.tokenizer, runtime.compute) if settings.teacher else None
+    tokenizer = setup.chat_format.tokenizer
+    teacher = (
+        await load_teacher(settings, tokenizer, runtime.compute, runtime.scorer_gpus) if settings.teacher else None
+    )
     async with aclosing(teacher) if teacher else nullcontext(), open_sinks(recipe, folder.path) as send:
 
         def report(row: dict[str, Any], sample: Trajectory | None) -> None:

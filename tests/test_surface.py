@@ -1,0 +1,47 @@
+"""What the package tells editors, installers and people who come from another library."""
+
+import ast
+import inspect
+import re
+import sys
+from dataclasses import fields
+from importlib import metadata
+from pathlib import Path
+
+import pytest
+
+import agentrl
+from agentrl.errors import import_extra
+
+ROOT = Path(__file__).parents[1]
+
+
+def test_type_checkers_see_the_names_that_load_lazily():
+    imports = [node for node in ast.walk(ast.parse(inspect.getsource(agentrl))) if isinstance(node, ast.ImportFrom)]
+    typed = {alias.asname: node.module for node in imports for alias in node.names if alias.asname}
+    assert typed == {name: f"agentrl.{home}" for home, names in agentrl._HOMES.items() for name in names}
+
+
+def test_every_extra_that_the_code_names_is_declared():
+    code = "".join(path.read_text() for path in (ROOT / "agentrl").rglob("*.py"))
+    named = re.findall(r'(?:import_extra[(,] ?|needs_extra: ClassVar = \()[\w".]+, "([\w-]+)"\)', code)
+    assert len(named) > 10 and not set(named) - set(metadata.metadata("agentrl").get_all("Provides-Extra"))
+
+
+def test_a_missing_extra_never_sends_the_user_to_the_name_on_pypi(monkeypatch):
+    monkeypatch.setitem(sys.modules, "httpx", None)
+    with pytest.raises(agentrl.ConfigError, match=r"run: pip install 'httpx>=[^']*' 'ray[^']*'$"):
+        import_extra("httpx", "vllm-client")
+    monkeypatch.setattr(metadata, "requires", lambda name: metadata.distribution("is not installed"))
+    with pytest.raises(agentrl.ConfigError, match=re.escape("checkout: pip install '.[vllm-client]'")):
+        import_extra("httpx", "vllm-client")
+
+
+def test_the_settings_in_the_migration_table_exist_here_and_in_trl():
+    from trl import GRPOConfig, GRPOTrainer
+
+    table = (ROOT / "docs/migrating.md").read_text().partition("## Settings")[2].partition("## Algorithms")[0]
+    rows = [line.split("|") for line in table.splitlines() if line.startswith("| `")]
+    ours, theirs = ({name for row in rows for name in re.findall(r"`(\w+)`", row[column])} for column in (1, 3))
+    assert len(ours) > 30 and ours <= {spec.name for spec in fields(agentrl.Recipe)}
+    assert theirs <= {spec.name for spec in fields(GRPOConfig)} | set(inspect.signature(GRPOTrainer).parameters)

@@ -127,17 +127,17 @@ def _pieces(segment: Segment, tokenizer: Any, advantages: Iterator[float], large
             continue
         logprob, advantage = segment.logprobs[at], next(advantages, None)
         probability = math.exp(min(logprob, 0.0))
-        classes = f"p{_shade(1 - probability)}"
+        classes = f"p{shade(1 - probability)}"
         about += f", logprob {number(logprob)} (p {probability:.3f})"
         if advantage is not None:
-            classes += f" {'up' if advantage > 0 else 'down'} a{_shade(abs(advantage) / (largest or 1))}"
+            classes += f" {'up' if advantage > 0 else 'down'} a{shade(abs(advantage) / (largest or 1))}"
             about += f", advantage {number(advantage)}"
         if at < len(segment.versions):
             about += f", policy version {segment.versions[at]}"
         yield Piece(text, classes, about, sampled=True)
 
 
-def _shade(fraction: float) -> int:
+def shade(fraction: float) -> int:
     return round(min(fraction, 1) * SHADES) if fraction > 0 else 0
 
 

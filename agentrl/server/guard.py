@@ -54,9 +54,8 @@ class Guard:
             # A page whose own name has been pointed at this machine needs no Origin to read from it.
             if not is_loopback(re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")):
                 raise ApiError(403, "without an API key, this server answers only to localhost or a loopback address")
-        elif path != "/health":
-            if not any(secrets.compare_digest(key, self.api_key.encode()) for key in _offered_keys(headers)):
-                raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+        elif path != "/health" and not _offers(headers, self.api_key):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
         """None if the client left."""
@@ -86,13 +85,13 @@ class Guard:
             work.result()
 
 
-def _offered_keys(headers: Headers) -> list[bytes]:
+def _offers(headers: Headers, api_key: str) -> bool:
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
     keys = [credentials.encode(), headers.get("x-api-key", "").encode()]
     if scheme.lower() == "basic":  # how a browser sends one: as the password, under any user name
         with suppress(ValueError):
             keys.append(base64.b64decode(credentials).partition(b":")[2])
-    return keys
+    return any(secrets.compare_digest(key, api_key.encode()) for key in keys)
 
 
 def _check_json(headers: Headers, body: bytes) -> None:

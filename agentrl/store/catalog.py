@@ -45,7 +45,11 @@ class Entry:
     """Where the records that made this row start."""
 
     def text(self) -> str:
-        return os.pread(self.file.fileno(), self.size, self.start).decode(errors="surrogatepass")
+        data = os.pread(self.file.fileno(), self.size, self.start)
+        try:
+            return data.decode(errors="surrogatepass")
+        except UnicodeDecodeError:
+            return data.decode(errors="replace")
 
     def note(self, tags: Tags) -> None:
         self.tags |= {name: tags[name] for name in LISTED if name in tags}
@@ -150,7 +154,7 @@ class Catalog:
         if cell := row.cells.get("advantages"):
             advantages = np.frombuffer(view(load({"": cell})[""]), cell[0][0]).tolist()
         episode = logged_episode(key, row.cells, row.tags, blob)
-        return episode and (episode, advantages)
+        return (episode, advantages) if episode else None
 
     @staticmethod
     def outline(text: str) -> dict[str, Any]:

@@ -138,7 +138,9 @@ def logged_episode(key: str, cells: Cells, tags: Tags, blob: Callable[[str], Cel
         blobs = {digest: bytes(view(load(blob(k))["data"])) for digest, k in row.shared_keys(BLOBS).items()}
     except KeyError:
         return None
-    return row.episode(key, tags, {digest: Image(digest=digest, inputs={}) for digest in row.shared_keys(PIXELS)}, blobs)
+    return row.episode(
+        key, tags, {digest: Image(digest=digest, inputs={}) for digest in row.shared_keys(PIXELS)}, blobs
+    )
 
 
 def episode_rows(folder: str | Path) -> Iterator[dict[str, Any]]:

@@ -165,4 +165,4 @@ def _decode(fields: dict[str, Any], file: FileIO, payload: int) -> Change:
         {name: ((dtype, tuple(shape), ragged), file, 0, size) for name, (dtype, shape, ragged, size) in cells.items()}
         for cells in fields["rows"]
     ]
-    return Change(**fields | {"rows": laid_out(rows, file, payload), "acked": tuple(fields["acked"])})
+    return Change(**fields)._replace(rows=laid_out(rows, file, payload), acked=tuple(fields["acked"]))

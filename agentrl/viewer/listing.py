@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import time
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from agentrl.viewer.query import Query, newest_first
 TURN_SECONDS = 0.004
 PATIENCE_SECONDS = 0.1
 """How long the first page waits for the whole index before it settles for a preview."""
-EXCERPT = 200
+EXCERPT, LEAD_IN = 200, 24
 
 
 class Listing:
@@ -64,17 +65,28 @@ class Listing:
         for entry in entries:
             text = entry.text()
             found[entry] = spelled in text.lower() and any(
-                needle in said.lower() for said in _all_text(self.source.outline(text))
+                needle in said.lower() for said in _all_text(self._outline(text))
             )
             yield
 
-    def excerpts(self, entry: Entry) -> tuple[str, str]:
-        """What the episode was asked, and how it ended."""
-        outline = self.source.outline(entry.text())
+    def excerpts(self, entry: Entry, searched: str) -> tuple[str, str, str, str]:
+        """What the episode was asked. Then how it ended, or the searched text with what comes before and after it."""
+        outline = self._outline(entry.text())
         messages = [message | {"content": " ".join(_said(message))} for message in outline["messages"]]
         turns = entry.tags.get("turns")
         replies = [message["content"] for message in messages if message["role"] == "assistant" and turns != 0]
-        return prompt_of(messages, turns or 0)[:EXCERPT], (outline.get("error") or "".join(replies[-1:]))[:EXCERPT]
+        prompt = prompt_of(messages, turns or 0)[:EXCERPT]
+        for text in reversed(list(_all_text(outline))) if searched else ():
+            if found := re.search(re.escape(searched), text, re.IGNORECASE):
+                before, after = text[: found.start()], text[found.end() :]
+                return prompt, "…" * (len(before) > LEAD_IN) + before[-LEAD_IN:], found[0], after[:EXCERPT]
+        return prompt, (outline.get("error") or "".join(replies[-1:]))[:EXCERPT], "", ""
+
+    def _outline(self, text: str) -> dict[str, Any]:
+        try:
+            return self.source.outline(text)
+        except (ValueError, KeyError):  # only opening an episode checks its checksum
+            return {"messages": [], "error": "this episode's record is damaged"}
 
 
 def _said(message: Message) -> list[str]:

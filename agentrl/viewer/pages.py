@@ -11,6 +11,7 @@ from starlette.datastructures import QueryParams
 from agentrl import render
 from agentrl.errors import ConfigError
 from agentrl.render.curves import colour_of
+from agentrl.render.episode import shade
 from agentrl.render.markup import environment
 from agentrl.server.errors import ApiError
 from agentrl.store import Episode
@@ -39,13 +40,8 @@ class Page:
         shown = self._given.getlist("show") or list(self._runs)
         everything = "all" in self._given
         metrics = {name: run.metrics() for name, run in self._runs.items()}
-        target = {"run": shown[0] if len(self._runs) > 1 else None, "set": None}
-        charts = render.curves_html(
-            {name: rows if name in shown else [] for name, rows in metrics.items()},
-            everything=everything,
-            # Step 0 is the evaluation before training.
-            link=lambda step: self._link("episodes", **target | {"set": None if step else "held-out"}, step=step),
-        )
+        drawn = {name: rows if name in shown else [] for name, rows in metrics.items()}
+        charts = render.curves_html(drawn, everything=everything, link=self._step_link)
         identities = [run.identity for run in self._runs.values()]
         differing = [
             name
@@ -57,7 +53,6 @@ class Page:
             (run, colour_of(index), metrics[run.name][-1].get("step") if metrics[run.name] else None)
             for index, run in enumerate(self._runs.values())
         ]
-        charts = charts if "<figure" in charts else None
         return self._html("curves", charts=charts, rows=rows, shown=shown, everything=everything, differing=differing)
 
     async def episodes(self) -> str:
@@ -72,10 +67,14 @@ class Page:
             entries, problems, asked, self.status = [], [str(error)], "1", 400
         pages = max(1, math.ceil(len(entries) / PAGE_ROWS))
         page = min(max(int(asked), 1), pages)
-        start = (page - 1) * PAGE_ROWS
+        listed = entries[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
+        rewards = [reward for entry in entries if (reward := entry.tags.get("reward")) is not None]
         return self._html(
             "episodes",
-            rows=[(entry, *self._listing.excerpts(entry)) for entry in entries[start : start + PAGE_ROWS]],
+            rows=[(entry, *self._listing.excerpts(entry, self._query.text)) for entry in listed],
+            mean=sum(rewards) / len(rewards) if rewards else None,
+            largest=max(map(abs, rewards), default=0) or 1,
+            shade=shade,
             matches=len(entries),
             total=len(self._listing.source.entries),
             preview=bool(preview),
@@ -124,6 +123,10 @@ class Page:
         """Relative, so that the pages also work behind a proxy's prefix."""
         given = {name: value for name, value in (self._place | parameters).items() if value not in (None, "")}
         return f"{path}?{urlencode(given, safe='/', errors='replace')}".removesuffix("?")
+
+    def _step_link(self, run: str, metric: str, step: float) -> str:
+        place = {"run": run if len(self._runs) > 1 else None, "set": "held-out" if metric.startswith("eval_") else None}
+        return self._link("episodes", **place, step=step)
 
     def _filtered(self, path: str, **parameters: Any) -> str:
         return self._link(path, **asdict(self._query) | {"colour": self._colour} | parameters)

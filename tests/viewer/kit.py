@@ -13,6 +13,7 @@ from agentrl.rollouts.group import episode_tags
 from agentrl.trainers.run_folder import FORMAT
 from agentrl.trajectory import Segment, StopReason, Trajectory, Turn
 
+HOSTILE = "\"'><img class=injected src=x onerror=document.title=1><script class=injected>&amp;"
 FLAGS = [
     "--headless",
     "--disable-gpu",

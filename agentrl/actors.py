@@ -84,10 +84,10 @@ class Supervisor:
         self._waiting_since: list[float] = []
         self._failure: Exception | None = None
 
-    def spawn(self, name: str, kind: type[Watched], start: Callable[[Any], Any], gpus: int = 0) -> Actor:
-        """`start(handle)` makes the call that gets each new process ready."""
-        options = {"max_restarts": -1, "max_concurrency": 10**6, "scheduling_strategy": "SPREAD"}
-        actor = Actor(name=name, handle=ray.remote(num_cpus=0, num_gpus=gpus, **options)(kind).remote())
+    def spawn(self, name: str, kind: type[Watched], start: Callable[[Any], Any], gpus: int = 0, **place: Any) -> Actor:
+        """`start(handle)` makes the call that gets each new process ready. `place` has Ray's options."""
+        options = {"max_restarts": -1, "max_concurrency": 10**6, "scheduling_strategy": "SPREAD", "num_gpus": gpus}
+        actor = Actor(name=name, handle=ray.remote(num_cpus=0, **options | place)(kind).remote())
         self._actors.append(actor)
         self._watchers.append(asyncio.create_task(self._watch(actor, start)))
         return actor

@@ -5,12 +5,14 @@ import os
 import secrets
 import site
 import socket
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
 from types import ModuleType
@@ -133,7 +135,7 @@ def _initialised(ray: ModuleType, variables: dict[str, str | None], **options: A
     the process three seconds later, would cut short a run that saves before it exits."""
 
     def start() -> None:
-        with _environment(variables), _constant(ray, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True):
+        with _environment(variables), _constant(ray, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True), _sheltered(ray):
             _reload_authentication(ray)
             ray.init(logging_level=logging.ERROR, **options)
 
@@ -145,16 +147,27 @@ def _initialised(ray: ModuleType, variables: dict[str, str | None], **options: A
             thread.submit(ray.shutdown, wait_for_processes=True).result()
 
 
-@contextmanager
-def _constant(ray: ModuleType, name: str, value: bool) -> Iterator[None]:
+def _sheltered(ray: ModuleType) -> AbstractContextManager[None]:
+    """`timeout` signals a whole process group. Ray's processes stay out of ours, since saving needs the store."""
+    if sys.platform != "linux":  # there the group is how Ray ends its processes when we die
+        return nullcontext()
+    services = ray._private.services
+    return _replaced(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0))
+
+
+def _constant(ray: ModuleType, name: str, value: bool) -> AbstractContextManager[None]:
     """Override a setting that Ray reads from the environment only once, on import."""
-    constants = ray._private.ray_constants
-    before = getattr(constants, name)
-    setattr(constants, name, value)
+    return _replaced(ray._private.ray_constants, name, value)
+
+
+@contextmanager
+def _replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
+    before = getattr(module, name)
+    setattr(module, name, value)
     try:
         yield
     finally:
-        setattr(constants, name, before)
+        setattr(module, name, before)
 
 
 def _reload_authentication(ray: ModuleType) -> None:

@@ -2,6 +2,7 @@
 
 import math
 import operator
+from collections.abc import Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Integral, Real
 from typing import Any, get_args
@@ -14,6 +15,7 @@ BOUNDS = {"at_least": operator.ge, "above": operator.gt, "at_most": operator.le}
 PPO = ("ppo",)
 RL = ("grpo", "dr_grpo", "dapo", "gspo", "cispo", "rloo", *PPO)
 SAMPLED = (*RL, "distill")
+_STARTING_VLLM = ("vllm_python", "vllm_args", "tensor_parallel", "colocate")
 
 
 def setting(
@@ -114,10 +116,21 @@ class Settings:
     checkpoint_every: int = setting(25, "steps between checkpoints", at_least=1, free=True)
     keep_checkpoints: int = setting(2, "how many of the newest checkpoints stay", at_least=1, free=True)
     retention_gb: float = setting(50.0, "disk for trained episodes; the oldest go first", above=0, free=True)
+    tensorboard: bool = setting(False, "also write the metrics to DIR/tensorboard", free=True)
+    wandb: bool = setting(False, "also send the metrics to Weights & Biases", free=True)
 
     max_lag: int = setting(0, "steps that generation may run ahead of training", at_least=0, free=True)
     workers: int = setting(0, "Ray actors that run episodes; 0 runs them in this process", at_least=0, free=True)
     engines: int = setting(1, "engine replicas, when there are workers", at_least=1, free=True)
+    engine: str = setting("embedded", "what generates", choices=("embedded", "vllm"), free=True)
+    vllm_urls: str | None = setting(None, "running vLLM servers to use, with commas between them", free=True)
+    vllm_python: str | None = setting(None, "the Python that starts vLLM, if it has its own environment", free=True)
+    vllm_args: str | None = setting(None, "more flags for each vLLM server that is started", free=True)
+    tensor_parallel: int = setting(1, "GPUs for each vLLM server that is started", at_least=1, free=True)
+    colocate: bool = setting(False, "vLLM and the trainer take turns on the same GPUs", free=True)
+    weight_transfer: str = setting(
+        "auto", "to vLLM; auto is lora with lora_rank, else disk", choices=("auto", "disk", "lora", "nccl"), free=True
+    )
     ranks: int = setting(0, "Ray actors that train, under FSDP2; 0 trains in this process", at_least=0, free=True)
     endpoint: str | None = setting(None, "for rollout and eval: an OpenAI-compatible base URL that serves the model")
     shards: int = setting(0, "Ray actors that hold the store; 0 picks the fewest that work", at_least=0, free=True)
@@ -145,10 +158,46 @@ class Settings:
                     raise ConfigError(f"{spec.name} must be {bound.replace('_', ' ')} {limit}, not {value}")
             if spec.metadata["choices"] and value not in spec.metadata["choices"]:
                 raise ConfigError(f"{spec.name} must be one of {', '.join(spec.metadata['choices'])}, not {value!r}")
-        if self.engines > 1 and not self.workers:
-            raise ConfigError(
-                f"engines={self.engines} needs workers: without them there is one engine, in this process"
-            )
+        self._check_engines()
+
+    def _check_engines(self) -> None:
+        given = [spec.name for spec in fields(Settings) if getattr(self, spec.name) != spec.default]
+        for name in given:
+            if name in (*_STARTING_VLLM, "vllm_urls", "weight_transfer") and self.engine != "vllm":
+                raise ConfigError(f"{name} has no effect without engine='vllm'")
+            if name in (*_STARTING_VLLM, "engines", "cache_gb") and self.vllm_urls is not None:
+                raise ConfigError(f"{name} has no effect with vllm_urls, whose servers are already running")
+        urls = self.vllm_servers
+        contradictions = {
+            f"vllm_urls needs distinct http or https URLs, not {self.vllm_urls!r:.200}": self.vllm_urls is not None
+            and not (len(set(urls)) == len(urls) and all(url.startswith(("http://", "https://")) for url in urls)),
+            f"engines={self.engines} needs workers: without them there is one engine, in this process": (
+                self.engines > 1 and not self.workers
+            ),
+            "several vllm_urls need workers: without them there is one engine": len(urls) > 1 and not self.workers,
+            "an endpoint does the generating, so it takes no engine='vllm'": self.endpoint and self.engine == "vllm",
+            "with colocate, generation and training take turns, so max_lag must be 0": self.colocate and self.max_lag,
+            "NCCL cannot send to the GPU that it sends from: with colocate, use weight_transfer disk or lora": (
+                self.colocate and self.weight_transfer == "nccl"
+            ),
+            "weight_transfer='nccl' is for servers that agentrl starts, not for vllm_urls": (
+                urls and self.weight_transfer == "nccl"
+            ),
+            "weight_transfer='lora' needs lora_rank, and a vision tower that is not trained": (
+                self.weight_transfer == "lora" and (not self.lora_rank or self.train_vision)
+            ),
+        }
+        _refuse(contradictions)
+
+    @property
+    def vllm_servers(self) -> list[str]:
+        """The base URL of each. One for an OpenAI client ends in /v1."""
+        urls = [] if self.vllm_urls is None else self.vllm_urls.split(",")
+        return [url.strip().rstrip("/").removesuffix("/v1") for url in urls]
+
+    @property
+    def starts_vllm(self) -> bool:
+        return self.engine == "vllm" and not self.vllm_urls
 
     @property
     def compares_episodes(self) -> bool:
@@ -186,6 +235,10 @@ class Settings:
             "cosine decay needs more steps than warmup_steps": self.schedule == "cosine"
             and self.warmup_steps >= self.steps,
         }
-        for message, holds in contradictions.items():
-            if holds:
-                raise ConfigError(message)
+        _refuse(contradictions)
+
+
+def _refuse(contradictions: Mapping[str, object]) -> None:
+    for message, holds in contradictions.items():
+        if holds:
+            raise ConfigError(message)

@@ -10,6 +10,7 @@ from collections import OrderedDict
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,18 @@ def data_url(source: Any, *, allow_paths: bool, allow_urls: bool) -> str:
             _as_rgb(picture)  # Fails now, while the error can still name the file.
             kind = PIL.Image.MIME[str(picture.format)]
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+@lru_cache(16)
+def plain_data_url(url: str) -> str:
+    """The same pixels for any decoder: others treat transparency and rotation differently."""
+    data = base64.b64decode(url.partition(",")[2])
+    picture = _open(data)
+    if picture.format in ("PNG", "JPEG") and picture.mode == "RGB" and not {"exif", "transparency"} & set(picture.info):
+        return f"data:{PIL.Image.MIME[picture.format]};base64,{base64.b64encode(data).decode()}"
+    picture = _as_rgb(picture)
+    picture.info.clear()
+    return data_url(picture, allow_paths=False, allow_urls=False)
 
 
 @contextmanager
@@ -88,7 +101,7 @@ class Expansion:
 
     @property
     def nbytes(self) -> int:
-        return sum(tensor.nbytes for tensor in self.image.inputs.values())
+        return len(self.image.url) + sum(tensor.nbytes for tensor in self.image.inputs.values())
 
 
 class ImageCache:
@@ -106,16 +119,16 @@ class ImageCache:
             picture = _as_rgb(_open(base64.b64decode(url.partition(",")[2])))
             digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()[:32]
             if digest not in self._expansions:
-                self._expansions[digest] = self._process(picture, digest)
+                self._expansions[digest] = self._process(picture, digest, url)
                 self._nbytes += self._expansions[digest].nbytes
             self._expansions.move_to_end(digest)
             while self._nbytes > CACHE_BYTES and len(self._expansions) > 1:
                 self._nbytes -= self._expansions.popitem(last=False)[1].nbytes
             return self._expansions[digest]
 
-    def _process(self, picture: PIL.Image.Image, digest: str) -> Expansion:
+    def _process(self, picture: PIL.Image.Image, digest: str, url: str) -> Expansion:
         output = self._processor(
             text=[self.placeholder], images=[[picture]], add_special_tokens=False, return_tensors="pt"
         )
         inputs = {key: value for key, value in output.items() if key not in _TEXT_INPUTS}
-        return Expansion(image=Image(digest=digest, inputs=inputs), ids=output["input_ids"][0].tolist())
+        return Expansion(image=Image(digest=digest, inputs=inputs, url=url), ids=output["input_ids"][0].tolist())

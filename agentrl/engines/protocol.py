@@ -1,11 +1,16 @@
 """What a session needs from a generation engine: token ids in, token ids out."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, replace
+from typing import Literal, Protocol, Self
 
-from agentrl.sampling import Sampling, Token
+from agentrl.errors import EngineError
+from agentrl.sampling import Sampling, Token, derive_seed
 from agentrl.trajectory import PlacedImage
+
+
+class EngineUnavailable(EngineError):
+    """The fault is the engine's, not the request's: another replica, or this one later, may serve it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,6 +22,29 @@ class Request:
     images: Sequence[PlacedImage] = ()
     top_logprobs: int = 0
     """How many of the likeliest alternatives to report beside each token."""
+
+    def check(self, vocabulary: int, context: int | None, placeholders: Sequence[int]) -> None:
+        """A bad request must fail alone, before it can spoil a batch or kill a server."""
+        if not self.prompt:
+            raise EngineError("the prompt is empty")
+        if not 0 <= min(self.prompt) <= max(self.prompt) < vocabulary:
+            raise EngineError("the prompt has a token id outside the model's vocabulary")
+        pictured = [i for placed in self.images for i in self.prompt[placed.start : placed.end]]
+        filled = sum(map(pictured.count, placeholders))
+        if filled != sum(map(self.prompt.count, placeholders)) or (self.images and not filled):
+            raise EngineError("the prompt's image placeholders do not match its images")
+        length = len(self.prompt) + self.sampling.max_new_tokens
+        if length > (context or length):
+            raise EngineError(f"the request needs {length} tokens, and the model takes {context}")
+
+    def after(self, tokens: Sequence[Token]) -> Self:
+        """The request for the rest of a reply that was interrupted."""
+        if not tokens:
+            return self
+        # With the old seed, the rest would repeat the random draws of the beginning.
+        seed = None if self.sampling.seed is None else derive_seed(self.sampling.seed, len(tokens))
+        sampling = replace(self.sampling, max_new_tokens=self.sampling.max_new_tokens - len(tokens), seed=seed)
+        return replace(self, prompt=[*self.prompt, *(token.id for token in tokens)], sampling=sampling)
 
 
 @dataclass(frozen=True, kw_only=True)

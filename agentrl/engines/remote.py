@@ -6,15 +6,14 @@ import asyncio
 import pickle
 import warnings
 from collections.abc import AsyncIterator, Callable, Mapping
-from dataclasses import replace
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal
 
 import ray
 
 from agentrl.actors import DEATHS, Watched, answer, cancelling, revived
-from agentrl.engines.protocol import Generation, Request, Token
+from agentrl.engines.protocol import EngineUnavailable, Generation, Request, Token
 from agentrl.errors import EngineError
-from agentrl.sampling import derive_seed
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -40,28 +39,40 @@ def _tensors(shared: dict[str, Any]) -> dict[str, Tensor]:
         return {name: torch.from_numpy(data).view(dtype).view(shape) for name, (data, dtype, shape) in shared.items()}
 
 
+class _Starting(Exception):
+    pass
+
+
 class EngineActor(Watched):
     """A new process serves nothing until `start` has told it which weights are current."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._version = 0
+        self._version = -1
         self._engine: Any = None
         self._changing = asyncio.Lock()
 
-    async def start(self, load: bytes, weights: dict[str, Any] | None, version: int) -> None:
-        """Also the way to update. Calls may repeat or overtake each other: the newest version wins."""
+    async def start(self, load: bytes, weights: Any, version: int) -> None:
+        """Also the way to update. Calls may repeat or overtake each other: the newest version wins.
+
+        `weights` are shared tensors, or the record that tells a vLLM server where to get them."""
         async with self._changing:
             self._engine = self._engine or await pickle.loads(load)()
             if weights is not None and version > self._version:
-                await self._engine.update_weights(_tensors(weights), version)
+                await self._engine.update_weights(_tensors(weights) if isinstance(weights, dict) else weights, version)
                 self._version = version
         self.started.set()
+
+    async def call(self, method: str | None = None) -> Any:
+        """Waits until the engine serves, and then calls this method of it."""
+        await self.started.wait()
+        return method and await getattr(self._engine, method)()
 
     async def generate(
         self, request: Request, seconds: float
     ) -> AsyncIterator[tuple[list[Token], Literal["stop", "length"] | None]]:
-        await self.started.wait()
+        if not self.started.is_set():
+            raise _Starting
         unsent: list[Token] = []
         work = asyncio.create_task(self._engine.generate(request, unsent.append))
         try:
@@ -76,37 +87,38 @@ class EngineActor(Watched):
 
 
 class RemoteEngine:
-    """If the actor dies, a reply goes on from the tokens that have arrived, once the actor is back."""
+    """Asks the first replica that can serve. If that one fails, the reply goes on from the tokens that have arrived."""
 
-    def __init__(self, actor: Any) -> None:
-        self._actor = actor
+    def __init__(self, *actors: Any) -> None:
+        self._actors = actors
 
     async def generate(self, request: Request, on_token: Callable[[Token], None] | None = None) -> Generation:
         tokens: list[Token] = []
         while True:
-            stream = self._actor.generate.remote(_rest(request, tokens), STREAM_SECONDS if on_token else BACKUP_SECONDS)
-            try:
-                with cancelling(stream):
-                    async for reply in stream:
-                        fresh, finish = await answer(reply)
-                        tokens += fresh
-                        if on_token:
-                            for token in fresh:
-                                on_token(token)
-                        if finish:
-                            break
-                    else:
-                        raise EngineError("the engine ended a reply without finishing it")
-                return Generation(tokens=tokens, finish=finish)
-            except DEATHS:
-                await revived(self._actor)
+            coming_back = []
+            for actor in self._actors:
+                try:
+                    return await self._ask(actor, request, tokens, on_token)
+                except (*DEATHS, _Starting):
+                    coming_back.append(actor)
+                except EngineUnavailable:
+                    if actor is self._actors[-1] and not coming_back:
+                        raise
+            await revived(coming_back[0])
+            with suppress(*DEATHS):
+                await coming_back[0].call.remote()
 
-
-def _rest(request: Request, tokens: list[Token]) -> Request:
-    if not tokens:
-        return request
-    sampling = request.sampling
-    # With the old seed, the rest would repeat the random draws of the beginning.
-    seed = None if sampling.seed is None else derive_seed(sampling.seed, len(tokens))
-    sampling = replace(sampling, max_new_tokens=sampling.max_new_tokens - len(tokens), seed=seed)
-    return replace(request, prompt=[*request.prompt, *(token.id for token in tokens)], sampling=sampling)
+    async def _ask(
+        self, actor: Any, request: Request, tokens: list[Token], on_token: Callable[[Token], None] | None
+    ) -> Generation:
+        stream = actor.generate.remote(request.after(tokens), STREAM_SECONDS if on_token else BACKUP_SECONDS)
+        with cancelling(stream):
+            async for reply in stream:
+                fresh, finish = await answer(reply)
+                tokens += fresh
+                if on_token:
+                    for token in fresh:
+                        on_token(token)
+                if finish:
+                    return Generation(tokens=tokens, finish=finish)
+        raise EngineError("the engine ended a reply without finishing it")

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import pickle
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -15,6 +15,7 @@ import ray
 
 from agentrl.actors import Actor, Supervisor, Watched, answer, cancelling
 from agentrl.concurrency import cancel_all, gather_or_cancel, uninterrupted
+from agentrl.engines.protocol import Generation, Request, Token
 from agentrl.engines.remote import EngineActor, RemoteEngine, share_weights
 from agentrl.rollouts.group import Group, Job
 from agentrl.rollouts.parcel import Parcel
@@ -23,18 +24,18 @@ from agentrl.store import Episodes
 from agentrl.store.episode import EPISODES
 
 if TYPE_CHECKING:
-    from torch import Tensor
-
     from agentrl.rollouts.worker import AgentLoopWorker
 
 CLOSE_SECONDS = 10
+
+Loader = Callable[[], Awaitable[Any]]
 
 
 class WorkerActor(Watched):
     def __init__(self) -> None:
         super().__init__()
         self._workers: list[AgentLoopWorker] = []
-        """One for each engine. They share everything else."""
+        """One for each engine, which falls back on the engines after it. They share everything else."""
         self._running: dict[str, asyncio.Task[Group]] = {}
         self._resources = AsyncExitStack()
 
@@ -45,10 +46,8 @@ class WorkerActor(Watched):
             chat_format, programs, host = parcel.open()
             for owner in (host, *programs.values()):
                 self._resources.push_async_callback(owner.aclose)
-            self._workers = [
-                AgentLoopWorker(RemoteEngine(engine), chat_format, episodes, programs, settings, host)
-                for engine in engines
-            ]
+            replicas = [RemoteEngine(*engines[first:], *engines[:first]) for first in range(len(engines))]
+            self._workers = [AgentLoopWorker(e, chat_format, episodes, programs, settings, host) for e in replicas]
             self.started.set()
 
     async def run_group(self, pickled_job: bytes, engine: int) -> Group:
@@ -71,32 +70,38 @@ class WorkerActor(Watched):
 class AgentLoopManager:
     """Only jobs and tags pass through here. Episodes go from the workers to the store."""
 
-    def __init__(self, load_engine: bytes, parcel: ray.ObjectRef, episodes: Episodes, settings: Settings) -> None:
-        self._load_engine, self._parcel, self._episodes, self._settings = load_engine, parcel, episodes, settings
+    def __init__(self, parcel: ray.ObjectRef, episodes: Episodes, settings: Settings) -> None:
+        self._parcel, self._episodes, self._settings = parcel, episodes, settings
         self._supervisor = Supervisor()
         self.engines: list[Actor] = []
         self.workers: list[Actor] = []
+        self._loaders: list[bytes] = []
         self._weights: tuple[Any, int] = None, 0
 
     @classmethod
     @asynccontextmanager
     async def start(
         cls,
-        load_engine: Callable[[], Awaitable[Any]],
-        parcel: Parcel,
+        load_engine: Loader | Sequence[Loader],
+        parcel: Parcel | None,
         episodes: Episodes,
         settings: Settings,
         *,
-        gpus_per_engine: int = 0,
+        places: Sequence[Mapping[str, Any]] = (),
     ) -> AsyncIterator[Self]:
-        """`parcel` holds a worker's chat format, programs and host. `episodes` must be in a sharded store."""
-        manager = cls(cloudpickle.dumps(load_engine), ray.put(parcel), episodes, settings)
+        """`parcel` holds a worker's chat format, programs and host. `episodes` must be in a sharded store.
+
+        `load_engine` is for all engines, or one for each. `places` has each engine's Ray options."""
+        loaders = [load_engine] * settings.engines if callable(load_engine) else load_engine
+        manager = cls(ray.put(parcel), episodes, settings)
         async with aclosing(manager._supervisor):
-            await manager._spawn(gpus_per_engine)
+            await manager._spawn(loaders, places or [{}] * len(loaders))
             try:
                 yield manager
             finally:
                 closing = [worker.handle.close.remote() for worker in manager.workers if worker.up]
+                if settings.vllm_urls:  # those servers go on without us
+                    closing += [engine.handle.call.remote("aclose") for engine in manager.engines if engine.up]
                 with suppress(TimeoutError):
                     await asyncio.wait_for(asyncio.gather(*closing, return_exceptions=True), CLOSE_SECONDS)
 
@@ -118,30 +123,41 @@ class AgentLoopManager:
         finally:
             worker.load, engine.load = worker.load - job.size, engine.load - job.size
 
-    async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
-        """Versions must rise. The newest weights stay in the object store, for any engine that restarts."""
-        self._weights = await uninterrupted(asyncio.to_thread(share_weights, weights)), version
-        await self._call_all(self.engines, self._start_engine)
+    async def generate(self, request: Request, on_token: Callable[[Token], None] | None = None) -> Generation:
+        """For episodes that run in the driver, when there are no workers."""
+        [engine] = self.engines
+        return await self._supervisor.persist(engine, lambda _: RemoteEngine(engine.handle).generate(request, on_token))
 
-    async def _spawn(self, gpus: int) -> None:
-        spawn = self._supervisor.spawn
-        for number in range(self._settings.engines):
-            self.engines.append(spawn(f"engine {number}", EngineActor, self._start_engine, gpus))
+    async def update_weights(self, weights: Any, version: int) -> None:
+        """Versions must rise. The newest weights stay in the object store, for any engine that restarts."""
+        if isinstance(weights, Mapping):
+            weights = await uninterrupted(asyncio.to_thread(share_weights, weights))
+        self._weights = weights, version
+        await self._start_engines()
+
+    async def call_engines(self, method: str) -> list[Any]:
+        return await self._call_all({e: lambda handle: handle.call.remote(method) for e in self.engines})
+
+    async def _spawn(self, loaders: Sequence[Loader], places: Sequence[Mapping[str, Any]]) -> None:
+        spawn, self._loaders = self._supervisor.spawn, [cloudpickle.dumps(load) for load in loaders]
+        for number, place in enumerate(places):
+            self.engines.append(spawn(f"engine {number}", EngineActor, partial(self._start_engine, number), **place))
         for number in range(self._settings.workers):
             self.workers.append(spawn(f"worker {number}", WorkerActor, self._start_worker))
-        await gather_or_cancel(
-            [self._call_all(self.engines, self._start_engine), self._call_all(self.workers, self._start_worker)]
-        )
+        await gather_or_cancel([self._start_engines(), self._call_all(dict.fromkeys(self.workers, self._start_worker))])
 
-    def _start_engine(self, handle: Any) -> Any:
-        return handle.start.remote(self._load_engine, *self._weights)
+    async def _start_engines(self) -> list[Any]:
+        return await self._call_all({e: partial(self._start_engine, number) for number, e in enumerate(self.engines)})
+
+    def _start_engine(self, number: int, handle: Any) -> Any:
+        return handle.start.remote(self._loaders[number], *self._weights)
 
     def _start_worker(self, handle: Any) -> Any:
         engines = [engine.handle for engine in self.engines]
         return handle.start.remote(self._parcel, engines, self._episodes, self._settings)
 
-    async def _call_all(self, actors: list[Actor], call: Callable[[Any], Any]) -> None:
-        async def attempt(actor: Actor, _: int) -> None:
-            await answer(call(actor.handle))
+    async def _call_all(self, calls: Mapping[Actor, Callable[[Any], Any]]) -> list[Any]:
+        async def attempt(actor: Actor, _: int) -> Any:
+            return await answer(calls[actor](actor.handle))
 
-        await gather_or_cancel(self._supervisor.persist(actor, partial(attempt, actor)) for actor in actors)
+        return await gather_or_cancel(self._supervisor.persist(actor, partial(attempt, actor)) for actor in calls)

@@ -17,6 +17,7 @@ from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.runs.runtime import Runtime, Setup, plan
 from agentrl.store import Episodes, LocalStore
 from agentrl.terminal import printable
+from agentrl.trainers.offload import trainer_turn
 from agentrl.trainers.stages import logprob_gap
 from agentrl.trainers.torch_backend import TorchBackend
 from agentrl.trajectory import Segment
@@ -31,7 +32,10 @@ LARGEST_GAP = 0.05
 async def check(recipe: Recipe) -> None:
     """Prints a report, and raises if the recipe would not train."""
     recipe.check_trainable()
-    recipe = recipe.override(workers=0, engines=1, shards=0, ray_address=None, max_lag=0, kl_coef=0.0, group_size=1)
+    # One engine and the trainer, as the run would have them: a large model may need its ranks to fit.
+    address = recipe.ray_address if recipe.ranks or recipe.starts_vllm else None
+    one = {"engines": 1, "vllm_urls": next(iter(recipe.vllm_servers), None), "ray_address": address}
+    recipe = recipe.override(workers=0, shards=0, max_lag=0, kl_coef=0.0, group_size=1, **one)
     console, tasks = Console(highlight=False, soft_wrap=True), plan(recipe, "train", recipe.tasks)
     if recipe.eval_tasks is not None:
         plan(recipe, "eval", recipe.eval_tasks)
@@ -63,7 +67,8 @@ async def check(recipe: Recipe) -> None:
                 raise AgentRLError(f"the episode has no reward: {group.problem}")
             if not trajectory.turns:
                 raise AgentRLError("the agent never called the model")
-            gap = await runtime.compute.run(logprob_gap, runtime.backend, trajectory.segments)
+            async with trainer_turn(runtime.rollouts):
+                gap = await runtime.compute.run(logprob_gap, runtime.backend, trajectory.segments)
             show("sampler/trainer logprob gap", f"{gap:.6f}")
             if not gap < LARGEST_GAP:
                 raise AgentRLError(f"the sampler and the trainer disagree by {gap:.3f}; try --dtype float32")

@@ -1,18 +1,39 @@
 """Putting a model on its share of the hardware, in the driver or in an engine's own process."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from contextlib import contextmanager
 
 import torch
 
 from agentrl.cluster import ray_cluster
 from agentrl.engines.embedded import EmbeddedEngine
-from agentrl.errors import ConfigError, import_extra
+from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread, keep_freed_memory, pick_device, pick_dtype
 from agentrl.models.policy import Policy
+from agentrl.runs.layout import Places
 from agentrl.settings import Settings
+
+
+@contextmanager
+def placed(model: str, settings: Settings, *, train: bool, built_in: bool) -> Iterator[Places]:
+    """Be on Ray, if the run needs it, and hold the run's GPUs."""
+    if not (settings.workers or settings.shards or settings.ranks or settings.starts_vllm):
+        if settings.ray_address:
+            raise ConfigError("ray_address needs workers or shards: without them nothing runs on Ray")
+        yield Places()
+        return
+    with ray_cluster(settings.ray_address):
+        from agentrl.runs.reservation import cluster_layout, reserve
+
+        with reserve(settings, cluster_layout(model, settings, train=train, built_in=built_in)) as places:
+            yield places
+
+
+def share_threads(settings: Settings, *, train: bool) -> tuple[int, int]:
+    """The trainer's, and each engine's. Only asynchronous training has both at work together, each on half."""
+    threads, together = torch.get_num_threads(), train and settings.max_lag > 0
+    trainer = max(1, threads // 2) if together else threads
+    return trainer, max(1, (threads - trainer * together) // settings.engines)
 
 
 async def compute_thread(threads: int) -> ComputeThread:
@@ -46,42 +67,3 @@ async def load_replica(model: str, settings: Settings, threads: int) -> Embedded
 
     logging.disable_progress_bar()
     return await load_engine(model, settings, await compute_thread(threads), None)
-
-
-@contextmanager
-def sheltered_ray(address: str | None) -> Iterator[None]:
-    """`timeout` signals a whole process group. A private Ray stays out of ours, since saving needs the store."""
-    with ExitStack() as stack:
-        services = import_extra("ray", "ray")._private.services
-        popen = services.ConsolePopen
-        if sys.platform == "linux":  # elsewhere the group is how Ray ends its processes when we die
-            services.ConsolePopen = partial(popen, process_group=0)
-        try:
-            stack.enter_context(ray_cluster(address))
-        finally:
-            services.ConsolePopen = popen
-        yield
-
-
-@contextmanager
-def gpus_per_engine(settings: Settings, trainer: torch.device | None) -> Iterator[int]:
-    """Ray does not know of the trainer's GPU. While the cluster has enough others, engines are kept off it."""
-    ray = import_extra("ray", "ray")
-    gpus = 0 if settings.device == "cpu" else int(ray.cluster_resources().get("GPU", 0))
-    if gpus < settings.engines and (gpus or (trainer and trainer.type == "cuda")):
-        raise ConfigError(f"engines={settings.engines} needs a GPU for each, and the Ray cluster has {gpus}")
-    if gpus <= settings.engines or not trainer or trainer.type != "cuda":
-        yield min(gpus, 1)
-        return
-    here = ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), True)
-    # Ray hands out a node's GPUs in order, so this one is cuda:0.
-    holder = ray.remote(num_cpus=0, num_gpus=1, scheduling_strategy=here)(_Holder).remote()
-    try:
-        ray.get(holder.__ray_ready__.remote())
-        yield 1
-    finally:
-        ray.kill(holder)
-
-
-class _Holder:
-    pass

@@ -4,7 +4,6 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from pathlib import Path
 from typing import Any, Self
 
 import torch
@@ -21,21 +20,15 @@ from agentrl.rollouts.group import Rollouts
 from agentrl.rollouts.parcel import Parcel
 from agentrl.rollouts.schedule import Plan
 from agentrl.rollouts.worker import AgentLoopWorker, Program
-from agentrl.runs.placement import (
-    compute_thread,
-    gpus_per_engine,
-    load_engine,
-    load_policy,
-    load_replica,
-    sheltered_ray,
-)
+from agentrl.runs.engines import Engines
+from agentrl.runs.placement import compute_thread, load_policy, placed, share_threads
 from agentrl.sampling import Sampling
 from agentrl.server.host import SessionHost
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore, ShardedStore
 from agentrl.tasks import Source, TaskSet
 from agentrl.trainers.backend import Backend, CriticBackend
-from agentrl.trainers.reward_model import ModelScored, RewardModel
+from agentrl.trainers.reward_model import ModelScored, load_reward_model
 from agentrl.trainers.run_folder import RunFolder
 from agentrl.trainers.torch_backend import TorchBackend
 
@@ -63,7 +56,8 @@ class Setup:
     model: str
     settings: Settings
     processor: Any
-    chat_format: ChatFormat
+    chat_format: Any
+    """A `ChatFormat`. With an endpoint, this and the processor are None."""
     programs: Mapping[str, Program]
     recipe: Recipe
 
@@ -71,18 +65,11 @@ class Setup:
     @asynccontextmanager
     async def load(cls, recipe: Recipe, plans: list[Plan], *, needs_reward: bool) -> AsyncIterator[Self]:
         pick_device(recipe.device)
-        limit = context_length(load_config(recipe.model))
+        limit = None if recipe.endpoint else context_length(load_config(recipe.model))
         if recipe.max_tokens and limit and recipe.max_tokens > limit:
             raise ConfigError(f"max_tokens is {recipe.max_tokens}, but {recipe.model} takes at most {limit} tokens")
         settings = Settings(**{spec.name: getattr(recipe, spec.name) for spec in fields(Settings)})
-        processor = load_processor(recipe.model, recipe.processor_kwargs)
-        chat_format = ChatFormat(
-            processor,
-            chat_template=recipe.chat_template,
-            template_kwargs=dict(recipe.template_kwargs or {}),
-            keep_reasoning=recipe.keep_reasoning,
-            response_format=recipe.response_format,
-        )
+        processor, chat_format = (None, None) if recipe.endpoint else _load_chat_format(recipe)
         async with AsyncExitStack() as stack:
             programs = {}
             for each in plans:
@@ -98,7 +85,9 @@ class Setup:
                     if isinstance(agent, AgentLoop):
                         if needs_reward and not reward and agent.env is None:
                             raise ConfigError("the recipe has no reward: give it `reward=`, or an env that has one")
-                        chat_format.check(await agent.schemas())
+                        schemas = await agent.schemas()
+                        if chat_format:
+                            chat_format.check(schemas)
             settings = replace(settings, max_tokens=recipe.max_tokens or limit)
             yield cls(
                 model=recipe.model,
@@ -114,55 +103,79 @@ class Setup:
 class Runtime:
     episodes: Episodes
     rollouts: Rollouts
+    worker: AgentLoopWorker | None
+    """What runs the episodes, if they run in this process."""
     compute: ComputeThread
     backend: Backend | None
+    scorer_gpus: int | None
+    """For the actor of a teacher or a reward model. None keeps it in this process."""
 
     @classmethod
     @asynccontextmanager
     async def start(cls, setup: Setup, folder: RunFolder | None, *, train: bool) -> AsyncIterator[Self]:
-        settings, threads = setup.settings, torch.get_num_threads()
-        together = train and settings.max_lag > 0
-        # Only asynchronous training has the engine and the trainer at work together, each on half of the cores.
-        trainer_threads = max(1, threads // 2) if together else threads
-        engine_threads = max(1, (threads - trainer_threads * together) // settings.engines)
+        settings = setup.settings if train else replace(setup.settings, ranks=0, colocate=False)
+        if settings.ranks and setup.recipe.backend:
+            raise ConfigError("ranks runs the built-in backend, so the recipe cannot have its own")
         async with AsyncExitStack() as stack:
-            stack.callback(torch.set_num_threads, threads)
+            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            engines = await stack.enter_async_context(
+                Engines.prepare(setup.recipe, settings, setup.processor, train=train)
+            )
             host = await stack.enter_async_context(aclosing(SessionHost()))
             parcel = Parcel.of((setup.chat_format, setup.programs, host)) if settings.workers else None
-            on_ray = bool(settings.workers or settings.shards)
-            if on_ray:
-                stack.enter_context(sheltered_ray(settings.ray_address))
-            elif settings.ray_address:
-                raise ConfigError("ray_address needs workers or shards: without them nothing runs on Ray")
-            compute = stack.enter_context(closing(await compute_thread(trainer_threads)))
-            policy = (
-                await compute.run(load_policy, setup.model, settings) if train and not setup.recipe.backend else None
-            )
-            if parcel:
-                gpus = stack.enter_context(gpus_per_engine(settings, pick_device(settings.device) if train else None))
-            else:
-                decoding = stack.enter_context(closing(await compute_thread(engine_threads))) if together else compute
-                engine = await load_engine(setup.model, settings, decoding, policy)
-            backend = await compute.run(_load_backend, setup, policy) if train else None
-            reward_model = await compute.run(RewardModel.load, settings) if settings.reward_model else None
+            places = stack.enter_context(placed(setup.model, settings, train=train, built_in=not setup.recipe.backend))
+            threads, engine_threads = share_threads(settings, train=train)
+            compute = stack.enter_context(closing(await compute_thread(threads)))
+
+            in_driver = train and not (settings.ranks or setup.recipe.backend)
+            policy = await compute.run(load_policy, setup.model, settings) if in_driver else None
+            backend: Any = None
+            if settings.ranks:
+                from agentrl.trainers.ranks import RankGroup
+
+                backend = RankGroup.start(setup.model, settings, places.ranks, threads=threads, loss=setup.recipe.loss)
+                stack.callback(backend.close)
+            await engines.load_here(compute, engine_threads, policy)
+            if backend:
+                await compute.run(backend.ready)
+            elif train:
+                backend = await compute.run(_load_backend, setup, policy)
+            if settings.colocate:
+                await compute.run(backend.offload)
+            scorer = await load_reward_model(settings, compute, places.scorer_gpus) if settings.reward_model else None
+            if scorer:
+                stack.push_async_callback(scorer.aclose)
+
             if folder:
                 folder.begin()
-            opener = partial(ShardedStore.open, shards=settings.shards or 1) if on_ray else LocalStore.open
+            sharded = settings.workers or settings.shards or settings.ranks
+            opener = partial(ShardedStore.open, shards=settings.shards or 1) if sharded else LocalStore.open
             store = await opener(folder.store if folder else None, retention=int(settings.retention_gb * 1e9))
             episodes = Episodes(await stack.enter_async_context(store))
-            rollouts: Rollouts
-            if parcel:
-                from agentrl.rollouts.manager import AgentLoopManager
+            path = folder.path.absolute() if folder else None
+            engine = await stack.enter_async_context(engines.start(parcel, episodes, places, engine_threads, path))
+            worker = None
+            if not parcel:
+                worker = AgentLoopWorker(engine, setup.chat_format, episodes, setup.programs, settings, host)
+            rollouts: Rollouts = worker or engine
+            if engines.servers and backend:
+                fed = engines.servers.fed(rollouts, engine, backend, compute, path)
+                rollouts = await stack.enter_async_context(fed)
+            if scorer:
+                rollouts = ModelScored(rollouts, episodes, scorer, settings.reference_column)
+            parts: dict[str, Any] = {"compute": compute, "backend": backend, "scorer_gpus": places.scorer_gpus}
+            yield cls(episodes=episodes, rollouts=rollouts, worker=worker, **parts)
 
-                model = str(Path(setup.model).absolute()) if Path(setup.model).is_dir() else setup.model
-                load = partial(load_replica, model, replace(settings, device="auto" if gpus else "cpu"), engine_threads)
-                manager = AgentLoopManager.start(load, parcel, episodes, settings, gpus_per_engine=gpus)
-                rollouts = await stack.enter_async_context(manager)
-            else:
-                rollouts = AgentLoopWorker(engine, setup.chat_format, episodes, setup.programs, settings, host)
-            if reward_model:
-                rollouts = ModelScored(rollouts, episodes, reward_model, compute, settings.reference_column)
-            yield cls(episodes=episodes, rollouts=rollouts, compute=compute, backend=backend)
+
+def _load_chat_format(recipe: Recipe) -> tuple[Any, ChatFormat]:
+    processor = load_processor(recipe.model, recipe.processor_kwargs)
+    return processor, ChatFormat(
+        processor,
+        chat_template=recipe.chat_template,
+        template_kwargs=dict(recipe.template_kwargs or {}),
+        keep_reasoning=recipe.keep_reasoning,
+        response_format=recipe.response_format,
+    )
 
 
 def _load_backend(setup: Setup, policy: Policy | None) -> Backend:
@@ -173,6 +186,8 @@ def _load_backend(setup: Setup, policy: Policy | None) -> Backend:
     backend, protocol = make(setup.model, settings), CriticBackend if settings.algorithm == "ppo" else Backend
     if missing := [name for name in dir(protocol) if not name.startswith("_") and not hasattr(backend, name)]:
         raise ConfigError(f"the backend has no {', '.join(missing)}, which {settings.algorithm} needs")
+    if settings.colocate and not hasattr(backend, "offload"):
+        raise ConfigError("the backend has no offload, which colocate needs")
     return backend
 
 

@@ -8,14 +8,13 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, fields
 from pathlib import Path
 from threading import Thread
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from agentrl.concurrency import cancel_all, run_blocking
 from agentrl.errors import ConfigError, import_extra
 from agentrl.recipe import Recipe
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.schedule import Plan
-from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.runs.display import Display
 from agentrl.runs.identity import identity
 from agentrl.runs.runtime import Runtime, Setup, plan
@@ -23,9 +22,6 @@ from agentrl.runs.training import Material, claim_for_training, run_trainer
 from agentrl.server.feed import SessionFeed
 from agentrl.server.limits import Limits
 from agentrl.trainers.run_folder import RunFolder
-
-if TYPE_CHECKING:
-    from agentrl.server.listener import Listener
 
 Out = str | os.PathLike[str]
 
@@ -98,6 +94,7 @@ async def serving(
     """Serve on this event loop until the block ends. `overrides` are fields of the recipe, or of `Limits`."""
     import_extra("agentrl.server.service", "server")
     from agentrl.server.core import Core
+    from agentrl.server.listener import Listener
     from agentrl.server.service import run_service
 
     api_key = os.environ.get("AGENTRL_API_KEY") if api_key is None else api_key
@@ -105,7 +102,7 @@ async def serving(
     recipe = (recipe if isinstance(recipe, Recipe) else Recipe(model=recipe, tasks=None)).override(**overrides)
     served, material = _plans(recipe, train)
     async with AsyncExitStack() as stack:
-        listener = _bind(host, port, api_key)  # first, since loading a model can take minutes
+        listener = Listener.bind_guarded(host, port, api_key)  # first, since loading a model can take minutes
         stack.push_async_callback(listener.aclose)
         plans = [served, *filter(None, [material.held_out if material else None])]
         setup = await stack.enter_async_context(Setup.load(recipe, plans, needs_reward=False))
@@ -113,19 +110,23 @@ async def serving(
         what = identity("serve --train" if train else "serve", recipe, None, material.data if material else None)
         folder = stack.enter_context(claim_for_training(Path(out), what, recipe))
         runtime = await stack.enter_async_context(Runtime.start(setup, folder, train=train))
-        assert isinstance(runtime.rollouts, AgentLoopWorker)
+        assert runtime.worker is not None
         feed, training = None, None
         if material:
             feed = SessionFeed(recipe.group_size, compares=recipe.compares_episodes)
             training = await stack.enter_async_context(_training(setup, runtime, folder, feed, material))
         core = Core(model=recipe.model, limits=limits)
-        service = run_service(listener, core, runtime.rollouts, jobs=_jobs(served), feed=feed, api_key=api_key)
+        service = run_service(listener, core, runtime.worker, jobs=_jobs(served), feed=feed, api_key=api_key)
         await stack.enter_async_context(service)
         print(f"serving {recipe.model} at {listener.url}; sessions are stored in {folder.path}", flush=True)
         yield Server(url=listener.url, folder=folder.path, training=training)
 
 
 def _plans(recipe: Recipe, train: bool) -> tuple[Plan, Material | None]:
+    if recipe.endpoint:
+        raise ConfigError("a server samples from its own model, so it takes no endpoint")
+    if recipe.colocate:
+        raise ConfigError("a server's clients may call at any time, so it cannot take turns: leave out colocate")
     if recipe.workers:
         raise ConfigError("a server samples in its own process, so it takes no workers")
     if recipe.reward_model or recipe.algorithm in ("sft", "distill"):
@@ -141,17 +142,6 @@ def _jobs(served: Plan) -> dict[str, Job]:
     names = [str(source.name) for source in served.tasks.sources]
     shared: dict[str, Any] = {"group": "", "task": {}, "size": served.size, "sampling": served.sampling}
     return {name: Job(source=name, program=served.program(name), **shared) for name in names}
-
-
-def _bind(host: str, port: int, api_key: str | None) -> "Listener":
-    from agentrl.server.guard import is_loopback
-    from agentrl.server.listener import Listener
-
-    if api_key is not None and not api_key.strip():
-        raise ConfigError("the API key is empty")
-    if api_key is None and not is_loopback(host):
-        raise ConfigError(f"{host!r} is not a loopback address, so it needs an API key: set AGENTRL_API_KEY")
-    return Listener.bind(host, port)
 
 
 @asynccontextmanager

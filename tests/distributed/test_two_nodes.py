@@ -17,17 +17,20 @@ HEAD, OTHER, PORT = "10.77.0.1", "10.77.0.2", 6379
 UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"]
 
 GPUS_OF_ENGINES = """
-import sys, ray, torch
+import sys, ray
 from agentrl.cluster import ray_cluster
-from agentrl.runs.placement import gpus_per_engine
+from agentrl.runs.layout import plan_layout
+from agentrl.runs.reservation import reserve
 from agentrl.settings import Settings
 
 class Engine:
     def place(self):
         return f"{ray.util.get_node_ip_address()}:{ray.get_gpu_ids()[0]}"
 
-with ray_cluster(sys.argv[1]), gpus_per_engine(Settings(workers=1, engines=2), torch.device("cuda")) as gpus:
-    engines = [ray.remote(num_cpus=0, num_gpus=gpus)(Engine).remote() for _ in range(2)]
+settings = Settings(workers=1, engines=2)
+layout = plan_layout(settings, [2, 1], train=True, driver_has_gpu=True)
+with ray_cluster(sys.argv[1]), reserve(settings, layout) as places:
+    engines = [ray.remote(num_cpus=0, **place)(Engine).remote() for place in places.engines]
     print(*sorted(ray.get([engine.place.remote() for engine in engines])))
 """
 

@@ -1,0 +1,1 @@
+"""Generation by vLLM servers, over HTTP. What runs beside a server imports neither torch nor vLLM."""

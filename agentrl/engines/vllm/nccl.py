@@ -1,0 +1,52 @@
+"""The trainer's end of vLLM's NCCL transfer. These functions run where the weights are."""
+
+import os
+import threading
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agentrl.engines.vllm.server import LOOPBACK, free_port
+from agentrl.engines.vllm.shipments import NcclGroup
+from agentrl.errors import AgentRLError, import_extra
+
+SEND_SECONDS = 600
+"""A broadcast to a replica that has died would wait for ever."""
+
+_open: list[tuple[NcclGroup, Any]] = []
+"""This process's group and communicator, kept from one update to the next."""
+
+
+def describe(tensors: Iterator[tuple[str, Tensor]]) -> tuple[str, int, dict[str, list[Any]]]:
+    """An address at which the servers can meet this process, and what they are to expect."""
+    host = import_extra("ray", "ray").util.get_node_ip_address()
+    rows = [(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for name, tensor in tensors]
+    columns = map(list, zip(*rows, strict=True))
+    return host, free_port(host), dict(zip(("names", "dtype_names", "shapes"), columns, strict=True))
+
+
+def broadcast(group: NcclGroup, tensors: Iterator[tuple[str, Tensor]]) -> None:
+    if not _open or _open[0][0] != group:
+        close()
+        if group.host == LOOPBACK:
+            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+        common = import_extra("vllm.distributed.weight_transfer.nccl_common", "vllm")
+        _open.append((group, common.trainer_init(group.rendezvous)))
+    communicator = _open[0][1]
+    watchdog = threading.Timer(SEND_SECONDS, communicator.destroy)
+    watchdog.start()
+    try:
+        for _, tensor in tensors:
+            communicator.broadcast(tensor.to(communicator.device).contiguous(), src=0)
+        torch.cuda.synchronize(communicator.device)
+    finally:
+        watchdog.cancel()
+    if communicator.disabled:  # such a one sends nothing, without an error
+        raise AgentRLError(f"NCCL did not deliver the weights within {SEND_SECONDS} s; try --weight-transfer disk")
+
+
+def close() -> None:
+    while _open:
+        _open.pop()[1].destroy()

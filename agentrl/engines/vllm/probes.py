@@ -1,0 +1,89 @@
+"""What is checked on connecting. A server that fails here would otherwise spoil training without an error."""
+
+import math
+from collections.abc import Awaitable
+from typing import Any
+
+from agentrl.engines.protocol import Request, Token
+from agentrl.engines.vllm.client import Client, Refused
+from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.wire import GENERATE, read_tokens, request_body
+from agentrl.errors import ConfigError
+from agentrl.sampling import Sampling
+
+PROBED_LOGPROBS = 8
+"""More than top-k, which keeps tokens that tie."""
+
+
+async def served_name(client: Client, model: ModelFacts) -> str:
+    listing = await _or_advise(client.get("/v1/models"), {401: "set AGENTRL_VLLM_KEY to its API key"})
+    if not isinstance(listing, dict) or not isinstance(listing.get("data"), list):
+        raise ConfigError(f"{client.url} is not a vLLM server: it lists no models")
+    cards = [card for card in listing["data"] if not card.get("parent")]
+    card = next(filter(model.is_served_as, cards), None)
+    if card is None:
+        raise ConfigError(
+            f"vLLM at {client.url} serves {[card.get('id') for card in cards]}, not {model.name}. "
+            "If that is the same model, start it with --served-model-name"
+        )
+    limit = card.get("max_model_len")
+    if limit and model.context and limit < model.context:
+        raise ConfigError(
+            f"vLLM at {client.url} takes {limit} tokens, and episodes may have {model.context}: "
+            f"pass --max-tokens {limit}, or raise its --max-model-len"
+        )
+    return card["id"]
+
+
+async def check_tokenizer(client: Client, model: ModelFacts, name: str) -> None:
+    """Spaces are ignored, since versions of transformers clean them up differently."""
+    ids, text = model.spelling
+    reply = await _or_advise(client.post("/detokenize", {"model": name, "tokens": ids}), {400: "is it the same model?"})
+    if "".join(reply["prompt"].split()) != "".join(text.split()):
+        raise ConfigError(f"vLLM at {client.url} reads token ids differently: it has another tokenizer")
+
+
+async def check_logprobs(client: Client, model: ModelFacts, name: str) -> None:
+    """The mode is server-wide. In the right one, the tokens that top-k leaves have all the probability, and
+    doubling the temperature halves the distance between the best two."""
+    advice = {404: "start it with --enable-scale-out; it must be vLLM 0.32 or newer"}
+    tops = []
+    for temperature in (1.0, 2.0):
+        token = await _or_advise(first_token(client, model, name, temperature), advice)
+        tops.append([logprob for _, logprob in token.alternatives])
+    normalised = all(len(top) > 1 and top[0] <= 0 and abs(sum(map(math.exp, top)) - 1) < 0.01 for top in tops)
+    if not normalised or not math.isclose(*(t * (top[0] - top[1]) for t, top in enumerate(tops, 1)), abs_tol=0.5):
+        raise ConfigError(
+            f"vLLM at {client.url} does not report the logprobs that it samples from: "
+            "start it with --logprobs-mode processed_logprobs"
+        )
+
+
+async def first_token(client: Client, model: ModelFacts, name: str, temperature: float = 1.0) -> Token:
+    """Also the test of life: /health can say 200 when the engine behind it is dead."""
+    reply = await client.post(GENERATE, probe_body(model, name, temperature))
+    return read_tokens(reply["choices"][0], PROBED_LOGPROBS, 0)[0]
+
+
+def probe_body(model: ModelFacts, name: str, temperature: float) -> dict[str, Any]:
+    sampling = Sampling(temperature=temperature, top_k=2, max_new_tokens=1, seed=0)
+    prompt = [i for i in model.spelling[0][1:5] if i not in model.banned_ids]
+    request = Request(prompt=prompt, sampling=sampling, top_logprobs=PROBED_LOGPROBS)
+    return request_body(request, model, name) | {"stream": False}
+
+
+async def weights_label(client: Client) -> str | None:
+    """What the server calls the weights that it holds, or None if its control routes are off."""
+    try:
+        return (await client.get("/weight_info"))["weight_version"]
+    except Refused as error:
+        if error.status == 404:
+            return None
+        raise
+
+
+async def _or_advise(call: Awaitable[Any], advice: dict[int, str]) -> Any:
+    try:
+        return await call
+    except Refused as error:
+        raise ConfigError("; ".join(filter(None, [str(error), advice.get(error.status)]))) from error

@@ -1,0 +1,214 @@
+"""Starting a vLLM server on loopback, as a process that cannot outlive its owner."""
+
+import asyncio
+import json
+import os
+import re
+import secrets
+import shlex
+import shutil
+import socket
+import sys
+import tempfile
+import time
+from collections.abc import AsyncIterator, Mapping
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from importlib.util import find_spec
+from pathlib import Path
+from subprocess import PIPE, STDOUT, Popen
+from typing import IO, Any, Self
+
+from agentrl.engines.vllm.client import Client
+from agentrl.engines.vllm.engine import VllmEngine
+from agentrl.engines.vllm.model import ModelFacts
+from agentrl.errors import ConfigError, EngineError
+
+LOOPBACK = "127.0.0.1"
+START_SECONDS = 3600
+"""It may have to download the model, and compile kernels."""
+STOP_SECONDS = 3
+LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
+"""What --max-lora-rank accepts."""
+OURS = ("--host", "--port", "--uds", "--api-key", "--model", "--config", "--logprobs-mode", "--tensor-parallel-size")
+
+# The guard's input ends when its owner dies, however that happens. It then ends the server's process group. SIGTERM
+# comes first, so that shared memory is given back.
+_GUARDED = f"""
+exec 3<&0 </dev/null
+(trap '' TERM; read -r _ <&3; kill 0; sleep {STOP_SECONDS}; kill -9 0) &
+exec "$@" 3<&-
+"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Launch:
+    model: str
+    python: str | None = None
+    """By default, that of the process which starts it."""
+    max_tokens: int | None = None
+    dtype: str = "auto"
+    threads: int = 0
+    """For a server on the CPU. 0 is one on GPUs."""
+    gpus: str | None = None
+    """Their ids, unless Ray has assigned them."""
+    tensor_parallel: int = 1
+    cache_gb: float | None = None
+    transfer: str | None = None
+    lora_rank: int = 0
+    colocated: bool = False
+    processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    args: str = ""
+    log: Path | None = None
+
+    def check(self) -> None:
+        if self.python is None and not find_spec("vllm"):
+            raise ConfigError(
+                "vLLM is not installed here. In your agentrl checkout, run: pip install '.[vllm]', "
+                "or name another environment's Python with --vllm-python"
+            )
+        if self.python and not shutil.which(self.python):
+            raise ConfigError(f"vllm_python is {self.python!r:.200}, which is not a program")
+        if self.transfer == "lora" and self.lora_rank > LORA_RANKS[-1]:
+            raise ConfigError(f"vLLM takes adapters up to rank {LORA_RANKS[-1]}: use --weight-transfer disk")
+        try:
+            flags = [word.split("=")[0].replace("_", "-") for word in shlex.split(self.args)]
+        except ValueError as error:
+            raise ConfigError(f"cannot split vllm_args into words: {error}") from error
+        if taken := [flag for flag in flags if flag in (*OURS, "-tp")]:
+            raise ConfigError(f"vllm_args cannot hold {taken[0]}, which agentrl decides")
+
+    def command(self, port: int) -> list[str]:
+        """The user's flags replace our defaults, but not what comes after them."""
+        cache_gb, on_cpu = self.cache_gb or (2 if self.threads else None), bool(self.threads)
+        defaults = {
+            "--dtype": self.dtype,
+            "--max-model-len": self.max_tokens,
+            "--max-logprobs": 21,
+            "--generation-config": "vllm",
+            "--enforce-eager": on_cpu,
+            "--kv-cache-memory-bytes": cache_gb and int(cache_gb * 1e9),
+            "--mm-processor-kwargs": self.processor_kwargs and json.dumps(self.processor_kwargs),
+            "--enable-lora": self.transfer == "lora",
+            "--max-lora-rank": self.transfer == "lora" and min(r for r in LORA_RANKS if r >= self.lora_rank),
+            "--weight-transfer-config": self.transfer == "nccl" and '{"backend": "nccl"}',
+            "--enable-sleep-mode": self.colocated and not on_cpu,
+            # An offloaded trainer keeps its CUDA context, and gathers a layer at a time to send it.
+            "--gpu-memory-utilization": self.colocated and not on_cpu and 0.8,
+            "--disable-uvicorn-access-log": True,
+        }
+        fixed = {
+            "--model": self.model,
+            "--host": LOOPBACK,
+            "--port": port,
+            "--allowed-origins": "[]",
+            "--tensor-parallel-size": self.tensor_parallel,
+            "--distributed-executor-backend": self.tensor_parallel > 1 and "mp",
+            "--logprobs-mode": "processed_logprobs",
+            "--enable-scale-out": True,
+        }
+        program = [self.python or sys.executable, "-m", "vllm.entrypoints.openai.api_server"]
+        return [*program, *_words(defaults), *shlex.split(self.args), *_words(fixed)]
+
+    def environment(self, key: str) -> dict[str, str]:
+        # Ray adds its own packages to the path, and they must not shadow those of another environment.
+        inherited = {name: value for name, value in os.environ.items() if not (self.python and name == "PYTHONPATH")}
+        private = dict.fromkeys(["VLLM_HOST_IP", "VLLM_LOOPBACK_IP"], LOOPBACK) | {"GLOO_SOCKET_IFNAME": "lo"}
+        switches = dict.fromkeys(["VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "VLLM_SERVER_DEV_MODE"], "1")
+        variables = inherited | private | switches | {"VLLM_API_KEY": key}
+        if self.transfer == "lora":
+            variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if self.transfer != "nccl":  # only a trainer on another node has to reach it
+            variables["NCCL_SOCKET_IFNAME"] = "lo"
+        if self.gpus is not None:
+            variables["CUDA_VISIBLE_DEVICES"] = self.gpus
+        if self.threads:
+            variables = {"VLLM_CPU_OMP_THREADS_BIND": "nobind"} | variables | {"OMP_NUM_THREADS": str(self.threads)}
+        return variables
+
+
+def _words(flags: Mapping[str, object]) -> list[str]:
+    """A flag whose value is false is left out."""
+    pairs = ([flag] if value is True else [flag, str(value)] for flag, value in flags.items() if value)
+    return [word for pair in pairs for word in pair]
+
+
+def free_port(host: str) -> int:
+    with socket.create_server((host, 0)) as listener:
+        return listener.getsockname()[1]
+
+
+@dataclass(frozen=True, kw_only=True)
+class VllmServer:
+    address: Client
+    process: Popen[bytes]
+    log: IO[bytes]
+    log_start: int
+
+    @classmethod
+    @asynccontextmanager
+    async def start(cls, launch: Launch) -> AsyncIterator[Self]:
+        launch.check()
+        port, key = free_port(LOOPBACK), secrets.token_hex(16)
+        with launch.log.open("a+b") if launch.log and launch.log.parent.is_dir() else tempfile.TemporaryFile() as log:
+            command, start = ["sh", "-c", _GUARDED, "vllm", *launch.command(port)], log.tell()
+            options: dict[str, Any] = {"stdin": PIPE, "stdout": log, "stderr": STDOUT, "start_new_session": True}
+            process = Popen(command, env=launch.environment(key), **options)
+            try:
+                server = cls(
+                    address=Client(f"http://{LOOPBACK}:{port}", key), process=process, log=log, log_start=start
+                )
+                await server._listening()
+                yield server
+            finally:
+                assert process.stdin
+                process.stdin.close()
+                await asyncio.to_thread(process.wait)
+
+    async def ended(self) -> str:
+        """Waits for the process to end, and says why it did."""
+        while self.process.poll() is None:
+            await asyncio.sleep(0.2)
+        return f"vLLM exited with status {self.process.returncode}: {self._last_errors()}"
+
+    async def _listening(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while self.process.poll() is None:
+            with suppress(EngineError, TimeoutError):
+                await asyncio.wait_for(self.address.get("/v1/models"), 5)
+                return
+            if time.monotonic() > deadline:
+                raise ConfigError(f"vLLM did not start within {START_SECONDS} s: {self._last_errors()}")
+            await asyncio.sleep(0.25)
+        raise ConfigError(await self.ended())
+
+    def _last_errors(self) -> str:
+        """The cause is in a worker's traceback, and is followed by those of the processes above it."""
+        size = os.fstat(self.log.fileno()).st_size
+        text = os.pread(self.log.fileno(), 2**18, max(self.log_start, size - 2**18)).decode(errors="replace")
+        errors = list(dict.fromkeys(re.findall(r"\b(?:\w*(?:Error|Exception)|error): .{1,400}", text)))
+        where = f" (its log is {self.log.name})" if isinstance(self.log.name, str) else ""
+        return ("; ".join(errors[:3]) or text.strip()[-400:]) + where
+
+
+async def start_replica(launch: Launch, model: ModelFacts) -> VllmEngine:
+    """For an engine's actor. The actor ends with its server, so the supervisor restarts both, with current weights."""
+
+    def die(reason: object) -> None:
+        print(reason, file=sys.stderr, flush=True)
+        os._exit(1)
+
+    async def watch(stack: AsyncExitStack) -> None:
+        async with stack:
+            die(await server.ended())
+
+    async with AsyncExitStack() as stack:
+        server = await stack.enter_async_context(VllmServer.start(launch))
+        engine = await VllmEngine.connect(server.address, model, launch.transfer)
+        engine.on_lost = die
+        _watchers.append(asyncio.create_task(watch(stack.pop_all())))
+    return engine
+
+
+_watchers: list[asyncio.Task[None]] = []
+"""The event loop alone would not keep a task alive."""

@@ -1,0 +1,148 @@
+"""The engine on a real vLLM. The tests share one server, and the last one kills it."""
+
+import asyncio
+import copy
+import ipaddress
+import json
+import subprocess
+from contextlib import aclosing, closing
+
+import pytest
+import pytest_asyncio
+import torch
+
+import agentrl
+from agentrl.engines.protocol import EngineUnavailable
+from agentrl.engines.vllm import nccl
+from agentrl.engines.vllm.engine import VllmEngine
+from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.server import VllmServer
+from agentrl.engines.vllm.shipments import Adapter, NcclGroup
+from agentrl.engines.vllm.transfer import Transfer
+from agentrl.errors import ConfigError
+from tests.distributed.kit import until
+from tests.engines.contract import EngineContract, Subject, assert_exact, request, save_model, under_way, variant
+from tests.runs.toy import toy_recipe
+from tests.vllm import recording
+from tests.vllm.kit import PYTHON, family, launch, requests_held
+
+pytestmark = [pytest.mark.vllm, pytest.mark.asyncio(loop_scope="module")]
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return ModelFacts.load(save_model(tmp_path_factory.mktemp("contract", numbered=False)))
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def server(model, tmp_path_factory):
+    # With the checkpoint's generation config, as a server that a user starts has it.
+    options = {"transfer": "lora", "lora_rank": 4, "args": "--generation-config auto"}
+    async with VllmServer.start(launch(model.name, log=tmp_path_factory.mktemp("log") / "vllm", **options)) as server:
+        yield server
+
+
+@pytest_asyncio.fixture(loop_scope="module")
+async def subject(server, model, tmp_path):
+    async def busy():
+        return await requests_held(server.address) > 0
+
+    async with aclosing(await VllmEngine.connect(server.address, model, "disk")) as engine:
+        with closing(Transfer(engines=engine, method="disk", model=model.name, folder=tmp_path)) as transfer:
+            await transfer.update_weights(dict(variant(0).named_parameters()), 0)
+            yield Subject(engine, transfer.update_weights, busy)
+
+
+async def test_the_recorded_replies_are_still_what_it_says(server, model, tmp_path):
+    recording.assert_same(await recording.record(server.address, model, tmp_path), recording.load())
+
+
+async def test_it_listens_on_loopback_only(server):
+    sockets = [each for process in family(server.process.pid) for each in process.net_connections("inet")]
+    listening = {each.laddr.ip for each in sockets if each.status == "LISTEN"}
+    assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
+
+
+@pytest.mark.parametrize("options", [{"lora_rank": 4}, {"weight_transfer": "disk", "max_lag": 1}], ids=str)
+async def test_a_run_trains_on_a_server_that_it_attaches_to(server, model, tmp_path, monkeypatch, options):
+    monkeypatch.setenv("AGENTRL_VLLM_KEY", server.address.key)
+    recipe = toy_recipe(model.name, engine="vllm", vllm_urls=f"{server.address.url}/v1", **options)
+    metrics = (await agentrl.atrain(recipe, tmp_path)).metrics
+    assert metrics[-1]["eval_reward"] > metrics[0]["eval_reward"] + 0.3
+    assert recipe.max_lag or max(row["logprob_gap"] for row in metrics[1:]) < 1e-3
+    assert not list(tmp_path.glob("agentrl-weights-*"))
+    assert len((await server.address.get("/v1/models"))["data"]) == 1
+    if not recipe.lora_rank:
+        with pytest.raises(ConfigError, match="holds the weights of a training run"):
+            await agentrl.aevaluate(recipe)
+
+
+class TestVllm(EngineContract):
+    pass
+
+
+async def test_an_adapter_reaches_a_reply_in_flight_and_replaces_the_one_before(subject, server, tmp_path):
+    peft, engine, asked = pytest.importorskip("peft"), subject.engine, request(tokens=400)
+    models = {0: variant(0)}
+    for version in (1, 2):
+        torch.manual_seed(version)
+        config = peft.LoraConfig(r=4, lora_alpha=8, target_modules="all-linear", init_lora_weights=False)
+        models[version] = peft.get_peft_model(copy.deepcopy(variant(0)), config).eval()
+        models[version].save_pretrained(tmp_path / str(version))
+        reply, _ = await under_way(engine, asked)
+        await engine.update_weights(Adapter(tmp_path / str(version)), version)
+        assert_exact(asked, await reply, {v: models[v] for v in (version - 1, version)})
+    assert len((await server.address.get("/v1/models"))["data"]) == 2
+
+
+async def test_a_reply_waits_while_the_server_sleeps(subject, server):
+    asked = request(tokens=200)
+    reply, seen = await under_way(subject.engine, asked)
+    await subject.engine.sleep()
+    before = len(seen)
+    assert (await server.address.get("/is_sleeping"))["is_sleeping"]
+    await asyncio.sleep(0.3)
+    assert len(seen) == before < 200
+    await subject.engine.wake()
+    assert_exact(asked, await reply, {0: variant(0)})
+
+
+async def test_a_request_that_the_server_aborts_goes_on(subject, server):
+    asked = request(tokens=200)
+    reply, _ = await under_way(subject.engine, asked)
+    assert (await server.address.post("/abort_requests", {}))["aborted"] == 1
+    assert len((await reply).tokens) == 200
+    assert_exact(asked, reply.result(), {0: variant(0)})
+
+
+NCCL_READER = """
+import inspect, json, sys
+from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+from vllm.distributed.weight_transfer import nccl_common, nccl_engine
+
+init, rendezvous, update = json.load(sys.stdin)
+assert not nccl_common.NCCLWeightTransferInitInfo(**init).packed
+nccl_engine.NCCLWeightTransferUpdateInfo(**update)
+inspect.signature(PyNcclCommunicator.broadcast).bind("self", "tensor", src=0)
+nccl_common.torch.accelerator.current_device_index = lambda: 0
+nccl_common.stateless_init_process_group = print
+nccl_common.trainer_init(rendezvous)
+"""
+
+
+async def test_vllm_can_read_what_nccl_would_be_told(subject, ray_session):
+    host, port, update = nccl.describe(iter(variant(0).named_parameters()))
+    engine, ranks = await subject.engine.membership()
+    group = NcclGroup(host=host, port=port, size=1 + ranks, offsets={engine: 1})
+    told = json.dumps([group.init_info(engine), group.rendezvous, update])
+    assert f"127.0.0.1 {port} 0 2 0" in subprocess.check_output([PYTHON, "-c", NCCL_READER], input=told, text=True)
+
+
+async def test_a_killed_server_is_an_error_within_a_bound_and_leaves_no_process(subject, server):
+    reply, _ = await under_way(subject.engine, request(tokens=1700))
+    server.process.kill()
+    with pytest.raises(EngineUnavailable, match="did not answer"):
+        await asyncio.wait_for(reply, 30)
+    assert "status -9" in await server.ended()
+    server.process.stdin.close()
+    await asyncio.wait_for(until(lambda: not family(server.process.pid)), 30)

@@ -14,7 +14,7 @@ def number(value: Any) -> str:
     """Four significant digits, or all of a whole number's."""
     if value is None:
         return "\N{EN DASH}"
-    if not isinstance(value, int | float):
+    if isinstance(value, bool) or not isinstance(value, int | float):
         return str(value)
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0:.4g}"
 

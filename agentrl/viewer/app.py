@@ -40,6 +40,7 @@ def build_app(runs: Mapping[str, ShownRun], api_key: str | None = None) -> ASGIA
     assets = {
         "/viewer.css": (stylesheet() + (own / "viewer.css").read_text(encoding="utf-8"), "text/css"),
         "/viewer.js": ((own / "viewer.js").read_text(encoding="utf-8"), "text/javascript"),
+        "/health": ('{"status": "ok"}', "application/json"),  # the guard asks no key here, so it must tell nothing
     }
 
     async def answer(request: Request) -> Response:

@@ -14,7 +14,7 @@ from agentrl.viewer.held_out import HeldOut
 from agentrl.viewer.query import Query, newest_first
 
 TURN_SECONDS = 0.004
-PATIENCE_SECONDS = 0.1
+PATIENCE_SECONDS = 0.05
 """How long the first page waits for the whole index before it settles for a preview."""
 EXCERPT, LEAD_IN = 200, 24
 

@@ -91,6 +91,7 @@ async def test_it_follows_the_servers_rules(run):
         answer = await http.get("/episodes", **options)
         assert answer.status_code == 401 and answer.headers["www-authenticate"].startswith("Basic")
     assert len(listed(await http.get("/episodes", auth=("anyone", "sé:cret")))) == 4
+    assert (await http.get("/health")).json() == {"status": "ok"}
 
 
 def test_the_command_refuses_what_it_cannot_show(run, capsys, monkeypatch):

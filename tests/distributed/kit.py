@@ -5,7 +5,7 @@ import os
 import signal
 from pathlib import Path
 
-from agentrl.engines.protocol import Generation, Token
+from agentrl.engines.protocol import EngineUnavailable, Generation, Token
 from agentrl.errors import EngineError
 
 
@@ -32,7 +32,7 @@ async def until(condition):
 class CountingEngine:
     """Each token is the one before it plus one, and its logprob is minus the sum of the weights."""
 
-    PAUSES, FAILS = 1000, 2000
+    PAUSES, FAILS, DOWN = 1000, 2000, 3000
     """Prompts. The first never gets past 7 tokens, of which a client is sent 6."""
 
     def __init__(self, journal):
@@ -51,6 +51,8 @@ class CountingEngine:
         self.journal.add("asked", request.sampling.max_new_tokens, len(request.prompt), os.getpid())
         if first == self.FAILS:
             raise EngineError("the logits are on fire")
+        if first == self.DOWN:
+            raise EngineUnavailable("the server is down")
         try:
             for number in range(1, request.sampling.max_new_tokens + 1):
                 if first == self.PAUSES and number == 8:

@@ -9,11 +9,10 @@ import torch
 
 pytest.importorskip("ray")
 
-from agentrl.engines.protocol import Request
+from agentrl.engines.protocol import EngineUnavailable, Request
 from agentrl.engines.remote import RemoteEngine
 from agentrl.errors import AgentRLError, ConfigError, EngineError
 from agentrl.rollouts.manager import AgentLoopManager
-from agentrl.rollouts.parcel import Parcel
 from agentrl.sampling import Sampling
 from agentrl.settings import Settings
 from tests.distributed.kit import CountingEngine, Journal, until
@@ -27,8 +26,8 @@ def request(first):
 
 @asynccontextmanager
 async def engine_alone(load):
-    async with AgentLoopManager.start(load, Parcel.of(None), None, Settings()) as manager:
-        yield manager, RemoteEngine(manager.engines[0].handle)
+    async with AgentLoopManager.start(load, None, None, Settings()) as manager:
+        yield manager, RemoteEngine(*(engine.handle for engine in manager.engines))
 
 
 @pytest.fixture
@@ -71,6 +70,21 @@ async def test_a_reply_goes_on_after_a_death_with_the_current_weights(journal):
     assert tokens == seen
     assert [token.id for token in tokens] == list(range(1001, 1011))
     assert [(token.version, token.logprob) for token in tokens] == [(0, 0)] * 6 + [(3, -7)] * 4
+
+
+async def test_a_reply_moves_to_another_replica_and_fails_only_when_none_can_serve(journal, tmp_path):
+    other = Journal(tmp_path / "other")
+    async with engine_alone([partial(CountingEngine.load, each) for each in (journal, other)]) as (_, engine):
+        with pytest.raises(EngineUnavailable, match="the server is down"):
+            await engine.generate(request(CountingEngine.DOWN))
+        assert len(journal.read("asked")) == len(other.read("asked")) == 1
+
+        seen = []
+        reply = asyncio.create_task(engine.generate(request(CountingEngine.PAUSES), seen.append))
+        await until(lambda: len(seen) == 6)
+        os.kill(int(journal.read("engine")[0][0]), signal.SIGKILL)
+        assert [token.id for token in (await reply).tokens] == list(range(1001, 1011))
+        assert other.read("asked")[1][:2] == ["4", "7"]
 
 
 async def test_an_engine_that_cannot_load_shows_why():

@@ -94,11 +94,11 @@ class EngineContract:
         nucleus = int((shares.cumsum(0) - shares < sampling.get("top_p", 2)).sum())
         shares[1 if "temperature" in sampling else sampling.get("top_k", nucleus) :] = 0
         replies = await asyncio.gather(
-            *(subject.engine.generate(request([5, 9], 1, seed=s, **sampling)) for s in range(200))
+            *(subject.engine.generate(request([5, 9], 1, seed=s, **sampling)) for s in range(400))
         )
         counts = Counter(ids_of(reply)[0] for reply in replies)
         assert set(counts) <= set(order[shares > 0].tolist())
-        assert [counts[i] / 200 for i in order.tolist()] == pytest.approx((shares / shares.sum()).tolist(), abs=0.1)
+        assert [counts[i] / 400 for i in order.tolist()] == pytest.approx((shares / shares.sum()).tolist(), abs=0.09)
 
     async def test_a_stop_token_is_kept_and_is_no_truncation_even_at_the_cap(self, subject):
         free = ids_of(await subject.engine.generate(request(tokens=10)))

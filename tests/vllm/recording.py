@@ -95,6 +95,8 @@ class Playback:
     or an event."""
     down: bool = False
     open_replies: int = 0
+    pause: float = 0
+    """Seconds between two events."""
 
     @classmethod
     @asynccontextmanager
@@ -136,6 +138,7 @@ class Playback:
         writer.write(b"HTTP/1.1 200 \r\ncontent-type: text/event-stream\r\n\r\n")
         for event in exchange["reply"][len(body["token_ids"]) - len(ASKED.prompt) :][:count]:
             send("data: ", event, "\n\n")
+            await asyncio.sleep(self.pause)
         if then == "hang":
             self.open_replies += 1
             await reader.read()

@@ -63,13 +63,14 @@ async def test_it_listens_on_loopback_only(server):
     assert listening and all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 
 
-@pytest.mark.parametrize("options", [{"lora_rank": 4}, {"weight_transfer": "disk", "max_lag": 1}], ids=str)
+@pytest.mark.parametrize("options", [{"lora_rank": 4}, {"max_lag": 1, "workers": 1}], ids=str)
 async def test_a_run_trains_on_a_server_that_it_attaches_to(server, model, tmp_path, monkeypatch, options):
     monkeypatch.setenv("AGENTRL_VLLM_KEY", server.address.key)
     recipe = toy_recipe(model.name, engine="vllm", vllm_urls=f"{server.address.url}/v1", **options)
     metrics = (await agentrl.atrain(recipe, tmp_path)).metrics
     assert metrics[-1]["eval_reward"] > metrics[0]["eval_reward"] + 0.3
-    assert recipe.max_lag or max(row["logprob_gap"] for row in metrics[1:]) < 1e-3
+    assert all(row["logprob_gap"] < 1e-3 for row in metrics[1:] if not row["lag"])
+    assert max(row["lag"] for row in metrics[1:]) == recipe.max_lag
     assert not list(tmp_path.glob("agentrl-weights-*"))
     assert len((await server.address.get("/v1/models"))["data"]) == 1
     if not recipe.lora_rank:

@@ -3,9 +3,10 @@
 import asyncio
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -84,14 +85,36 @@ class Transfer:
 
     def _send(self, weights: Any, function: Callable[[Tensors], Any]) -> Any:
         """The built-in backends run `function` where their weights are. Another backend gives a plain mapping."""
+        receiver = partial(_with_tied, function, self._tied)
         if hasattr(weights, "send"):
-            return weights.send(function)
-        skeleton = model_skeleton(self.model)
-        for name, parameter in skeleton.named_parameters():
+            return weights.send(receiver)
+        for name, parameter in self._skeleton.named_parameters():
             # vLLM would only log a warning.
             if name not in weights or weights[name].shape != parameter.shape:
                 raise EngineError(f"the new weights have no tensor {name!r} of shape {list(parameter.shape)}")
-        return function(iter(revert_weight_conversion(skeleton, dict(weights)).items()))
+        return receiver(iter(self._as_stored({name: weights[name] for name, _ in self._skeleton.named_parameters()})))
+
+    @cached_property
+    def _skeleton(self) -> Any:
+        return model_skeleton(self.model)
+
+    @cached_property
+    def _tied(self) -> dict[str, list[str]]:
+        """The other names of each tensor that has several."""
+        names = defaultdict(list)
+        for name, parameter in self._skeleton.named_parameters(remove_duplicate=False):
+            names[parameter].append(name)
+        tied = (self._as_stored(dict.fromkeys(each, p)) for p, each in names.items() if len(each) > 1)
+        groups = [[name for name, _ in stored] for stored in tied]
+        return {name: [other for other in group if other != name] for group in groups for name in group}
+
+    def _as_stored(self, tensors: dict[str, Tensor]) -> Iterable[tuple[str, Tensor]]:
+        return revert_weight_conversion(self._skeleton, tensors).items()
+
+
+def _with_tied(function: Callable[[Tensors], Any], tied: dict[str, list[str]], tensors: Tensors) -> Any:
+    """On a CPU, vLLM keeps a packed copy of a tied output projection, and renews it only if it is sent by name."""
+    return function((each, tensor) for name, tensor in tensors for each in (name, *tied.get(name, ())))
 
 
 def write_shards(folder: Path, tensors: Tensors) -> None:

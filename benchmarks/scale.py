@@ -1,0 +1,90 @@
+"""The costs that bound a large run, as processor time: of the driver, of a vLLM replica's client, and of weights.
+
+    python -m benchmarks.scale [FOLDER]
+
+FOLDER is where the weights are written; use the storage that the run folder will be on.
+"""
+
+import asyncio
+import contextlib
+import os
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+
+import psutil
+import torch
+
+import agentrl
+from agentrl.engines.vllm.client import Client
+from agentrl.engines.vllm.engine import VllmEngine
+from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.transfer import write_shards
+from tests.engines.contract import request, save_model
+from tests.runs.toy import toy_recipe
+from tests.vllm.recording import ASKED, Playback
+
+GROUPS, GROUP_SIZE, STEPS = 32, 8, 6
+
+
+def processor_seconds() -> Counter[str]:
+    seconds = Counter(driver=time.process_time())
+    for child in psutil.Process().children(recursive=True):
+        with contextlib.suppress(psutil.Error):
+            for kind in ("Worker", "Shard"):
+                seconds[kind.lower()] += sum(child.cpu_times()[:2]) * (f"ray::{kind}" in str(child.cmdline()))
+    return seconds
+
+
+def episodes(model: str, folder: Path) -> None:
+    """A whole training loop on episodes of a few tokens. The first step, which warms up, is left out."""
+    marks = []
+    sizes = {"groups_per_step": GROUPS, "group_size": GROUP_SIZE, "steps": STEPS, "checkpoint_every": 1}
+    recipe = toy_recipe(model, eval_tasks=None, on_metrics=lambda _: marks.append(processor_seconds()), **sizes)
+    with contextlib.redirect_stdout(None):
+        agentrl.train(recipe, folder, workers=1, ranks=1, learning_rate=0.0, device="cpu")
+    count = (len(marks) - 1) * GROUPS * GROUP_SIZE
+    print(*(f"{kind} {s / count * 1e3:.2f} ms" for kind, s in (marks[-1] - marks[0]).items()), "an episode")
+
+
+async def client(model: str, replies: int = 64) -> None:
+    """Recorded events, one a token, each in a write of its own, from a server on another thread."""
+    started, stop = asyncio.get_running_loop().create_future(), []
+
+    async def serve() -> None:
+        async with Playback.start() as playback:
+            started.get_loop().call_soon_threadsafe(started.set_result, playback)
+            while not stop:
+                await asyncio.sleep(0.1)
+
+    serving = asyncio.create_task(asyncio.to_thread(asyncio.run, serve()))
+    playback = await started
+    engine, costs = await VllmEngine.connect(Client(playback.url), ModelFacts.load(model)), {}
+    for tokens in (1, 500):
+        playback.exchanges["reply"]["reply"] = playback.exchanges["reply"]["reply"][:1] * tokens
+        playback.pause, start = 0.02, time.thread_time()
+        await asyncio.gather(*(engine.generate(request(ASKED.prompt, tokens)) for _ in range(replies)))
+        costs[tokens] = (time.thread_time() - start) / replies
+    print(f"vLLM client: {costs[1] * 1e3:.1f} ms a request, {(costs[500] - costs[1]) / 499 * 1e6:.0f} us a token")
+    stop.append(True)
+    await serving
+
+
+def weights(folder: Path, gigabytes: int = 4) -> None:
+    tensor, start = torch.randn(2**13, 2**13).bfloat16(), time.perf_counter()
+    count = gigabytes * 10**9 // tensor.nbytes
+    write_shards(folder, ((str(number), tensor) for number in range(count)))
+    written = time.perf_counter() - start
+    os.sync()
+    rates = [count * tensor.nbytes / 1e9 / seconds for seconds in (written, time.perf_counter() - start)]
+    print("weights: {:.2f} GB/s written, {:.2f} GB/s until they are on the disk".format(*rates))
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as scratch:
+        toy = save_model(Path(scratch, "contract"))
+        weights(Path(scratch))
+        asyncio.run(client(toy))
+        episodes(toy, Path(scratch, "run"))

@@ -1,0 +1,262 @@
+"""The engine on replies that a real vLLM gave, with faults put between them."""
+
+import base64
+import io
+import math
+from dataclasses import replace
+
+import PIL.Image
+import pytest
+import torch
+
+from agentrl.chat.images import plain_data_url
+from agentrl.engines.protocol import EngineUnavailable
+from agentrl.engines.vllm import engine as engine_module
+from agentrl.engines.vllm import nccl
+from agentrl.engines.vllm.client import Client
+from agentrl.engines.vllm.engine import VllmEngine
+from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.shipments import Adapter, Checkpoint
+from agentrl.engines.vllm.transfer import Transfer
+from agentrl.errors import ConfigError, EngineError
+from agentrl.trajectory import Image, PlacedImage
+from tests.distributed.kit import until
+from tests.engines.contract import assert_exact, ids_of, save_model, under_way, variant
+from tests.vllm.recording import ASKED, Playback
+
+pytestmark = pytest.mark.timeout(60)
+
+UPDATE = ["/pause?mode=keep", "/update_weight_version", "/collective_rpc"]
+UPDATE += ["/reset_prefix_cache?reset_running_requests=true", "/reset_encoder_cache", "/resume"]
+OK = {"status": 200, "reply": {}}
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return ModelFacts.load(save_model(tmp_path_factory.mktemp("recorded") / "contract"))
+
+
+@pytest.fixture
+async def server(monkeypatch):
+    monkeypatch.setattr(engine_module, "RETRY_SECONDS", (0, 0, 0))
+    async with Playback.start() as playback:
+        yield playback
+
+
+@pytest.fixture
+async def engine(server, model):
+    engine = await VllmEngine.connect(Client(server.url), model, "disk")
+    await engine.generate(ASKED)
+    server.calls.clear()
+    return engine
+
+
+@pytest.fixture
+def weights(tmp_path):
+    (tmp_path / "model.safetensors").touch()
+    return Checkpoint(tmp_path)
+
+
+async def test_it_asks_what_was_recorded_and_reads_the_models_logprobs(server, model):
+    engine = await VllmEngine.connect(Client(server.url), model)
+    assert_exact(ASKED, await engine.generate(ASKED), {0: variant(0)})
+    for name in ("probe 1.0", "probe 2.0", "reply"):
+        assert server.bodies(name) == [server.exchanges[name]["asked"]]
+
+
+async def test_the_models_own_end_token_stops_a_reply(server, model, engine):
+    first = ids_of(await engine.generate(ASKED))[0]
+    ending = await VllmEngine.connect(Client(server.url), replace(model, end_ids=frozenset([first])))
+    generation = await ending.generate(ASKED)
+    assert (ids_of(generation), generation.finish) == ([first], "stop")
+    assert server.bodies("reply")[-1]["sampling_params"]["stop_token_ids"] == [first]
+
+
+def report_raw_logprobs(exchanges):
+    """As in vLLM's default mode, which ignores the temperature and top-k."""
+    for name in ("probe 1.0", "probe 2.0"):
+        raw = variant(0)(torch.tensor([exchanges[name]["asked"]["token_ids"]])).logits[0, -1].log_softmax(-1)
+        for each in exchanges[name]["reply"]["choices"][0]["logprobs"]["content"][0]["top_logprobs"]:
+            each["logprob"] = raw[each["token_id"]].item()
+
+
+@pytest.mark.parametrize(
+    ("spoil", "cause"),
+    [
+        (report_raw_logprobs, "--logprobs-mode processed_logprobs"),
+        (lambda e: e["/detokenize"]["reply"].update(prompt="other words"), "another tokenizer"),
+        (lambda e: e["/v1/models"]["reply"]["data"][0].update(id="big", root="big"), r"serves \['big'\]"),
+        (lambda e: e["/v1/models"]["reply"]["data"][0].update(max_model_len=512), "--max-tokens 512"),
+        (lambda e: e["/v1/models"].update(status=401), "AGENTRL_VLLM_KEY"),
+        (lambda e: e["/v1/models"].update(reply=[]), "not a vLLM server"),
+        (lambda e: e.pop("probe 1.0"), "--enable-scale-out"),
+        (lambda e: e.pop("/weight_info"), "VLLM_SERVER_DEV_MODE=1"),
+    ],
+)
+async def test_a_server_that_would_spoil_training_is_refused(server, model, spoil, cause):
+    spoil(server.exchanges)
+    with pytest.raises(ConfigError, match=cause):
+        await VllmEngine.connect(Client(server.url), model, "disk")
+
+
+async def test_rollouts_need_no_control_routes_but_the_original_weights(server, model):
+    server.label = "agentrl-weights-1234-7"
+    with pytest.raises(ConfigError, match="weights of a training run"):
+        await VllmEngine.connect(Client(server.url), model)
+    del server.exchanges["/weight_info"]
+    assert len((await (await VllmEngine.connect(Client(server.url), model)).generate(ASKED)).tokens) == 8
+
+
+async def test_transient_errors_are_retried_from_the_tokens_that_arrived(server, engine):
+    whole, error = await engine.generate(ASKED), {"error": {"message": "engine core died", "code": 500}}
+    server.calls.clear()
+    server.faults["reply"] += [503, 429, (3, "drop"), 500, 500, (2, error)]
+    assert await engine.generate(ASKED) == whole
+    asked = [body["sampling_params"] for body in server.bodies("reply")]
+    assert [each["max_tokens"] for each in asked] == [8, 8, 8, 5, 5, 5, 3]
+    assert len({each["seed"] for each in asked}) == 3
+
+
+async def test_a_refusal_is_not_retried_and_a_request_that_always_fails_does_not_condemn_the_server(server, engine):
+    server.faults["reply"] += [400, *[500] * 4]
+    for attempts in (1, 5):
+        with pytest.raises(EngineError, match="top_p must be") as caught:
+            await engine.generate(ASKED)
+        assert not isinstance(caught.value, EngineUnavailable) and len(server.bodies("reply")) == attempts
+    assert len((await engine.generate(ASKED)).tokens) == 8
+
+
+async def test_logits_that_are_not_finite_are_an_error(server, engine):
+    server.exchanges["reply"]["reply"][1]["choices"][0]["logprobs"]["content"][0]["logprob"] = -9999.0
+    with pytest.raises(EngineError, match="not finite"):
+        await engine.generate(ASKED)
+
+
+async def test_cancelling_closes_the_connection(server, engine):
+    server.faults["reply"].append((2, "hang"))
+    reply, _ = await under_way(engine, ASKED, 2)
+    assert server.open_replies == 1
+    reply.cancel()
+    await until(lambda: not server.open_replies)
+
+
+async def test_an_update_splits_a_reply_and_each_token_keeps_its_version(server, engine, weights):
+    server.faults["reply"].append((3, "hang"))
+    reply, _ = await under_way(engine, ASKED, 3)
+    await engine.update_weights(weights, 4)
+    assert [token.version for token in (await reply).tokens] == [0] * 3 + [4] * 5
+    assert [name for name, _ in server.calls if name != "/weight_info"] == ["reply", *UPDATE, "reply"]
+
+
+async def test_a_cache_that_was_not_cleared_or_a_folder_that_is_not_there_stops_the_run(server, engine, weights):
+    with pytest.raises(ConfigError, match="finds no weights"):
+        await engine.update_weights(Checkpoint(weights.folder / "missing"), 1)
+    assert not server.bodies("/collective_rpc")
+    server.exchanges[UPDATE[3]]["reply"]["success"] = False
+    with pytest.raises(ConfigError, match="could not clear its prefix cache"):
+        await engine.update_weights(weights, 2)
+    with pytest.raises(EngineError, match="could not clear its prefix cache"):
+        await engine.generate(ASKED)
+    assert not server.bodies("reply")
+
+
+async def test_each_adapter_has_a_name_of_its_own_and_is_unloaded(server, engine, weights):
+    server.exchanges |= {"/v1/load_lora_adapter": OK, "/v1/unload_lora_adapter": OK}
+    for version in (1, 2):
+        await engine.update_weights(Adapter(weights.folder), version)
+        await engine.generate(ASKED)
+    await engine.aclose()
+    names = [body["model"] for body in server.bodies("reply")]
+    for route in ("/v1/load_lora_adapter", "/v1/unload_lora_adapter"):
+        assert [body["lora_name"] for body in server.bodies(route)] == names and len(set(names)) == 2
+
+
+async def test_a_server_that_was_down_gets_the_newest_weights_before_it_serves(server, engine, weights, monkeypatch):
+    lost = []
+    engine.on_lost = lost.append
+    await engine.update_weights(weights, 1)
+    server.down = True
+    with pytest.raises(EngineUnavailable, match="did not answer"):
+        await engine.generate(ASKED)
+    server.down = False
+    with pytest.raises(EngineUnavailable):  # at once, so that the work can move
+        await engine.generate(ASKED)
+    monkeypatch.setattr(engine_module, "OUTAGE_SECONDS", 0)
+    server.down = True
+    await engine.update_weights(weights, 2)
+    server.down, server.label = False, "default"
+    assert {token.version for token in (await engine.generate(ASKED)).tokens} == {2}
+    assert len(server.bodies("/collective_rpc")) == 2 and len(lost) == 1
+
+
+async def test_a_restart_is_repaired_and_another_runs_weights_are_refused(server, engine, weights):
+    await engine.update_weights(weights, 1)
+    ours, server.label = server.label, "default"
+    await engine.generate(ASKED)
+    assert server.label == ours
+    server.faults["reply"].append((2, "hang"))
+    reply, _ = await under_way(engine, ASKED, 2)
+    server.label = "theirs"
+    with pytest.raises(ConfigError, match="something else changed the weights"):
+        await engine.generate(ASKED)
+    reply.cancel()
+
+
+async def test_images_go_unexpanded_with_the_ban_and_another_expansion_is_refused(server, model):
+    def url_of(picture):
+        picture.save(buffer := io.BytesIO(), "PNG")
+        return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
+
+    url = url_of(PIL.Image.new("RGBA", (4, 4), (255, 0, 0, 0)))
+    placed = PlacedImage(start=1, end=5, image=Image(digest="red", inputs={}, url=url))
+    asked = replace(ASKED, prompt=[5, 8, 9, 9, 8, 4], images=[placed])
+    engine = await VllmEngine.connect(Client(server.url), replace(model, banned_ids=(9,), image_id=9))
+    server.exchanges["reply"]["reply"][0]["prompt_token_ids"] = asked.prompt
+    await engine.generate(asked)
+    [body] = server.bodies("reply")
+    assert body["token_ids"] == [5, 9, 4] and math.exp(body["sampling_params"]["logit_bias"]["9"]) == 0
+    sent = PIL.Image.open(io.BytesIO(base64.b64decode(body["content_parts"][0]["url"].partition(",")[2])))
+    assert (sent.mode, sent.getpixel((0, 0))) == ("RGB", (255, 0, 0))
+    assert plain_data_url(url_of(sent)) == url_of(sent)
+    server.exchanges["reply"]["reply"][0]["prompt_token_ids"] = [5, 8, 9, 8, 4]
+    with pytest.raises(ConfigError, match="expands an image to other tokens"):
+        await engine.generate(asked)
+
+
+async def test_nccl_ranks_follow_the_trainer_and_a_restarted_replica_waits_for_a_new_group(
+    server, model, tmp_path, monkeypatch
+):
+    """There is no NCCL here. The broadcast is replaced, and what surrounds it is real."""
+    sent = []
+    monkeypatch.setattr(nccl, "broadcast", lambda group, tensors: sent.append((group, [name for name, _ in tensors])))
+    monkeypatch.setattr(pytest.importorskip("ray").util, "get_node_ip_address", lambda: "127.0.0.1")
+    server.exchanges["/get_world_size"]["reply"]["world_size"] = 4
+    routes = ["init_weight_transfer_engine", "shutdown_weight_transfer_engine", "update_weights"]
+    server.exchanges |= {f"/{route}": OK for route in [*routes, "start_weight_update", "finish_weight_update"]}
+
+    class Replicas(list):
+        async def call_engines(self, method):
+            return [await getattr(engine, method)() for engine in self]
+
+        async def update_weights(self, shipment, version):
+            self.shipment = shipment
+            for engine in self:
+                await engine.update_weights(shipment, version)
+
+    replicas = Replicas([await VllmEngine.connect(Client(server.url), model, "nccl") for _ in range(2)])
+    transfer = Transfer(engines=replicas, method="nccl", model=model.name, folder=tmp_path)
+    weights = dict(variant(0).named_parameters())
+    for version in (0, 1):
+        await transfer.update_weights(weights, version)
+    replicas[1] = await VllmEngine.connect(Client(server.url), model, "nccl")
+    await replicas[1].update_weights(replicas.shipment, 1)
+    with pytest.raises(EngineUnavailable, match="only with the next step"):
+        await replicas[1].generate(ASKED)
+    await transfer.update_weights(weights, 2)
+    assert (await replicas[1].generate(ASKED)).tokens[0].version == 2
+
+    joins = [body["init_info"] for body in server.bodies(f"/{routes[0]}")]
+    assert [(each["rank_offset"], each["world_size"]) for each in joins] == [(1, 9), (5, 9)] * 2
+    assert len(server.bodies(f"/{routes[1]}")) == 1 and sent[0][0] == sent[1][0] != sent[2][0]
+    assert [body["update_info"]["names"] for body in server.bodies("/update_weights")] == [sent[0][1]] * 6
+    assert set(sent[0][1]) == {*weights, "lm_head.weight"}

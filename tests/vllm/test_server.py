@@ -1,0 +1,96 @@
+"""Starting and stopping a server. A shell script stands in for its Python."""
+
+import subprocess
+import sys
+import time
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from agentrl.engines.vllm import transfer
+from agentrl.engines.vllm.client import Client
+from agentrl.engines.vllm.server import Launch, VllmServer
+from agentrl.errors import ConfigError
+from agentrl.settings import Settings
+from tests.distributed.driver import wait_until
+from tests.vllm.kit import family
+
+OWNER = """
+import asyncio, sys
+from agentrl.engines.vllm.server import Launch, VllmServer
+assert "torch" not in sys.modules
+asyncio.run(VllmServer.start(Launch(model="m", python=sys.argv[1])).__aenter__())
+"""
+
+
+def program(folder, script):
+    (folder / "python").write_text(f"#!/bin/sh\n{script}\n")
+    (folder / "python").chmod(0o700)
+    return str(folder / "python")
+
+
+def test_no_process_outlives_an_owner_that_is_killed(tmp_path):
+    """Not even a worker that ignores SIGTERM."""
+    pid = tmp_path / "pid"
+    python = program(tmp_path, f"(trap '' TERM; echo $$ > {pid}; sleep 60) & sleep 60")
+    with subprocess.Popen([sys.executable, "-c", OWNER, python]) as owner:
+        leader = int(wait_until(lambda: pid.exists() and pid.read_text()))
+        assert len(family(leader)) > 2
+        owner.kill()
+    for _ in range(100):
+        if family(leader):
+            time.sleep(0.1)
+    assert not family(leader)
+
+
+async def test_a_server_that_cannot_start_shows_its_first_error(tmp_path):
+    lines = "echo '(Worker) ValueError: No memory for the cache'; echo 'RuntimeError: Engine failed'; exit 3"
+    (tmp_path / "log").write_text("OSError: of an earlier start\n")
+    with pytest.raises(ConfigError, match=f"status 3: ValueError: No memory for the cache; .*{tmp_path}/log"):
+        async with VllmServer.start(Launch(model="m", python=program(tmp_path, lines), log=tmp_path / "log")):
+            pass
+
+
+def test_a_server_is_private_whatever_flags_and_variables_are_given(monkeypatch):
+    monkeypatch.setenv("VLLM_HOST_IP", "10.0.0.1")
+    launch = Launch(model="m", python="sh", args="--ho 10.0.0.1 --max-logprobs 5", transfer="lora", lora_rank=9)
+    command, variables = launch.command(1234), launch.environment("secret")
+    assert command.index("--max-logprobs") < command.index("--ho") < command.index("--host")
+    assert command[command.index("--host") + 1] == variables["VLLM_HOST_IP"] == "127.0.0.1"
+    assert command[command.index("--max-lora-rank") + 1] == "16"
+    assert variables["VLLM_NO_USAGE_STATS"] == "1" and "secret" not in command
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Launch(model="m", python="/no/python").check(), "not a program"),
+        (lambda: Launch(model="m", python="sh", args="--host=10.0.0.1").check(), "cannot hold --host"),
+        (lambda: Launch(model="m", python="sh", args="'").check(), "cannot split"),
+        (lambda: Client("http://me:secret@127.0.0.1"), "^a vLLM URL takes no password"),
+        (lambda: Client("http://127.0.0.1:port"), "not a URL"),
+        (lambda: Client("http://"), "needs a host"),
+        (lambda: Settings(tensor_parallel=2), "no effect without engine='vllm'"),
+        (lambda: Settings(engine="vllm", vllm_urls="127.0.0.1:1"), "http or https"),
+        (lambda: Settings(engine="vllm", vllm_urls="http://a,http://a/v1", workers=1), "distinct"),
+        (lambda: Settings(engine="vllm", vllm_urls="http://a,http://b"), "need workers"),
+        (lambda: Settings(engine="vllm", vllm_urls="http://a", colocate=True), "already running"),
+        (lambda: Settings(engine="vllm", colocate=True, max_lag=1), "max_lag must be 0"),
+        (lambda: Settings(engine="vllm", colocate=True, weight_transfer="nccl"), "GPU that it sends from"),
+        (lambda: Settings(engine="vllm", weight_transfer="lora"), "needs lora_rank"),
+    ],
+)
+def test_what_cannot_work_is_refused(make, cause):
+    with pytest.raises(ConfigError, match=cause):
+        make()
+
+
+def test_shards_hold_every_tensor_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(transfer, "SHARD_BYTES", 100)
+    whole = torch.arange(60.0).view(6, 10)
+    tensors = {"large": whole, "row": whole[0], "column": whole[:, 0], "turned": whole[:2].T}
+    transfer.write_shards(tmp_path, iter(tensors.items()))
+    shards = [load_file(path) for path in sorted(tmp_path.iterdir())]
+    assert [sorted(shard) for shard in shards] == [["large"], ["column", "row"], ["turned"]]
+    torch.testing.assert_close({name: t for shard in shards for name, t in shard.items()}, tensors)

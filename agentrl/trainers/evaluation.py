@@ -13,6 +13,7 @@ from agentrl.rollouts.group import Group, Rollouts
 from agentrl.rollouts.report import held_out_summary
 from agentrl.rollouts.schedule import Plan, launch_order, one_pass
 from agentrl.store import Episode
+from agentrl.trainers.offload import trainer_turn
 from agentrl.trainers.run_folder import RunFolder
 from agentrl.trainers.stages import Stages
 from agentrl.trainers.supplied import SuppliedData
@@ -32,7 +33,9 @@ class Evaluator:
         metrics = await self._on_tasks(self.tasks, step) if self.tasks else {}
         if self.data:
             segments, metrics["skipped_data"] = await self.data.segments(range(self.data.rows.size or 0))
-            metrics["loss"] = -(await self.stages.compute.run(self.stages.backend.logprobs, segments)).mean().item()
+            async with trainer_turn(self.rollouts):
+                logprobs = await self.stages.compute.run(self.stages.backend.logprobs, segments)
+            metrics["loss"] = -logprobs.mean().item()
         by_loss = "reward" not in metrics or (settings.algorithm in ("sft", "distill") and "loss" in metrics)
         merit = -metrics["loss"] if by_loss else metrics["reward"]
         if settings.eval_every and math.isfinite(merit):
@@ -70,5 +73,5 @@ class Evaluator:
 
 def _completion(episode: Episode, step: int) -> dict[str, Any]:
     row = episode.exported()
-    kept = {name: row[name] for name in ("id", "reward", "stop_reason", "messages")}
-    return {"step": step, "answer": episode.trajectory.final_answer} | kept
+    kept = {name: row[name] for name in ("id", "reward", "stop_reason", "counters", "messages")}
+    return {"step": step, "answer": episode.trajectory.final_answer, "turns": episode.trajectory.num_turns} | kept

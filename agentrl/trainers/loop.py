@@ -11,6 +11,7 @@ from agentrl.concurrency import uninterrupted
 from agentrl.errors import AgentRLError
 from agentrl.rollouts.group import Group, Rollouts
 from agentrl.rollouts.report import summarize
+from agentrl.trainers.offload import trainer_turn
 from agentrl.trainers.run_folder import Progress, RunFolder
 from agentrl.trainers.stages import Stages
 from agentrl.trajectory import Trajectory
@@ -71,7 +72,8 @@ class Trainer:
         self.progress = self.folder.progress()
         self._saved = self.progress.step, time.monotonic()
         if self.progress.step:
-            await stages.compute.run(stages.backend.load, self.folder.checkpoints()[-1])
+            async with trainer_turn(self.rollouts):
+                await stages.compute.run(stages.backend.load, self.folder.checkpoints()[-1])
             await self._publish_weights()
         step, row = self.progress.step, self.progress.metrics
         row.update(next((written for written in self.folder.metrics.rows() if written["step"] == step), {}))
@@ -131,7 +133,8 @@ class Trainer:
         versions = [tags["version"] for tags in trained.values() if tags["version"] is not None]
         row["lag"] = max(0, step - 1 - min(versions, default=step))
         self._mid_update = True
-        row |= await self.stages.run(kept, self.progress.metrics)
+        async with trainer_turn(self.rollouts):
+            row |= await self.stages.run(kept, self.progress.metrics)
         taken = [key for group in groups for key in group.episodes]
         await episodes.tag(taken, [{"taken": step, "step": step if key in trained else None} for key in taken])
         self.progress, self._mid_update = Progress(step=step, cursor=cursor, metrics=row), False

@@ -43,9 +43,11 @@ class Lora:
         return self._wrapped.disable_adapter()
 
     def merged(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From the adapted model's tensors, the plain model's. Sums are in float32, and the base is untouched."""
+        """From some modules' tensors, the plain model's. Sums are in float32, and the base is untouched."""
         plain = {name.replace(".base_layer.", "."): t for name, t in tensors.items() if ".lora_" not in name}
         for name, layer in self._layers.items():
+            if f"{name}.weight" not in plain:
+                continue
             down, up = (tensors[f"{name}.lora_{part}.{ADAPTER}.weight"] for part in "AB")
             change = up.float() @ down.float() * layer.scaling[ADAPTER]
             plain[f"{name}.weight"] = (plain[f"{name}.weight"] + (change.T if layer.fan_in_fan_out else change)).to(

@@ -1,9 +1,10 @@
-"""A sequence classifier as a reward. It has its own tokenizer, and runs beside the trainer as each group finishes."""
+"""A sequence classifier as a reward. It has its own tokenizer, and scores each group as it finishes."""
 
 import math
 import re
 import time
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -19,6 +20,8 @@ from agentrl.models.pretrained import context_length, loading
 from agentrl.rollouts.group import Group, Job, Rollouts
 from agentrl.settings import Settings
 from agentrl.store import Episodes
+from agentrl.trainers.offload import trainer_turn
+from agentrl.trainers.scorer import Scorer, load_scorer
 
 PART = "reward_model"
 
@@ -29,8 +32,8 @@ class RewardModel:
     tokenizer: Any
 
     @classmethod
-    def load(cls, settings: Settings) -> Self:
-        name, device = str(settings.reward_model), pick_device(settings.device)
+    def load(cls, name: str, settings: Settings) -> Self:
+        device = pick_device(settings.device)
         with loading(name):
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 name, truncation_side="left", trust_remote_code=False
@@ -76,6 +79,10 @@ class RewardModel:
             raise ConfigError(f"the reward model's chat template refuses the conversation: {error}") from error
 
 
+async def load_reward_model(settings: Settings, compute: ComputeThread, gpus: int | None = None) -> Scorer:
+    return await load_scorer(RewardModel.load, str(settings.reward_model), settings, compute, gpus)
+
+
 def _said(message: Message) -> str:
     calls = (f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls") or ())
     return "\n".join(filter(None, [text_of(message), *calls]))
@@ -87,12 +94,14 @@ class ModelScored:
 
     rollouts: Rollouts
     episodes: Episodes
-    model: RewardModel
-    compute: ComputeThread
+    model: Scorer
     reference_column: str | None
 
     async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         await self.rollouts.update_weights(weights, version)
+
+    def trainer_turn(self) -> AbstractAsyncContextManager[Any]:
+        return trainer_turn(self.rollouts)
 
     async def run_group(self, job: Job) -> Group:
         reference = job.task.get(self.reference_column) if self.reference_column else None
@@ -109,11 +118,9 @@ class ModelScored:
         }
         keys = [key for key in keys if key not in changes]
         conversations = [episode.trajectory.messages for episode in await self.episodes.get(keys)]
-        scores = await self.compute.run(self.model.score, conversations)
+        scores = await self.model.score(conversations)
         if reference is not None:
-            baselines = await self.compute.run(
-                self.model.score, [_with_reply(each, reference) for each in conversations]
-            )
+            baselines = await self.model.score([_with_reply(each, reference) for each in conversations])
             scores = [own - baseline for own, baseline in zip(scores, baselines, strict=True)]
         for key, value in zip(keys, scores, strict=True):
             tags = group.episodes[key]

@@ -20,9 +20,10 @@ from agentrl.trainers import advantages
 from agentrl.trainers.algorithms import Algorithm
 from agentrl.trainers.backend import Backend, CriticBackend
 from agentrl.trainers.replay import ReplaySampler, informative, replayed
+from agentrl.trainers.rows import Rows, sampler_logprobs, stored_rows
 from agentrl.trainers.supplied import SuppliedData
 from agentrl.trainers.teachers import Teacher
-from agentrl.trainers.update import Update, sampler_logprobs
+from agentrl.trainers.update import Update
 from agentrl.trajectory import Segment
 
 Lengths = Mapping[str, int]
@@ -74,21 +75,22 @@ class Stages:
         if settings.compares_episodes:
             with _timed(metrics, "advantage"):
                 rows = await self._advantage_in_group(groups, rows)
+        stored = Rows(rows=stored_rows(groups, rows), episodes=self.episodes)
         if settings.kl_coef:
             with _timed(metrics, "ref_logprob"):
-                await self._put(rows, ref_logprobs=await self._logprobs(rows, reference=True))
+                await self._put(rows, ref_logprobs=await self._logprobs(stored, reference=True))
             columns.append("ref_logprobs")
         if settings.algorithm == "ppo":
             critic = cast(CriticBackend, self.backend)
             with _timed(metrics, "old_logprob"):
-                old, values = await self.compute.run(critic.logprobs_and_values, await self.segments(rows))
+                old, values = await self.compute.run(critic.logprobs_and_values, await stored.segments_for(critic))
                 await self._put(rows, old_logprobs=old, old_values=values)
             with _timed(metrics, "advantage"):
                 await self._advantage_by_critic(rows, metrics.get("kl_coef", 0.0))
             columns += ["old_logprobs", "old_values", "returns"]
         elif settings.epochs * settings.updates_per_step > 1:  # a single update's own forward pass gives them
             with _timed(metrics, "old_logprob"):
-                await self._put(rows, old_logprobs=await self._logprobs(rows))
+                await self._put(rows, old_logprobs=await self._logprobs(stored))
             columns.append("old_logprobs")
         if self.teacher:
             with _timed(metrics, "teacher"):
@@ -146,8 +148,8 @@ class Stages:
         raw, before = (torch.cat([torch.empty(0), *each]) for each in (found, values))
         await self._put(rows, advantages=advantages.whitened(raw) if settings.whiten else raw, returns=raw + before)
 
-    async def _logprobs(self, keys: Iterable[str], reference: bool = False) -> Tensor:
-        return await self.compute.run(self.backend.logprobs, await self.segments(keys), reference)
+    async def _logprobs(self, rows: Rows, reference: bool = False) -> Tensor:
+        return await self.compute.run(self.backend.logprobs, await rows.segments_for(self.backend), reference)
 
     async def _put(self, rows: Lengths, **columns: Tensor) -> None:
         for name, values in columns.items() if rows else ():

@@ -2,9 +2,9 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain, compress
-from typing import Any, Protocol
+from typing import Any, Protocol, Self
 
 import torch
 from torch import Tensor
@@ -15,7 +15,10 @@ from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import load_processor
 from agentrl.models.scoring import end_to_end, score
+from agentrl.openai_client import client_options
 from agentrl.settings import Settings
+from agentrl.trainers.layers import load_large
+from agentrl.trainers.scorer import Scorer, load_scorer
 from agentrl.trajectory import Segment
 
 PROBE = "Tokenizers differ on 12345 and\n\tindents"
@@ -29,7 +32,7 @@ class Teacher(Protocol):
     async def aclose(self) -> None: ...
 
 
-async def load_teacher(settings: Settings, tokenizer: Any, compute: ComputeThread) -> Teacher:
+async def load_teacher(settings: Settings, tokenizer: Any, compute: ComputeThread, gpus: int | None = None) -> Teacher:
     """Token ids mean nothing to a teacher with another tokenizer, so one is refused."""
     name = str(settings.teacher)
     if settings.teacher_url:
@@ -43,33 +46,46 @@ async def load_teacher(settings: Settings, tokenizer: Any, compute: ComputeThrea
     theirs = load_processor(name)
     if not tokenizer.get_vocab().items() <= getattr(theirs, "tokenizer", theirs).get_vocab().items():
         raise ConfigError(f"the teacher {name} has another vocabulary than the model")
-    policy = await compute.run(Policy.load, name, pick_device(settings.device))
-    await compute.run(policy.cast, pick_dtype(policy.device, settings.dtype))
-    return LocalTeacher(policy, compute, settings.token_budget)
+    return LoadedTeacher(await load_scorer(TeacherModel.load, name, settings, compute, gpus))
 
 
-class LocalTeacher:
-    def __init__(self, policy: Policy, compute: ComputeThread, token_budget: int | None) -> None:
-        self._policy, self._compute, self._token_budget = policy, compute, token_budget
+@dataclass(frozen=True)
+class TeacherModel:
+    policy: Policy
+    token_budget: int | None
 
-    async def logprobs(self, segments: Sequence[Segment]) -> Tensor:
-        return await self._compute.run(self._score, [replace(s, temperatures=[1.0] * len(s.ids)) for s in segments])
+    @classmethod
+    def load(cls, name: str, settings: Settings) -> Self:
+        device = pick_device(settings.device)
+        dtype = pick_dtype(device, settings.dtype)
+        policy = load_large(name, device, stored_as="auto" if dtype != torch.float32 else dtype)
+        policy.cast(dtype)
+        policy.model.to(device)
+        return cls(policy, settings.token_budget)
 
     @torch.no_grad()
-    def _score(self, segments: Sequence[Segment]) -> Tensor:
-        return end_to_end(list(score(self._policy, segments, self._token_budget)), "logprobs")
+    def score(self, segments: Sequence[Segment]) -> Tensor:
+        return end_to_end(list(score(self.policy, segments, self.token_budget)), "logprobs")
+
+
+@dataclass(frozen=True)
+class LoadedTeacher:
+    scorer: Scorer
+
+    async def logprobs(self, segments: Sequence[Segment]) -> Tensor:
+        return await self.scorer.score([replace(s, temperatures=[1.0] * len(s.ids)) for s in segments])
 
     async def aclose(self) -> None:
-        """It holds nothing but memory."""
+        await self.scorer.aclose()
 
 
 class ServedTeacher:
     """A Completions endpoint that takes token ids and echoes their logprobs, as vLLM's does."""
 
     def __init__(self, model: str, url: str) -> None:
-        self._model, self._url, self._openai = model, url, import_extra("openai", "judge")
+        self._model, self._url, self._openai = model, url, import_extra("openai", "openai")
         # Its own variable, so that a key meant for OpenAI never goes to another host.
-        self._client = self._openai.AsyncOpenAI(base_url=url, api_key=os.environ.get("AGENTRL_TEACHER_KEY", "none"))
+        self._client = self._openai.AsyncOpenAI(**client_options(url, os.environ.get("AGENTRL_TEACHER_KEY")))
 
     async def check(self, tokenizer: Any) -> None:
         ids = tokenizer.encode(PROBE, add_special_tokens=False)

@@ -1,9 +1,12 @@
-"""The backend on plain PyTorch: float32 master weights, and a working copy in the compute type."""
+"""The backend on plain PyTorch: float32 master weights, and a working copy in the compute type.
+
+It is the same on one process and on each of several ranks. Its `Layout` knows the difference.
+"""
 
 import copy
 import math
-from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -11,20 +14,20 @@ from pathlib import Path
 from typing import Self
 
 import torch
-from safetensors import safe_open
-from safetensors.torch import save_file
 from torch import Tensor
-from transformers import GenerationConfig
 
 from agentrl.models.policy import Policy
 from agentrl.models.scoring import Scores, end_to_end, score
 from agentrl.settings import Settings
 from agentrl.trainers import layers
 from agentrl.trainers.backend import Batch, Loss
+from agentrl.trainers.checkpoint import read_state, write_state
+from agentrl.trainers.layout import Layout
 from agentrl.trainers.lora import Lora
+from agentrl.trainers.offload import Offload
+from agentrl.trainers.weights import TrainedModel, Weights
 from agentrl.trajectory import Segment
 
-STATE_FILE = "backend.safetensors"
 CRITIC = "critic:"
 """Starts the name of each parameter that only the critic has."""
 
@@ -33,34 +36,43 @@ CRITIC = "critic:"
 class TorchBackend:
     policy: Policy
     settings: Settings
+    dtype: torch.dtype
+    layout: Layout
     reference: Policy | None = None
     lora: Lora | None = None
     value_head: torch.nn.Linear | None = None
     critic: Policy | None = None
     """The value head's own trunk, unless it sits on the policy's."""
     masters: dict[str, Tensor] = field(default_factory=dict)
+    """Of each trained parameter, the part that this rank holds."""
+    _offload: Offload = field(default_factory=Offload)
 
     @classmethod
-    def of(cls, policy: Policy, dtype: torch.dtype, settings: Settings) -> Self:
+    def of(cls, policy: Policy, dtype: torch.dtype, settings: Settings, layout: Layout | None = None) -> Self:
         """Takes over a float32 policy. In float32, the masters are the working weights and cost nothing more."""
-        backend = cls(policy=policy, settings=settings)
+        layout = layout or Layout(policy.device)
+        backend = cls(policy=policy, settings=settings, dtype=dtype, layout=layout)
         if settings.kl_coef and not settings.lora_rank:
-            backend.reference = policy.copy(dtype)
+            backend.reference = layout.copy(policy, dtype)
         if settings.freeze_layers:
             layers.freeze_lower_layers(policy.model, settings.freeze_layers)
         if settings.algorithm == "ppo":
-            backend.critic = policy.copy() if settings.critic == "separate" else None
+            backend.critic = layout.copy(policy) if settings.critic == "separate" else None
             width = policy.model.get_output_embeddings().in_features
-            backend.value_head = torch.nn.Linear(width, 1, device=policy.device)
+            backend.value_head = torch.nn.Linear(width, 1, device=layout.device)
             torch.nn.init.zeros_(backend.value_head.weight)
             torch.nn.init.zeros_(backend.value_head.bias)
         if settings.lora_rank:
             backend.lora = Lora.inject(policy.model, settings.lora_rank, settings.lora_alpha, settings.seed)
+        for trunk in backend._trunks():
+            layout.distribute(trunk, dtype)
         for name, parameter in backend._working().items():
-            backend.masters[name] = parameter.detach()
-            parameter.register_post_accumulate_grad_hook(partial(_move_gradient, backend.masters[name]))
+            backend.masters[name] = layout.part(parameter)
+            if not layout.is_sharded(parameter):
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, backend.masters[name]))
+        for trunk in backend._trunks():
+            layout.compute_in(trunk, dtype)
         for trunk in filter(None, (policy, backend.critic)):
-            trunk.cast(dtype)
             if settings.activation_checkpointing:
                 layers.checkpoint_activations(trunk.model)
             if settings.compile:
@@ -80,88 +92,122 @@ class TorchBackend:
     def logprobs(self, segments: Sequence[Segment], reference: bool = False) -> Tensor:
         if reference and not (self.reference or self.lora):
             raise ValueError("no reference model is kept when kl_coef is 0")
+        self.reload()
         policy = (self.reference if reference else None) or self.policy
         with self.lora.disabled() if reference and self.lora else nullcontext():
             if reference and self.lora:  # its encoded pictures may come from an adapted tower
                 policy = copy.copy(policy)
                 policy.weights_changed()
-            return end_to_end(list(score(policy, segments, self.settings.token_budget)), "logprobs")
+            scoring = partial(score, policy, token_budget=self.settings.token_budget)
+            return end_to_end(list(self.layout.passes(scoring, segments)), "logprobs")
 
     @torch.no_grad()
     def logprobs_and_values(self, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
-        trees = list(self._score_with_values(segments))
+        self.reload()
+        trees = list(self.layout.passes(self._score_with_values, segments))
         return end_to_end(trees, "logprobs"), end_to_end(trees, "values")
 
     def update(self, batch: Batch, loss: Loss) -> dict[str, float]:
-        device = self.policy.device
-        weights, columns = batch.weights.to(device), {name: c.to(device) for name, c in batch.columns.items()}
-        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
-        counts: Counter[str] = Counter(loss=1)
-        computed = 0
+        self.reload()
         self.optimizer.zero_grad()
-        for scores in self._score_with_values(batch.segments):
-            known = {name: column[scores.places] for name, column in columns.items()} | {"entropy": scores.entropy}
-            losses, metrics = loss(
-                scores.logprobs, known | ({} if scores.values is None else {"values": scores.values})
-            )
-            total = (losses * weights[scores.places]).sum()
-            total.backward()
-            sums["loss"] += total.detach()
-            for name, values in metrics.items():
-                sums[name] += values.detach().sum()
-                counts[name] += len(values)
-            computed += scores.computed_tokens
-        if not computed:
+        metrics = self._accumulate(batch, loss)
+        if not metrics["computed_tokens"]:
             return {"loss": 0.0, "grad_norm": 0.0, "computed_tokens": 0}
-        means = {name: total.item() / counts[name] for name, total in sums.items() if counts[name]}
+        working = self._working()
+        self.layout.sum_gradients((working[name], master) for name, master in self.masters.items())
+        owned = {master for name, master in self.masters.items() if self.layout.owns(working[name])}
         # Clipped apart, so that a critic's large early gradients do not silence the policy's.
-        clip = partial(torch.nn.utils.clip_grad_norm_, max_norm=self.settings.max_grad_norm)
-        norms = [clip(group["params"]).item() for group in self.optimizer.param_groups]
-        finite = all(map(math.isfinite, [*norms, means["loss"]]))
+        norms = [self._clip(group["params"], owned) for group in self.optimizer.param_groups]
+        finite = all(map(math.isfinite, [*norms, metrics["loss"]]))
         if finite:
             for group in self.optimizer.param_groups:
                 group["lr"] = group["peak"] * batch.schedule
             self.optimizer.step()
             self._refresh_working_copy()
-        return means | {"grad_norm": norms[0], "computed_tokens": computed, "skipped_updates": int(not finite)}
+        return metrics | {"grad_norm": norms[0], "skipped_updates": int(not finite)}
 
-    def weights(self) -> Mapping[str, Tensor]:
-        tensors = {name: parameter.detach() for name, parameter in self.policy.model.named_parameters()}
-        return self.lora.merged(tensors) if self.lora else tensors
+    @property
+    def trained_model(self) -> TrainedModel:
+        masters = {parameter: self.masters[name] for name, parameter in self._working().items()}
+        model, layout = self.policy.model, self.layout
+        return TrainedModel(
+            model=model, dtype=self.dtype, masters=masters, lora=self.lora, layout=layout, offload=self._offload
+        )
+
+    def weights(self) -> Weights:
+        return Weights.of(self.trained_model, self.settings)
 
     def save(self, folder: Path) -> None:
-        tensors = {f"weight/{name}": master for name, master in self.masters.items()}
-        for name, master in self.masters.items():
-            tensors |= {f"{part}/{name}": value for part, value in self.optimizer.state.get(master, {}).items()}
-        save_file(tensors, folder / STATE_FILE)
+        layout, tensors = self.layout, {}
+        for name, parameter in self._working().items():
+            parts = {"weight": self.masters[name], **self.optimizer.state.get(self.masters[name], {})}
+            if layout.owns(parameter):
+                tensors |= {f"{part}/{name}": self._offload.readable(value) for part, value in parts.items()}
+        write_state(folder, layout.rank, layout.size, tensors, self._first_rows())
 
     def load(self, folder: Path) -> None:
-        with safe_open(folder / STATE_FILE, "pt") as stored:
-            for key in stored.keys():  # noqa: SIM118 (it is not iterable)
-                part, name = key.split("/", 1)
-                master = self.masters[name]
-                if part == "weight":
-                    master.copy_(stored.get_tensor(key))
-                else:
-                    self.optimizer.state[master][part] = stored.get_tensor(key).to(master.device, copy=True)
+        def target(part: str, name: str, is_scalar: bool) -> Tensor:
+            master = self.masters[name]
+            if part == "weight":
+                return master
+            state = self.optimizer.state[master]
+            if part not in state:
+                state[part] = master.new_zeros(() if is_scalar else master.shape)
+            return state[part]
+
+        self.reload()
+        self.optimizer.state.clear()
+        read_state(folder, self._first_rows(), target)
         self._refresh_working_copy()
 
     def export(self, folder: Path) -> None:
-        """In float32: rounding to the compute type would erase most of what small updates have added."""
-        masters = {parameter: self.masters[name] for name, parameter in self._working().items()}
-        tensors = self.policy.model.state_dict(keep_vars=True)
-        state = {name: masters.get(tensor, tensor).detach() for name, tensor in tensors.items()}
-        if self.lora and self.settings.export == "adapter":
-            self.lora.save_adapter(folder, state)
-            return
-        # `save_pretrained` refuses generation configs that load well, such as a temperature without `do_sample`.
-        model = copy.copy(self.policy.model)
-        model.generation_config = GenerationConfig()
-        model.save_pretrained(folder, state_dict=self.lora.merged(state) if self.lora else state)
-        self.policy.model.generation_config.to_json_file(folder / "generation_config.json")
-        config = copy.deepcopy(self.policy.model.config)
-        config.dtype = torch.float32
-        config.save_pretrained(folder)
+        model = self.trained_model
+        (model.save_adapter if self.lora and self.settings.export == "adapter" else model.save_model)(folder)
+
+    def offload(self) -> None:
+        """Free the device for an engine. Saving and exporting still work, and whatever computes reloads first."""
+        self.optimizer.zero_grad()
+        parameters = [self.layout.part(p) for trunk in self._trunks() for p in trunk.model.parameters()]
+        state = [value for each in self.optimizer.state.values() for value in each.values()]
+        self._offload.store([*parameters, *self.masters.values(), *state])
+
+    def reload(self) -> None:
+        self._offload.restore()
+
+    def _accumulate(self, batch: Batch, loss: Loss) -> dict[str, float]:
+        """The backward passes. Returns metrics over all ranks: the loss is a sum, and the loss's own are means."""
+        device = self.layout.device
+        weights, columns = batch.weights.to(device), {name: c.to(device) for name, c in batch.columns.items()}
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
+        counts: dict[str, int] = defaultdict(int, computed_tokens=0)
+        for scores in self.layout.passes(self._score_with_values, batch.segments):
+            known = {name: column[scores.places] for name, column in columns.items()} | {"entropy": scores.entropy}
+            losses, metrics = loss(
+                scores.logprobs, known | ({} if scores.values is None else {"values": scores.values})
+            )
+            total = (losses * weights[scores.places]).sum()
+            self.layout.backward(total, scores)
+            sums["loss"] += total.detach()
+            for name, values in metrics.items():
+                sums[name] += values.detach().sum()
+                counts[name] += len(values)
+            counts["computed_tokens"] += scores.computed_tokens
+        totals = self.layout.total({name: total.item() for name, total in sums.items()})
+        sizes = self.layout.total(counts) | {"loss": 1}
+        means = {name: total / sizes[name] for name, total in totals.items() if sizes[name]}
+        return means | {"computed_tokens": sizes["computed_tokens"]}
+
+    def _clip(self, masters: list[Tensor], owned: set[Tensor]) -> float:
+        own = torch.nn.utils.get_total_norm([m.grad for m in masters if m in owned and m.grad is not None])
+        norm = math.sqrt(self.layout.total({"square": own.item() ** 2})["square"])
+        torch.nn.utils.clip_grads_with_norm_(masters, self.settings.max_grad_norm, torch.tensor(norm))
+        return norm
+
+    def _trunks(self) -> list[Policy]:
+        return [trunk for trunk in (self.policy, self.critic, self.reference) if trunk]
+
+    def _first_rows(self) -> dict[str, int]:
+        return {name: self.layout.first_row(parameter) for name, parameter in self._working().items()}
 
     def _score_with_values(self, segments: Sequence[Segment]) -> Iterator[Scores]:
         budget = self.settings.token_budget

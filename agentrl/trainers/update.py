@@ -5,11 +5,7 @@ import random
 import statistics
 from collections import defaultdict
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
-from itertools import chain, compress
-
-import torch
-from torch import Tensor
+from dataclasses import dataclass, replace
 
 from agentrl.models.hardware import ComputeThread
 from agentrl.rollouts.group import Group
@@ -17,15 +13,12 @@ from agentrl.sampling import derive_seed
 from agentrl.settings import Settings
 from agentrl.store import Episodes
 from agentrl.trainers.algorithms import Algorithm
-from agentrl.trainers.backend import Backend, Batch
+from agentrl.trainers.backend import Backend
 from agentrl.trainers.losses import Objective
+from agentrl.trainers.rows import Rows, stored_rows, supplied_rows
 from agentrl.trajectory import Segment
 
 SUMMED_METRICS = ("computed_tokens", "skipped_updates")
-
-
-def sampler_logprobs(segments: Sequence[Segment]) -> Tensor:
-    return torch.tensor([p for segment in segments for p in compress(segment.logprobs, segment.mask)])
 
 
 def schedule(step: int, settings: Settings) -> float:
@@ -70,26 +63,20 @@ class Update:
         for _ in range(settings.epochs):
             groups, supplied = rng.sample(groups, len(groups)), rng.sample(supplied, len(supplied))
             for part in range(parts):
-                batch = await self._batch(groups[part::parts], trained, columns, supplied[part::parts], share)
+                rows = self._rows(groups[part::parts], trained, columns, supplied[part::parts], share)
+                batch = await rows.batch_for(self.backend)
                 for name, value in (await self.compute.run(self.backend.update, batch, objective)).items():
                     results[name].append(value)
         metrics = {name: (sum if name in SUMMED_METRICS else statistics.fmean)(each) for name, each in results.items()}
         return metrics | {"learning_rate": share * settings.learning_rate}
 
-    async def _batch(
+    def _rows(
         self, groups: Sequence[Group], trained: Collection[str], names: list[str], supplied: list[Segment], share: float
-    ) -> Batch:
+    ) -> Rows:
         """Episodes that are left out for having no gradient still count when the loss is averaged."""
-        lengths = {key: group.episodes[key]["sampled_tokens"] for group in groups for key in group.rewards}
-        weights = self.algorithm.token_weights(list(lengths.values()), self.settings.max_new_tokens)
-        kept = {key: weight for key, weight in zip(lengths, weights, strict=True) if key in trained}
-        segments = [*chain(*await self.episodes.segments(kept)), *supplied]
-        sizes = torch.tensor([sum(segment.mask) for segment in segments], dtype=torch.long)
+        every = stored_rows(groups, {key for group in groups for key in group.rewards})
+        weights = self.algorithm.token_weights([row.tokens for row in every], self.settings.max_new_tokens)
+        rows = [replace(row, weight=w) for row, w in zip(every, weights, strict=True) if row.source in trained]
         extra = sum(sum(segment.mask) for segment in supplied)
-        columns = {name: torch.cat([*await self.episodes.column(kept, name), torch.zeros(extra)]) for name in names}
-        columns["sampler_logprobs"] = sampler_logprobs(segments)
-        columns["sequences"] = torch.arange(len(segments)).repeat_interleave(sizes)
-        columns["supplied"] = columns["sequences"] >= len(segments) - len(supplied)
-        runs = [torch.full([lengths[key]], weight) for key, weight in kept.items()]
-        runs.append(torch.full([extra], self.settings.data_coef / max(extra, 1)))
-        return Batch(segments=segments, columns=columns, weights=torch.cat(runs), schedule=share)
+        rows += supplied_rows(supplied, self.settings.data_coef / max(extra, 1))
+        return Rows(rows=rows, episodes=self.episodes, columns=names, schedule=share)

@@ -1,0 +1,63 @@
+"""Where a backend's parameters live. Here one process holds them all; `sharding.py` spreads them over ranks."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from agentrl.models.policy import Policy
+from agentrl.models.scoring import Scores
+from agentrl.trajectory import Segment
+
+Scoring = Callable[[Sequence[Segment]], Iterator[Scores]]
+
+
+class Layout:
+    """With several ranks, all of them must make the same calls in the same order."""
+
+    rank, size = 0, 1
+    in_actors = False
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    def copy(self, policy: Policy, frozen_as: torch.dtype | None = None) -> Policy:
+        """Another trunk: a reference in the given type, or else one to train."""
+        return policy.copy(frozen_as)
+
+    def distribute(self, trunk: Policy, dtype: torch.dtype) -> None:
+        """Afterwards the trained parameters are on the device, in float32."""
+
+    def compute_in(self, trunk: Policy, dtype: torch.dtype) -> None:
+        trunk.cast(dtype)
+
+    def is_sharded(self, parameter: Tensor) -> bool:
+        return False
+
+    def owns(self, parameter: Tensor) -> bool:
+        """Whether this rank answers for its part. A parameter that every rank holds is the first one's."""
+        return self.rank == 0 or self.is_sharded(parameter)
+
+    def part(self, parameter: Tensor) -> Tensor:
+        """The rows that this rank holds, without a copy."""
+        return parameter.detach()
+
+    def first_row(self, parameter: Tensor) -> int:
+        return 0
+
+    def whole(self, parameter: Tensor, part: Tensor) -> Tensor:
+        """Joins every rank's `part` of something that is laid out like the parameter."""
+        return part
+
+    def passes(self, scoring: Scoring, segments: Sequence[Segment]) -> Iterator[Scores]:
+        return scoring(segments)
+
+    def backward(self, loss: Tensor, scores: Scores) -> None:
+        loss.backward()
+
+    def sum_gradients(self, parameters: Iterable[tuple[Tensor, Tensor]]) -> None:
+        """For pairs of a parameter and its master: afterwards the master has the gradient of every rank's passes."""
+
+    def total(self, numbers: Mapping[str, float]) -> dict[str, float]:
+        """Sums over the ranks, which need not have the same names."""
+        return dict(numbers)

@@ -1,0 +1,57 @@
+"""What each rank holds, and how long a group takes to move its state: python benchmarks/ranks.py [MODEL] [RANKS]"""
+
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from contextlib import closing
+from pathlib import Path
+
+import torch
+
+from agentrl.cluster import ray_cluster
+from agentrl.settings import Settings
+from agentrl.trainers.backend import Batch
+from agentrl.trainers.layers import load_large
+from agentrl.trainers.ranks import RankGroup
+from agentrl.trajectory import Segment
+
+
+def private_mb() -> float:
+    """Memory that is this process's alone: pages mapped from a file are shared. Linux only."""
+    return int(Path("/proc/self/status").read_text().split("RssAnon:")[1].split()[0]) / 1e3
+
+
+def timed(label: str, work: Callable[[], object]) -> None:
+    start = time.perf_counter()
+    work()
+    print(f"{label}: {time.perf_counter() - start:.2f} s")
+
+
+def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", ranks: str = "2") -> None:
+    before, policy = private_mb(), load_large(model, torch.device("cpu"))
+    print(
+        f"{policy.model.num_parameters() / 1e6:.0f}M parameters; loading keeps {private_mb() - before:.0f} MB private"
+    )
+    segments = [
+        Segment(ids=[*range(at, at + 32)], mask=[0] + [1] * 31, temperatures=[1.0] * 32) for at in range(int(ranks))
+    ]
+    batch = Batch(segments=segments, columns={}, weights=torch.ones(31 * len(segments)))
+    places = [{"num_gpus": int(torch.cuda.is_available())}] * int(ranks)
+    with (
+        ray_cluster(),
+        tempfile.TemporaryDirectory() as folder,
+        closing(RankGroup.start(model, Settings(engine="vllm"), places, threads=torch.get_num_threads())) as group,
+    ):
+        timed("start", group.ready)
+        print("MB of masters:", group.run(lambda backend: sum(m.nbytes for m in backend.masters.values()) // 10**6))
+        timed("an update", lambda: group.update(batch, lambda logprobs, _: (-logprobs, {})))
+        timed("gather for an engine", lambda: group.weights().send(lambda tensors: sum(1 for _ in tensors)))
+        timed("save", lambda: group.save(Path(folder)))
+        timed("load", lambda: group.load(Path(folder)))
+        timed("offload", group.offload)
+        timed("reload", group.reload)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

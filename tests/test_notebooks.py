@@ -11,7 +11,16 @@ from nbclient import NotebookClient
 import agentrl
 
 NOTEBOOKS = {path.stem: path for path in sorted((Path(__file__).parents[1] / "examples").glob("*.ipynb"))}
-SMALLER = {"steps=12": "steps=2", "group_size=8": "group_size=2", "max_new_tokens=32": "max_new_tokens=4"}
+SMALLER = {"steps=24": "steps=2", "group_size=8": "group_size=2", "max_new_tokens=32": "max_new_tokens=4"}
+
+
+class Watcher(NotebookClient):
+    """Keeps each state of an output that is redrawn, where a notebook keeps the last."""
+
+    def process_message(self, message, cell, index):
+        if message["msg_type"] == "update_display_data":
+            cell.outputs.append(nbformat.v4.new_output("display_data", message["content"]["data"]))
+        return super().process_message(message, cell, index)
 
 
 def execute(names, folder, changes):
@@ -25,7 +34,7 @@ def execute(names, folder, changes):
                 cell.source = cell.source.replace(old, new)
             whole.cells.append(cell)
         whole.cells.append(nbformat.v4.new_code_cell("%reset -f"))
-    NotebookClient(whole, timeout=None, resources={"metadata": {"path": folder}}).execute()
+    Watcher(whole, timeout=None, resources={"metadata": {"path": folder}}).execute()
     return {name: [output for cell in own for output in cell.get("outputs", ())] for name, own in cells.items()}
 
 
@@ -45,7 +54,7 @@ def test_they_run_on_a_tiny_model_and_show_masks_progress_and_curves(tiny_model,
     [episode] = pages(outputs["first_agent"], "execute_result")
     assert "Where does the finance team work?" in episode and "&lt;|im_start|&gt;" in episode
     for name in ("custom_env", "existing_agent"):
-        [live] = [page for page in pages(outputs[name], "display_data") if "step 2/2" in page]
+        live = pages(outputs[name], "display_data")[0]
         assert '<progress max="2" value="2">' in live and "<svg" in live
         run, table = pages(outputs[name], "execute_result")[:2]
         assert "Seconds per stage" in run and "<table" in table
@@ -62,6 +71,7 @@ def test_the_first_agent_calls_its_tool(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize(("name", "folder"), [("custom_env", "lights"), ("existing_agent", "served")])
 def test_the_training_notebooks_learn_as_they_are_written(name, folder, tmp_path):
-    execute([name], tmp_path, {})
+    drawn = pages(execute([name], tmp_path, {})[name], "display_data")
+    assert len(set(re.findall(r"step (\d+)/24", "".join(drawn)))) > 12
     rewards = agentrl.dataframe(tmp_path / "runs" / folder, "metrics")["reward"].dropna()
     assert rewards[-3:].mean() > rewards[:3].mean() + 0.2

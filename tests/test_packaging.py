@@ -18,7 +18,7 @@ pytestmark = [pytest.mark.packaging, pytest.mark.timeout(3600)]
 ROOT = Path(__file__).parents[1]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 USUAL = ["--constraint", ROOT / "constraints.txt"]
-PYTEST = ["pytest", "pytest-asyncio", "pytest-timeout", "hypothesis"]
+PYTEST = ["pytest", "pytest-asyncio", "pytest-timeout", "hypothesis", "psutil"]
 CORE_TESTS = [
     "tests/runs/test_commands.py",
     "tests/runs/test_pictures.py",
@@ -129,7 +129,7 @@ def test_the_lower_bounds_of_the_extras(venv, wheel):
     """Beside a current core, which several of them need. `make test-vllm` runs the oldest vLLM."""
     extras = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name not in ("test", "vllm")}
     pins = [pin for needs in extras.values() for pin in lowest(needs)]
-    venv.install(*USUAL, wheel, *pins, *PYTEST, "anthropic", "nbclient", "psutil", "trl==1.21.0")
+    venv.install(*USUAL, wheel, *pins, *PYTEST, "anthropic", "nbclient", "trl==1.21.0")
     venv.test(EXTRA_TESTS)
 
 

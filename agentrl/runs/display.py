@@ -66,7 +66,7 @@ class Display(logging.Handler):
         self._bar = self._progress.add_task(unit, total=total)
         self._rewards: list[tuple[int, float]] = []
         self._held_out: list[tuple[int, float]] = []
-        self._latest = ""
+        self._latest: list[str] = []
         self._output: LiveOutput | None = None
         self._sample: Trajectory | None = None
         self._last_line = time.monotonic()
@@ -101,9 +101,9 @@ class Display(logging.Handler):
         self._advance(row["step"], _points([row], "reward"), sample)
         figures = [f"{name} {row[name]:{form}}" for name, form in HEADLINE.items() if row.get(name) is not None]
         problems = [f"{name} {row[name]:g}" for name in PROBLEMS if row.get(name)]
-        self._latest = "  ".join([*figures, *problems])
+        self._latest = [*figures, *problems]
         if not self._output or problems:
-            self.say(f"step {row['step']}/{self._total}  {self._latest}")
+            self.say("  ".join([f"step {row['step']}/{self._total}", *self._latest]))
 
     def task(self, done: int, group: Group, sample: Trajectory | None) -> None:
         self._advance(done, [(done, statistics.fmean(group.rewards.values()))] if group.rewards else [], sample)
@@ -120,13 +120,12 @@ class Display(logging.Handler):
 
     def _render_for_notebook(self) -> dict[str, str]:
         bar = self._progress.tasks[0]
-        left = f"{timedelta(seconds=bar.time_remaining)} left" if bar.time_remaining else ""
-        line = "  ".join(filter(None, [f"{self._unit} {bar.completed}/{self._total or '?'}", self._latest, left]))
+        left = [f"{timedelta(seconds=bar.time_remaining)} left"] if bar.time_remaining else []
+        line = " · ".join([f"{self._unit} {bar.completed}/{self._total or '?'}", *left, *self._latest])
         value = Markup(' max="{}" value="{}"').format(self._total, bar.completed) if self._total else ""
-        parts = [Markup("<p><progress{}></progress> {}</p>").format(value, line)]
-        curves = {"reward": self._rewards, "eval_reward": self._held_out}
-        if drawn := {name: points for name, points in curves.items() if points}:
-            parts.append(render.chart_html("reward", drawn, unit=self._unit))
+        parts = [Markup("<p><progress{}></progress><br>{}</p>").format(value, line)]
+        if self._unit == "step":  # the order in which tasks finish makes no curve
+            parts.append(render.chart_html("Reward", {"training": self._rewards, "held out": self._held_out}))
         return {"text/html": render.standalone(*parts), "text/plain": line}
 
     def _render(self) -> RenderableType:

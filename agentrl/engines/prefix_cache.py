@@ -15,7 +15,8 @@ class PrefixCache:
 
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
-        self._layers: list[Tensor] = []
+        self._layers: list[list[Tensor]] = []
+        self._allocated = 0
         self.clear()
 
     def clear(self) -> None:
@@ -32,7 +33,7 @@ class PrefixCache:
 
     @property
     def bytes_per_slot(self) -> int:
-        return sum(layer[0].nbytes for layer in self._layers)
+        return sum(part[0].nbytes for layer in self._layers for part in layer)
 
     def follow(self, path: np.ndarray, keys: list[int]) -> np.ndarray:
         """Lengthen and hold `path` along `keys`, as far as nodes exist."""
@@ -86,13 +87,22 @@ class PrefixCache:
             del self._children[self._edges[slot]]
             self._free.append(slot)
 
-    def write(self, layer: int, slots: Tensor, rows: Tensor) -> Tensor:
-        """Memory is taken as slots come into use, not up front."""
+    def reserve(self) -> bool:
+        """Memory is taken as slots come into use, not up front. Returns whether the tensors moved."""
+        if self._allocated >= len(self._edges):
+            return False
+        self._allocated = min(self.capacity, max(FIRST_SLOTS, 2 * len(self._edges)))
+        for layer, parts in enumerate(self._layers):
+            self._layers[layer] = self._allocate(parts)
+            for larger, part in zip(self._layers[layer], parts, strict=True):
+                larger[: len(part)] = part
+        return True
+
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         if layer == len(self._layers):
-            self._layers.append(rows[:0])
-        stored = self._layers[layer]
-        if len(stored) < len(self._edges):
-            size = min(self.capacity, max(FIRST_SLOTS, 2 * len(self._edges)))
-            self._layers[layer] = torch.empty(size, rows.shape[1], dtype=rows.dtype, device=rows.device)
-            self._layers[layer][: len(stored)] = stored
-        return self._layers[layer].index_copy_(0, slots, rows)
+            self._layers.append(self._allocate([key, value]))
+        keys, values = self._layers[layer]
+        return keys.index_copy_(0, slots, key), values.index_copy_(0, slots, value)
+
+    def _allocate(self, like: list[Tensor]) -> list[Tensor]:
+        return [part.new_empty(self._allocated, *part.shape[1:]) for part in like]

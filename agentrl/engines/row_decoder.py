@@ -10,7 +10,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from agentrl.engines.sequence import Decoding
-from agentrl.models.policy import Policy, agree
+from agentrl.models.attention import agree
+from agentrl.models.policy import Policy
 from agentrl.models.tree import Run
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")

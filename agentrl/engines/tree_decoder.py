@@ -25,6 +25,7 @@ class TreeDecoder:
         """What a token takes is measured, since models lay out their keys in many ways."""
         sample = PrefixCache(1)
         sample.grow(NO_PATH, [0])
+        sample.reserve()
         policy.logits([policy.probe([11])], [0], sample)
         return cls(policy, PrefixCache(cache_bytes // sample.bytes_per_slot), prefill_tokens)
 
@@ -38,6 +39,7 @@ class TreeDecoder:
         places = {slot: place for place, slot in enumerate(slots)}
         rows = {slot: row for row, slot in enumerate(dict.fromkeys(ready.values()))}
         self.computed_tokens += len(slots)
+        self.cache.reserve()
         logits = self.policy.logits(runs, [places[slot] for slot in rows], self.cache)
         return logits, {sequence: rows[slot] for sequence, slot in ready.items()}
 

@@ -1,183 +1,200 @@
-"""Attention over a prefix tree, for the engine and the trainer alike.
+"""Attention over a prefix tree, for the engine and the trainer alike."""
 
-Each node of the tree has a slot, which holds its key and value. Queries that share most of their ancestors form a
-block, which gathers those ancestors once and attends under a small mask. Blocks of similar size run as one padded
-batch. So the cost follows the tree's paths, not the square of the packed row or the size of the cache.
-"""
-
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from functools import cache, partial
+from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
+from torch.utils._pytree import tree_map
+from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
+
+from agentrl.models.layout import GATHER_COST, Blocks, Layout, Paths, lay_out
 
 TREE_ATTENTION = "agentrl_tree"
 
-GATHER_COST = 16
-"""Fetching a key costs about as much as this many queries attending to it."""
-SHORTEST_PIECE = 128
-"""A long run is cut into pieces so that most of the masked upper triangle is never computed."""
+KEPT_PAIRS = 2**20
+"""With more pairs of query and key, the backward pass computes their scores again, so that memory stays linear."""
 
-
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    shortest = min(len(first), len(second))
-    differences = np.flatnonzero(first[:shortest] != second[:shortest])
-    return int(differences[0]) if len(differences) else shortest
+Kernel = Callable[..., Tensor]
+"""From queries `[token, head, dim]`, and every slot's keys and values, to the same shape as the queries."""
 
 
 class KeyValues(Protocol):
-    def write(self, layer: int, slots: Tensor, rows: Tensor) -> Tensor:
-        """Store `rows` at `slots`, and return the rows of every slot."""
+    def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Store `[token, head, dim]` at `slots`, and return those of every slot."""
         ...
 
 
-@dataclass
-class _Block:
-    first_query: int
-    queries: int = 0
-    keys: int = 0
-    pieces: list[tuple[np.ndarray, int, int]] = field(default_factory=list)
-    """(path, how many of its last nodes are queries, how many of its first are shared with the piece before)."""
+def new_slots(paths: Paths) -> Tensor:
+    return torch.from_numpy(np.concatenate([path[-length:] for path, length in paths]))
 
 
-def _pieces(paths: Iterable[tuple[np.ndarray, int]]) -> Iterator[tuple[np.ndarray, int]]:
-    for path, queries in paths:
-        start = len(path) - queries
-        while start < len(path):
-            # Pieces grow with depth, which keeps the gathered keys of a long chain linear in its length.
-            end = min(len(path), start + max(SHORTEST_PIECE, start // 4))
-            yield path[:end], end - start
-            start = end
-
-
-def _blocks(paths: Iterable[tuple[np.ndarray, int]]) -> list[_Block]:
-    def cost(queries: int, keys: int) -> int:
-        return (queries + GATHER_COST) * keys
-
-    blocks = [_Block(0)]
-    for path, queries in _pieces(paths):
-        block = blocks[-1]
-        shared = common_length(block.pieces[-1][0], path) if block.pieces else 0
-        together = cost(block.queries + queries, block.keys + len(path) - shared)
-        if together > cost(block.queries, block.keys) + cost(queries, len(path)) and block.pieces:
-            block, shared = _Block(block.first_query + block.queries), 0
-            blocks.append(block)
-        block.pieces.append((path, queries, shared))
-        block.queries += queries
-        block.keys += len(path) - shared
-    return blocks
-
-
-class _Batch:
-    """Blocks padded to one size. Padding repeats a real slot, so it never reads memory that nothing wrote."""
-
-    def __init__(self, blocks: list[_Block], device: torch.device) -> None:
-        count, queries, keys = len(blocks), max(b.queries for b in blocks), max(b.keys for b in blocks)
-        query_rows, query_depths = np.zeros((2, count, queries), np.int64)
-        key_slots, key_depths = np.zeros((2, count, keys), np.int64)
-        on_path = np.zeros((count, queries, keys), bool)
-        for index, block in enumerate(blocks):
-            query_rows[index, : block.queries] = block.first_query + np.arange(block.queries)
-            key_slots[index] = block.pieces[0][0][0]
-            on_path[index, block.queries :, 0] = True
-            columns, row, column = np.empty(0, np.int64), 0, 0
-            for path, rows, shared in block.pieces:
-                fresh = np.arange(column, column + len(path) - shared)
-                columns = np.concatenate([columns[:shared], fresh])
-                key_slots[index, fresh] = path[shared:]
-                key_depths[index, fresh] = np.arange(shared, len(path))
-                query_depths[index, row : row + rows] = np.arange(len(path) - rows, len(path))
-                on_path[index, row, columns] = True
-                on_path[index, row + 1 : row + rows] = on_path[index, row]
-                row, column = row + rows, column + len(fresh)
-        self.blocks, self.width = blocks, queries
-        self.query_rows, self.key_slots, self._query_depths, self._key_depths, self._on_path = (
-            torch.from_numpy(array).to(device)
-            for array in (query_rows.ravel(), key_slots.ravel(), query_depths, key_depths, on_path)
-        )
-        self._masks: dict[tuple[int | None, int], Tensor] = {}
-
-    def mask(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
-        """Additive, `[block, 1, query * repeats, key]`. Built once and shared by every layer."""
-        if (window, repeats) not in self._masks:
-            queries, keys = self._query_depths[:, :, None], self._key_depths[:, None, :]
-            visible = self._on_path & (keys <= queries)
-            if window is not None:
-                visible &= keys > queries - window
-            mask = torch.full(visible.shape, -torch.inf, dtype=dtype, device=visible.device).masked_fill_(visible, 0)
-            self._masks[window, repeats] = mask.repeat_interleave(repeats, 1)[:, None]
-        return self._masks[window, repeats]
-
-
+@dataclass(kw_only=True)
 class TreePlan:
-    """How to attend in one forward pass.
+    """How to attend in one forward pass. Without a cache, a token's slot is its place in the row."""
 
-    `paths` has, for each run of tokens in the packed row, the slots from the root to the run's end, and the run's
-    length. Without a cache, a token's slot is its place in the row.
+    paths: Paths
+    windows: list[int | None]
+    slots: Tensor
+    cache: KeyValues | None = None
+    kernels: dict[int | None, Kernel] = field(default_factory=dict)
+    """By window. Each is made for the first layer that needs it."""
+    _calls: int = 0
+
+    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
+        window = self.windows[layer]
+        if window not in self.kernels:
+            flash = not extras and RunAttention.suits(self.paths, window, query, key, value)
+            self.kernels[window] = (RunAttention if flash else BlockAttention).of(self.paths, window, query.device)
+        if self.cache is not None:
+            # Counted, not taken from `layer`: some models attend twice in a layer.
+            key, value = self.cache.write(self._calls, self.slots, key, value)
+            self._calls += 1
+        return self.kernels[window](query, key, value, scale, **extras)
+
+
+@dataclass
+class BlockAttention:
+    """Works on any device and in any type, and reads a prefix once however many queries share it.
+
+    Every head is a row of its own, so a gather also lays the heads out. Query heads that share a key head become extra
+    queries of it, so keys are never repeated.
     """
 
-    def __init__(
-        self,
-        paths: list[tuple[np.ndarray, int]],
-        windows: list[int | None],
-        device: torch.device,
-        cache: KeyValues | None = None,
-    ) -> None:
-        similar = defaultdict(list)
-        for block in _blocks(paths):
-            similar[(block.queries - 1).bit_length(), (block.keys - 1).bit_length()].append(block)
-        self._batches = [_Batch(blocks, device) for blocks in similar.values()]
-        places, offset = np.empty(sum(length for _, length in paths), np.int64), 0
-        for batch in self._batches:
-            for block in batch.blocks:
-                places[block.first_query : block.first_query + block.queries] = offset + np.arange(block.queries)
-                offset += batch.width
-        self._places = torch.from_numpy(places).to(device)
-        self._slots = torch.from_numpy(np.concatenate([path[-length:] for path, length in paths])).to(device)
-        self._windows, self._cache, self._calls = windows, cache, 0
+    layout: Layout
+    window: int | None
+    _prepared: dict[tuple[Any, ...], Any] = field(default_factory=dict)
+    """What the layers share."""
 
-    def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, **scoring: Any) -> Tensor:
-        """Takes `[token, head, dim]` and returns the same."""
-        heads, key_heads, key_width = query.shape[1], key.shape[1], key.shape[1] * key.shape[2]
-        rows = torch.cat([key.flatten(1), value.flatten(1)], 1)
-        if self._cache is not None:
-            # Counted, not taken from `layer`: some models attend twice in a layer.
-            rows = self._cache.write(self._calls, self._slots, rows)
-            self._calls += 1
+    @classmethod
+    def of(cls, paths: Paths, window: int | None, device: torch.device) -> Self:
+        return cls(tree_map(lambda tensor: tensor.to(device, non_blocking=True), lay_out(paths, window)), window)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
+        shape, rows = (key.shape[1], query.shape[1] // key.shape[1]), [x.flatten(0, 1) for x in (query, key, value)]
+        if shape not in self._prepared:
+            self._prepared[shape] = self._prepare(*shape, query.dtype)
+        prepared, places = self._prepared[shape]
         outputs = []
-        for batch in self._batches:
-            count, repeats = len(batch.blocks), heads // key_heads
-            gathered = rows.index_select(0, batch.key_slots).unflatten(0, (count, -1))
-            keys, values = (
-                part.unflatten(2, (key_heads, -1)).transpose(1, 2)
-                for part in gathered.split([key_width, rows.shape[1] - key_width], 2)
-            )
-            # Query heads that share a key head become extra query rows, so keys are read once and never repeated.
-            queries = query.index_select(0, batch.query_rows).view(count, batch.width, key_heads, repeats, -1)
-            queries = queries.transpose(1, 2).flatten(2, 3)
-            output = _attend(queries, keys, values, batch.mask(self._windows[layer], repeats, query.dtype), **scoring)
-            outputs.append(output.unflatten(2, (-1, repeats)).transpose(1, 2).reshape(count * batch.width, heads, -1))
-        return (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).index_select(0, self._places)
+        for blocks, ready in zip(self.layout.batches, prepared, strict=True):
+            attend = partial(self._attend, blocks, ready, shape, scale=scale, **extras)
+            outputs.append(attend(*rows) if ready else checkpoint(attend, *rows, use_reentrant=False))
+        return _gather(torch.cat(outputs) if len(outputs) > 1 else outputs[0], places)
+
+    def _prepare(self, key_heads: int, repeats: int, dtype: torch.dtype) -> tuple[list[Any], Tensor]:
+        """Each batch's indices and mask, and where each token's heads are in the outputs."""
+        batches, heads = self.layout.batches, key_heads * repeats
+        pairs = sum(blocks.query_rows.numel() * blocks.key_slots.shape[1] for blocks in batches)
+        keep = pairs <= KEPT_PAIRS or not torch.is_grad_enabled()
+        places, offset = [], 0
+        for blocks in batches:
+            count, width = blocks.query_rows.shape
+            rows = torch.arange(offset, offset + count * width * heads, device=self.layout.places.device)
+            places.append(rows.view(count, heads, width).transpose(1, 2).flatten(0, 1))
+            offset += len(rows)
+        prepared = [self._select(blocks, key_heads, repeats, dtype) if keep else None for blocks in batches]
+        return prepared, torch.cat(places)[self.layout.places]
+
+    def _select(self, blocks: Blocks, key_heads: int, repeats: int, dtype: torch.dtype) -> tuple[Tensor, ...]:
+        """Rows of queries and of keys, each `[block * key head, row]`, and an additive `[block, 1, query, key]`."""
+
+        def by_head(tokens: Tensor, heads: int) -> Tensor:
+            rows = tokens[:, None] * heads + torch.arange(heads, device=tokens.device)[:, None]
+            return rows.view(len(tokens) * key_heads, -1)
+
+        visible = blocks.visible(self.window)[:, None]
+        mask = torch.full(visible.shape, -torch.inf, dtype=dtype, device=visible.device).masked_fill_(visible, 0)
+        return by_head(blocks.query_rows, key_heads * repeats), by_head(blocks.key_slots, key_heads), mask
+
+    def _attend(
+        self, blocks: Blocks, ready: Any, shape: tuple[int, int], query: Tensor, key: Tensor, value: Tensor, **how: Any
+    ) -> Tensor:
+        query_rows, key_rows, mask = ready or self._select(blocks, *shape, query.dtype)
+        output = _attend(_gather(query, query_rows), _gather(key, key_rows), _gather(value, key_rows), mask, **how)
+        return output.flatten(0, 1)
+
+
+@dataclass(frozen=True)
+class RunAttention:
+    """FlashAttention's variable-length kernel: each run attends to its own path, with no mask and no padding."""
+
+    key_slots: Tensor
+    kernel: Kernel
+
+    @classmethod
+    def of(cls, paths: Paths, window: int | None, device: torch.device) -> Self:
+        seen = [path[-(length + window) :] if window else path for path, length in paths]
+        queries, keys = [length for _, length in paths], list(map(len, seen))
+        starts = [torch.tensor([0, *each]).cumsum(0).to(device, torch.int32) for each in (queries, keys)]
+        kernel = partial(
+            varlen_attn,
+            cu_seq_q=starts[0],
+            cu_seq_k=starts[1],
+            max_q=max(queries),
+            max_k=max(keys),
+            window_size=(window - 1 if window else -1, 0),
+            **({"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or ()) else {}),  # since 2.12
+        )
+        return cls(torch.from_numpy(np.concatenate(seen)).to(device), kernel)
+
+    @staticmethod
+    def suits(paths: Paths, window: int | None, query: Tensor, key: Tensor, value: Tensor) -> bool:
+        """Every run gets a copy of its path, which is too dear where most runs are one token long."""
+        worthwhile = sum(len(path) for path, _ in paths) <= GATHER_COST * len(query)
+        shapes = tuple(part.shape[1:] for part in (query, key, value))
+        return worthwhile and _flash_works(query.device, query.dtype, shapes, window is not None)
+
+    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
+        keys, values = _gather(key, self.key_slots), _gather(value, self.key_slots)
+        return self.kernel(query.contiguous(), keys, values, scale=scale)
+
+
+@cache
+def _flash_works(device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, ...], windowed: bool) -> bool:
+    """Tried on a small tree, gradients included: support depends on the device, the type, the heads and torch."""
+    paths, generator = [(np.arange(6), 6), (np.array([0, 1, 2, 3, 6, 7]), 2)], torch.Generator().manual_seed(0)
+    inputs = [torch.randn(8, *shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
+    results = []
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):  # no checkpoint's
+        for kind in (RunAttention, BlockAttention):
+            try:
+                output = kind.of(paths, 3 if windowed else None, device)(*inputs, scale=0.1)  # type: ignore[call-arg]
+                results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
+            except (RuntimeError, ValueError):
+                return False
+    return all(agree(*pair) for pair in zip(*results, strict=True))
+
+
+def agree(found: Tensor, expected: Tensor) -> bool:
+    """Whether two ways of computing the same thing differ by no more than rounding."""
+    tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
+    return bool((found - expected).float().norm() <= tolerance * expected.float().norm())
+
+
+def _gather(rows: Tensor, places: Tensor) -> Tensor:
+    return rows.index_select(0, places.view(-1)).view(*places.shape, *rows.shape[1:])
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float | None, sinks: Tensor | None
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float = 0, s_aux: Any = None
 ) -> Tensor:
-    if softcap is None and sinks is None:
-        return torch.nn.functional.scaled_dot_product_attention(query, key, value, mask, scale=scale)
-    scores = (query @ key.transpose(2, 3)).float() * scale
-    if softcap is not None:
+    """Plain matrix products: on a CPU they are several times faster in bfloat16 than torch's fused kernel."""
+    scores = torch.baddbmm(mask[0, 0, 0, 0], query, key.transpose(1, 2), beta=0, alpha=scale)
+    if softcap:
         scores = torch.tanh(scores / softcap) * softcap
-    scores = scores + mask
-    total = scores.logsumexp(-1, keepdim=True)
-    if sinks is not None:
-        by_head = sinks.float().view(key.shape[1], -1)
-        total = torch.logaddexp(total, by_head.repeat(1, query.shape[2] // by_head.shape[1])[..., None])
-    return (scores - total).exp().to(value.dtype) @ value
+    by_head = scores.view(len(mask), -1, *mask.shape[2:])
+    by_head = by_head + mask if scores.requires_grad else by_head.add_(mask)
+    if s_aux is None:
+        weights = by_head.softmax(-1)
+    else:  # sinks take a share of each head's attention
+        total = torch.logaddexp(by_head.float().logsumexp(-1, keepdim=True), s_aux.float()[:, None, None])
+        weights = (by_head - total).exp().to(value.dtype)
+    return torch.bmm(weights.view_as(scores), value)
 
 
 @torch.compiler.disable  # a plan is plain Python, and differs in every pass
@@ -186,10 +203,9 @@ def _tree_attention(
 ) -> tuple[Tensor, None]:
     output = tree.attend(
         getattr(module, "layer_idx", None) or 0,
-        *(part[0].transpose(0, 1) for part in (query, key, value)),
+        *(part.squeeze(0).transpose(0, 1) for part in (query, key, value)),
         scale=options.get("scaling") or query.shape[-1] ** -0.5,
-        softcap=options.get("softcap"),
-        sinks=options.get("s_aux"),
+        **{name: options[name] for name in ("softcap", "s_aux") if options.get(name) is not None},
     )
     return output[None], None
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import ConfigError
-from agentrl.models.attention import TREE_ATTENTION, KeyValues, TreePlan
+from agentrl.models.attention import TREE_ATTENTION, KeyValues, TreePlan, agree, new_slots
 from agentrl.models.pretrained import load_model, takes_images
 from agentrl.models.tree import Run
 from agentrl.models.vision import FeatureCache, encoder_inputs, placeholder_ids, token_positions
@@ -95,7 +95,8 @@ class Policy:
         """`[row, vocabulary]`, for the given rows of the runs laid end to end."""
         if self.windows is None:
             return self.forward(runs, rows, use_cache=False).logits[0]
-        plan = TreePlan([(run.path, len(run)) for run in runs], self.windows, self.device, cache)
+        paths = [(run.path, len(run)) for run in runs]
+        plan = TreePlan(paths=paths, windows=self.windows, slots=new_slots(paths).to(self.device), cache=cache)
         return self.forward(runs, rows, use_cache=False, tree=plan).logits[0]
 
     def logits_and_hidden(self, runs: Sequence[Run], rows: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -150,12 +151,6 @@ class Policy:
             packed = None
         if packed is None or not agree(packed, expected):
             self.windows, config._attn_implementation = None, stock
-
-
-def agree(logits: Tensor, expected: Tensor) -> bool:
-    """Whether two ways of computing the same logits differ by no more than rounding."""
-    tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
-    return bool((logits - expected).float().norm() <= tolerance * expected.float().norm())
 
 
 def _attention_windows(model: Any) -> list[int | None] | None:

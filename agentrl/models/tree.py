@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from agentrl.models.attention import common_length
+from agentrl.models.layout import common_length
 from agentrl.sampling import derive_seed
 from agentrl.trajectory import PlacedImage
 

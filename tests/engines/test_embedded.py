@@ -73,7 +73,7 @@ async def test_a_small_cache_evicts_and_preempts_and_stays_exact(seed):
     engine.decoder.prefill_tokens = 4
     await play_episodes(model, engine, seed, episodes=12)
     assert engine.decoder.cache.capacity == 45
-    assert sum(layer.nbytes for layer in engine.decoder.cache._layers) <= 45 * BYTES_PER_TOKEN
+    assert sum(part.nbytes for layer in engine.decoder.cache._layers for part in layer) <= 45 * BYTES_PER_TOKEN
     with pytest.raises(EngineError, match="raise cache_gb"):
         await engine.generate(request(range(40)))
 

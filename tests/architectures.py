@@ -29,6 +29,8 @@ TOKENS = {"vocab_size": VOCABULARY, "initializer_range": 0.2, "bos_token_id": No
 TREES = {
     "llama": lambda: tf.LlamaConfig(**SIZES, tie_word_embeddings=True, attention_dropout=0.5),
     "qwen3": lambda: tf.Qwen3Config(**SIZES, head_dim=16),
+    "qwen2, biases": lambda: tf.Qwen2Config(**SIZES),
+    "granite, scaled logits": lambda: tf.GraniteConfig(**SIZES, logits_scaling=3.0),
     "gpt2": lambda: tf.GPT2Config(**TOKENS, n_embd=32, n_layer=2, n_head=4, scale_attn_by_inverse_layer_idx=True),
     "mistral, all sliding": lambda: tf.MistralConfig(**SIZES, sliding_window=5),
     "gemma2, soft caps": lambda: tf.Gemma2Config(

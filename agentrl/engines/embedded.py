@@ -89,19 +89,9 @@ class EmbeddedEngine:
         await self._compute.run(swap)
 
     def _check(self, request: Request) -> None:
-        """A bad request must fail alone, before it can spoil a batch."""
         config = self.policy.model.config
-        if not request.prompt:
-            raise EngineError("the prompt is empty")
-        if not 0 <= min(request.prompt) <= max(request.prompt) < config.get_text_config().vocab_size:
-            raise EngineError("the prompt has a token id outside the model's vocabulary")
-        placeholder = getattr(config, "image_token_id", None)
-        filled = sum(request.prompt[placed.start : placed.end].count(placeholder) for placed in request.images)
-        if filled != request.prompt.count(placeholder) or (request.images and not filled):
-            raise EngineError("the prompt's image placeholders do not match its images")
+        request.check(config.get_text_config().vocab_size, context_length(config), self.policy.banned_ids)
         length = len(request.prompt) + request.sampling.max_new_tokens
-        if length > (context_length(config) or length):
-            raise EngineError(f"the request needs {length} tokens, and the model takes {context_length(config)}")
         if isinstance(self.decoder, TreeDecoder) and length > self.decoder.cache.capacity:
             capacity = self.decoder.cache.capacity
             raise EngineError(f"the request needs {length} tokens, and the cache holds {capacity}: raise cache_gb")

@@ -3,7 +3,6 @@
 from collections import OrderedDict
 
 import numpy as np
-import torch
 from torch import Tensor
 
 ROOT = -1

@@ -1,13 +1,14 @@
 """Drawing the next token of each sequence."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from agentrl.engines.protocol import Token
 from agentrl.engines.sequence import Decoding
-from agentrl.models.logprobs import log_distribution
+from agentrl.models.logprobs import log_distribution, probabilities
 from agentrl.sampling import Sampling
 
 
@@ -18,30 +19,32 @@ def sample(logits: Tensor, rows: dict[Decoding, int], banned_ids: Sequence[int],
     settings = [(row, s.temperature, s.top_k, s.top_p) for row, s in zip(rows.values(), samplings, strict=True)]
     distinct = dict(zip(settings, samplings, strict=True))
     places = {setting: place for place, setting in enumerate(distinct)}
+    indices = partial(logits.new_tensor, dtype=torch.long)
     temperatures = logits.new_tensor([s.logprob_temperature for s in distinct.values()], dtype=torch.float32)
-    logprobs = log_distribution(logits[[setting[0] for setting in distinct]], temperatures, banned_ids)
-    weights = logprobs.exp()
-    for probabilities, sampling in zip(weights, distinct.values(), strict=True):
+    logprobs = log_distribution(
+        logits.index_select(0, indices([row for row, *_ in distinct])), temperatures, banned_ids
+    )
+    weights = probabilities(logprobs)
+    for row, sampling in enumerate(distinct.values()):
         if not sampling.is_trainable:
-            _truncate(probabilities, sampling)
+            _truncate(weights[row], sampling)
 
     # Two levels, so that only one block per sequence needs a running sum.
     block = 256
     weights = torch.nn.functional.pad(weights, (0, -weights.shape[1] % block)).unflatten(1, (-1, block))
-    place = torch.tensor([places[setting] for setting in settings], device=logits.device)
+    place = indices([places[setting] for setting in settings])
     draws = logits.new_tensor([[s.random.random(), s.random.random()] for s in rows], dtype=torch.float64)
     blocks = _draw(weights.sum(2)[place], draws[:, :1])
     ids = (blocks * block + _draw(weights[place, blocks], draws[:, 1:])).clamp_(max=logits.shape[1] - 1)
 
     tokens = []
-    for sequence, row, token, logprob in zip(
-        rows, place.tolist(), ids.tolist(), logprobs[place, ids].tolist(), strict=True
-    ):
+    drawn = torch.stack([ids.double(), logprobs[place, ids].double()], 1).tolist()  # the step's one read from a GPU
+    for sequence, setting, (token, logprob) in zip(rows, settings, drawn, strict=True):
         alternatives: tuple[tuple[int, float], ...] = ()
         if sequence.request.top_logprobs:
-            best = logprobs[row].topk(sequence.request.top_logprobs)
+            best = logprobs[places[setting]].topk(sequence.request.top_logprobs)
             alternatives = tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True))
-        tokens.append(Token(token, logprob, version, alternatives))
+        tokens.append(Token(int(token), logprob, version, alternatives))
     return tokens
 
 
@@ -50,8 +53,7 @@ def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
     return torch.searchsorted(totals, uniform * totals[:, -1:], right=True)[:, 0].clamp_(max=weights.shape[1] - 1)
 
 
-def _truncate(probabilities: Tensor, sampling: Sampling) -> None:
-    count = 1 if sampling.temperature == 0 else sampling.top_k or len(probabilities)
-    best, ids = probabilities.topk(min(count, len(probabilities)))
-    best[best.cumsum(0) - best >= sampling.top_p * best.sum()] = 0
-    probabilities.zero_()[ids] = best
+def _truncate(weights: Tensor, sampling: Sampling) -> None:
+    count = 1 if sampling.temperature == 0 else sampling.top_k or len(weights)
+    best, ids = weights.topk(min(count, len(weights)))
+    weights.zero_().scatter_(0, ids, best * (best.cumsum(0) - best < sampling.top_p * best.sum()))

@@ -1,10 +1,12 @@
 """Decoding on a prefix tree: each step computes every distinct new token once, prompts and replies together."""
 
+from functools import partial
 from typing import Self
 
 import numpy as np
 from torch import Tensor
 
+from agentrl.engines.graphs import CudaRecorder, DecodeGraphs, replays_exactly
 from agentrl.engines.prefix_cache import PrefixCache
 from agentrl.engines.sequence import Decoding
 from agentrl.models.policy import Policy
@@ -19,15 +21,21 @@ class TreeDecoder:
     def __init__(self, policy: Policy, cache: PrefixCache, prefill_tokens: int) -> None:
         self.policy, self.cache, self.prefill_tokens = policy, cache, prefill_tokens
         self.computed_tokens = 0
+        self.graphs: DecodeGraphs | None = None
 
     @classmethod
     def within(cls, policy: Policy, cache_bytes: int, prefill_tokens: int) -> Self:
         """What a token takes is measured, since models lay out their keys in many ways."""
-        sample = PrefixCache(1)
-        sample.grow(NO_PATH, [0])
+        sample = PrefixCache(2)
+        sample.grow(NO_PATH, [0, 0])
         sample.reserve()
         policy.logits([policy.probe([11])], [0], sample)
-        return cls(policy, PrefixCache(cache_bytes // sample.bytes_per_slot), prefill_tokens)
+        decoder = cls(policy, PrefixCache(cache_bytes // sample.bytes_per_slot), prefill_tokens)
+        if policy.device.type == "cuda":
+            recorder = partial(CudaRecorder, policy.device)
+            if replays_exactly(DecodeGraphs(policy, sample, recorder), policy, sample):
+                decoder.graphs = DecodeGraphs(policy, decoder.cache, recorder)
+        return decoder
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
         runs, ready = self._schedule(sequences)
@@ -39,8 +47,12 @@ class TreeDecoder:
         places = {slot: place for place, slot in enumerate(slots)}
         rows = {slot: row for row, slot in enumerate(dict.fromkeys(ready.values()))}
         self.computed_tokens += len(slots)
-        self.cache.reserve()
-        logits = self.policy.logits(runs, [places[slot] for slot in rows], self.cache)
+        if self.cache.reserve() and self.graphs:
+            self.graphs.clear()
+        wanted = [places[slot] for slot in rows]
+        logits = self.graphs.logits(runs, wanted) if self.graphs else None
+        if logits is None:
+            logits = self.policy.logits(runs, wanted, self.cache)
         return logits, {sequence: rows[slot] for sequence, slot in ready.items()}
 
     def _schedule(self, sequences: list[Decoding]) -> tuple[list[Run], dict[Decoding, int]]:

@@ -2,38 +2,22 @@
 
 import platform
 from collections.abc import Mapping
+from contextlib import suppress
 
 import torch
 from torch import Tensor
 
+from agentrl.engines.packed import FusedLayer, PackedLinear
 from agentrl.errors import EngineError
+from agentrl.models.attention import agree
 from agentrl.models.policy import Policy
-
-TYPICAL_BATCH = 32
-
-
-class PackedLinear(torch.nn.Module):
-    """A linear layer in oneDNN's blocked layout. A plain one is repacked per call, which dominates small batches."""
-
-    def __init__(self, linear: torch.nn.Linear) -> None:
-        super().__init__()
-        self.bias = linear.bias
-        self.load(linear.weight.detach())
-
-    def load(self, weight: Tensor) -> None:
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_BATCH)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        if not inputs.numel():
-            return inputs.new_empty(*inputs.shape[:-1], self.weight.shape[0])
-        return torch.ops.mkldnn._linear_pointwise(inputs, self.weight, self.bias, "none", [], "")
 
 
 class EngineWeights:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._shapes = {name: parameter.shape for name, parameter in policy.trained_parameters().items()}
-        self._packed: list[tuple[str, PackedLinear]] = []
+        self._packed: list[PackedLinear] = []
 
     def pack(self) -> None:
         """Packs the layers that a text pass calls. A model may read the weight of any other layer directly."""
@@ -46,13 +30,32 @@ class EngineWeights:
         linears = {module: name for name, module in model.named_modules() if type(module) is torch.nn.Linear}
         called: set[torch.nn.Linear] = set()
         hooks = [module.register_forward_pre_hook(lambda module, _: called.add(module)) for module in linears]
-        self._policy.logits([self._policy.probe([11])], [0])
+        expected = self._probe()
         for hook in hooks:
             hook.remove()
+        for fused in self._fuse(names, expected):
+            self._packed += fused.linears
+            called.difference_update(fused.replaced)
+            for linear in fused.replaced:
+                model.set_submodule(linears[linear], torch.nn.Identity())
         for linear in called:
-            packed = PackedLinear(linear)
-            self._packed.append((names[linear.weight], packed))
-            model.set_submodule(linears[linear], packed)
+            self._packed.append(PackedLinear([linear], names))
+            model.set_submodule(linears[linear], self._packed[-1])
+
+    def _fuse(self, names: Mapping[Tensor, str], expected: Tensor) -> list[FusedLayer]:
+        """Layers stay as they are unless the model gives the same logits with them fused."""
+        layers = [module for module in self._policy.model.modules() if FusedLayer.fits(module)]
+        for layer in layers:
+            layer.forward = FusedLayer(layer, names)
+        with suppress(TypeError, RuntimeError):  # a model that calls its layers in another way
+            if agree(self._probe(), expected):
+                return [layer.forward for layer in layers]
+        for layer in layers:
+            del layer.forward
+        return []
+
+    def _probe(self) -> Tensor:
+        return self._policy.logits([self._policy.probe([11, 12, 13, 14])], [3])
 
     def check(self, weights: Mapping[str, Tensor]) -> None:
         for name, shape in self._shapes.items():
@@ -64,6 +67,6 @@ class EngineWeights:
     def load(self, weights: Mapping[str, Tensor]) -> None:
         for name, parameter in self._policy.trained_parameters().items():
             parameter.copy_(weights[name])
-        for name, packed in self._packed:
-            packed.load(weights[name].to("cpu", packed.weight.dtype))
+        for packed in self._packed:
+            packed.load(weights)
         self._policy.weights_changed()

@@ -1,20 +1,28 @@
 """From logits to the policy's distribution. The sampler and the trainer both come through here."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
 
-CHUNK_ELEMENTS = 2**22
+CHUNK_ELEMENTS = 2**19
+"""Small enough for a CPU's cache."""
 
 
 def log_distribution(logits: Tensor, temperatures: Tensor, banned_ids: Sequence[int]) -> Tensor:
     """`[row, vocabulary]` in float32, at each row's temperature."""
-    scaled = logits / temperatures[:, None]
+    scaled = logits.to(torch.float32, copy=True).div_(temperatures[:, None])
     if banned_ids:
         scaled[:, list(banned_ids)] = -torch.inf
     return scaled.log_softmax(-1)
+
+
+def probabilities(logprobs: Tensor) -> Tensor:
+    """On some CPUs `exp` takes four times as long."""
+    return (logprobs * math.log2(math.e)).exp2_()
 
 
 def target_logprobs(
@@ -27,10 +35,33 @@ def target_logprobs(
     return _TargetLogprobs.apply(logits, temperatures, banned_ids, rows, targets)
 
 
+def projected_logprobs(
+    project: Callable[[Tensor], Tensor],
+    at_once: int,
+    hidden: Tensor,
+    temperatures: Tensor,
+    banned_ids: Sequence[int],
+    rows: Tensor,
+    targets: Tensor,
+) -> tuple[Tensor, Tensor]:
+    """The same for logits too many to keep. They are made `at_once` rows at a time, and again in the backward pass."""
+
+    def part(states: Tensor, chunk: slice, pairs: slice) -> tuple[Tensor, Tensor]:
+        own = rows[pairs] - chunk.start
+        return target_logprobs(project(states), temperatures[chunk], banned_ids, own, targets[pairs])
+
+    chunks = zip(hidden.split(at_once), _ranges(len(hidden), at_once, rows), strict=True)
+    logprobs, entropy = zip(*(checkpoint(part, x, *ranges, use_reentrant=False) for x, ranges in chunks), strict=True)
+    return torch.cat(logprobs), torch.cat(entropy)
+
+
 def _chunks(logits: Tensor, rows: Tensor) -> list[tuple[slice, slice]]:
+    return _ranges(len(logits), max(1, CHUNK_ELEMENTS * (128 if logits.is_cuda else 1) // logits.shape[1]), rows)
+
+
+def _ranges(count: int, size: int, rows: Tensor) -> list[tuple[slice, slice]]:
     """Ranges of rows, each with the range of pairs that read them."""
-    size = max(1, CHUNK_ELEMENTS * (16 if logits.is_cuda else 1) // logits.shape[1])
-    edges = list(range(0, len(logits) + size, size))
+    edges = list(range(0, count + size, size))
     pairs = torch.searchsorted(rows, rows.new_tensor(edges)).tolist()
     return [(slice(*edges[i : i + 2]), slice(*pairs[i : i + 2])) for i in range(len(edges) - 1)]
 
@@ -44,7 +75,7 @@ class _TargetLogprobs(torch.autograd.Function):
         for chunk, pairs in _chunks(logits, rows):
             distribution = log_distribution(logits[chunk], temperatures[chunk], banned_ids)
             logprobs[pairs] = distribution[rows[pairs] - chunk.start, targets[pairs]]
-            entropy[chunk] = -distribution.exp().mul_(distribution).nansum(-1)
+            entropy[chunk] = -probabilities(distribution).mul_(distribution).nansum(-1)
         ctx.save_for_backward(logits, temperatures, rows, targets)
         ctx.banned_ids = banned_ids
         entropy = entropy[rows]
@@ -57,7 +88,7 @@ class _TargetLogprobs(torch.autograd.Function):
         weights = gradients[0] / temperatures[rows]
         row_weights = torch.zeros_like(temperatures).index_add_(0, rows, weights)
         for chunk, pairs in _chunks(logits, rows):
-            gradient = log_distribution(logits[chunk], temperatures[chunk], ctx.banned_ids).exp_()
+            gradient = probabilities(log_distribution(logits[chunk], temperatures[chunk], ctx.banned_ids))
             gradient *= -row_weights[chunk, None]
             logits[chunk] = gradient.index_put_((rows[pairs] - chunk.start, targets[pairs]), weights[pairs], True)
         return logits.detach(), None, None, None, None

@@ -28,6 +28,8 @@ class Policy:
         self.arguments = set(inspect.signature(model.forward).parameters)
         self.windows: list[int | None] | None = None
         """Each layer's sliding window if the model can run as a tree. If None, it takes one sequence per row."""
+        self.logit_scale: float | None = None
+        """What the model multiplies its logits by, if `project` can stand in for the end of its forward pass."""
 
     @classmethod
     def load(cls, name: str, device: torch.device, *, train_vision: bool = False) -> Self:
@@ -48,6 +50,8 @@ class Policy:
         windows = _attention_windows(model)
         if windows is not None:
             policy._try_trees(windows)
+        if "logits_to_keep" in policy.arguments and model.get_output_embeddings() is not None:
+            policy._try_projecting()
         return policy
 
     @property
@@ -106,22 +110,45 @@ class Policy:
             logits = self.logits(runs, rows)
         return logits, seen[0] if "logits_to_keep" in self.arguments else seen[0][list(rows)]
 
-    def forward(self, runs: Sequence[Run], rows: Sequence[int], **options: Any) -> Any:
-        ids = torch.tensor([[i for run in runs for i in run.ids[run.start : len(run.path)]]], device=self.device)
-        positions = np.concatenate([run.positions[:, run.start : len(run.path)] for run in runs], 1)
+    def hidden(self, runs: Sequence[Run], rows: Sequence[int]) -> Tensor:
+        """What the output projection would be given at those rows, for `project`. Needs `logit_scale`."""
+        seen: list[Tensor] = []
+
+        def intercept(_: Any, inputs: tuple[Tensor]) -> Tensor:
+            seen.append(inputs[0][0])
+            return inputs[0][:, :0]
+
+        with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
+            self.logits(runs, rows)
+        return seen[0]
+
+    def project(self, hidden: Tensor) -> Tensor:
+        logits = self.model.get_output_embeddings()(hidden)
+        if cap := getattr(self.model.config.get_text_config(), "final_logit_softcapping", None):
+            logits = torch.tanh(logits / cap) * cap
+        return logits if self.logit_scale == 1 else logits * self.logit_scale
+
+    def token_inputs(self, runs: Sequence[Run]) -> dict[str, Tensor]:
+        """On the CPU, with the tokens along the last axis."""
+        inputs = {"input_ids": torch.tensor([[i for run in runs for i in run.ids[run.start : len(run.path)]]])}
         if "position_ids" in self.arguments:
-            options["position_ids"] = torch.tensor(positions if len(positions) == 1 else positions[:, None]).to(ids)
+            positions = np.concatenate([run.positions[:, run.start : len(run.path)] for run in runs], 1)
+            inputs["position_ids"] = torch.tensor(positions if len(positions) == 1 else positions[:, None]).long()
+        return inputs
+
+    def forward(self, runs: Sequence[Run], rows: Sequence[int], **options: Any) -> Any:
+        options |= {name: tensor.to(self.device) for name, tensor in self.token_inputs(runs).items()}
         images = [placed.image for run in runs for placed in run.images if run.start <= placed.start < len(run.path)]
         if images:
             learning = self.train_vision and torch.is_grad_enabled()
             options |= encoder_inputs(self.model, images, None if learning else self.features)
         if takes_images(self.model.config) and not self.shares_prefixes:
             for name in self.arguments & {"token_type_ids", "mm_token_type_ids"}:
-                options[name] = (ids == self.model.config.image_token_id).long()
+                options[name] = (options["input_ids"] == self.model.config.image_token_id).long()
         kept = torch.tensor(rows, dtype=torch.long, device=self.device)
         if "logits_to_keep" in self.arguments:
-            return self.model(input_ids=ids, logits_to_keep=kept, **options)
-        output = self.model(input_ids=ids, **options)
+            return self.model(logits_to_keep=kept, **options)
+        output = self.model(**options)
         output.logits = output.logits[:, kept]
         return output
 
@@ -136,6 +163,17 @@ class Policy:
         first, second = (self.logits([self.probe([11, 12, *later])], [0, 1]) for later in ([13, 14], [15, 16]))
         if (first - second).norm() > 1e-2 * first.norm():
             raise ConfigError(f"{type(self.model).__name__} is not a causal language model: its tokens see later ones")
+
+    @torch.no_grad()
+    def _try_projecting(self) -> None:
+        """Models name their scale in many ways, so it is measured."""
+        expected, hidden = self.logits_and_hidden([self.probe([11, 12, 13, 14])], [2, 3])
+        self.logit_scale = 1.0
+        plain = self.project(hidden)
+        if plain.shape == expected.shape and not torch.equal(plain, expected):
+            self.logit_scale = float(expected.double().norm() / plain.double().norm())
+        if plain.shape != expected.shape or not agree(plain.float() * self.logit_scale, expected.float()):
+            self.logit_scale = None
 
     @torch.no_grad()
     def _try_trees(self, windows: list[int | None]) -> None:

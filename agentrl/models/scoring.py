@@ -7,10 +7,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentrl.models.logprobs import target_logprobs
+from agentrl.models.logprobs import projected_logprobs, target_logprobs
 from agentrl.models.policy import Policy
 from agentrl.models.tree import Run, node_keys, pack_trees
 from agentrl.trajectory import Segment
+
+TREE_TOKENS, LOGITS_AT_ONCE = 1024, 2**27
+"""On a CPU. A GPU takes eight times as many of each."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,12 +40,14 @@ def score(
     policy: Policy, segments: Sequence[Segment], token_budget: int | None, value_head: torch.nn.Module | None = None
 ) -> Iterator[Scores]:
     """One tree at a time, so that the caller can run its backward pass before the next is built."""
-    token_budget = token_budget or (8192 if policy.device.type == "cuda" else 1024)
+    scale = 8 if policy.device.type == "cuda" else 1
     sampled = [np.flatnonzero(segment.mask) for segment in segments]
     offsets = np.cumsum([0, *map(len, sampled)])
     scored = [index for index, depths in enumerate(sampled) if len(depths)]
     # The last sampled token is only a target, and whatever follows it predicts nothing that is trained.
     keys = [node_keys(segments[index].ids, segments[index].images)[: sampled[index][-1]] for index in scored]
+    # The longest sequence has to fit in any case, and with a little more room its siblings share its prefix.
+    token_budget = token_budget or max(TREE_TOKENS * scale, max(map(len, keys), default=0) + TREE_TOKENS * scale // 2)
     for tree in pack_trees(keys, token_budget if policy.shares_prefixes else 0):
         runs, pairs = [], []
         for branch in tree:
@@ -61,14 +66,17 @@ def score(
         rows = {predictor: row for row, predictor in enumerate(dict.fromkeys(predictors))}
         readers = torch.tensor([rows[predictor] for predictor in predictors], device=policy.device)
         nodes = [node for node, _ in rows]
-        logits, hidden = policy.logits_and_hidden(runs, nodes) if value_head else (policy.logits(runs, nodes), None)
-        logprobs, entropy = target_logprobs(
-            logits,
-            torch.tensor([temperature for _, temperature in rows], dtype=torch.float32, device=policy.device),
-            policy.banned_ids,
-            readers,
-            torch.tensor(targets, device=policy.device),
-        )
+        temperatures = torch.tensor([temperature for _, temperature in rows], dtype=torch.float32, device=policy.device)
+        wanted = temperatures, policy.banned_ids, readers, torch.tensor(targets, device=policy.device)
+        at_once = max(1, LOGITS_AT_ONCE * scale // policy.model.config.get_text_config().vocab_size)
+        hidden: Tensor | None
+        if len(nodes) > at_once and policy.logit_scale:
+            hidden = policy.hidden(runs, nodes)
+            logprobs, entropy = projected_logprobs(policy.project, at_once, hidden, *wanted)
+        else:
+            logits, hidden = policy.logits_and_hidden(runs, nodes) if value_head else (policy.logits(runs, nodes), None)
+            logprobs, entropy = target_logprobs(logits, *wanted)
+            del logits  # the next tree's must not be made beside them
         yield Scores(
             places=torch.tensor(tree_places, device=policy.device),
             logprobs=logprobs,

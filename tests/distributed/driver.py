@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -73,9 +74,12 @@ class Driver:
     def start(self, *flags, prefix=(), env=None):
         command = [*prefix, sys.executable, "-m", "agentrl", "train", self.recipe, "--out", self.out, *flags]
         with self.log.open("a") as log:
+            # A shell's background job ignores SIGINT, and its children would too.
+            before = signal.signal(signal.SIGINT, signal.default_int_handler)
             self.process = subprocess.Popen(
                 list(map(str, command)), stdout=log, stderr=log, start_new_session=True, env=env
             )
+            signal.signal(signal.SIGINT, before)
 
     def descendants(self, title=""):
         """Processes that this test's own driver started. Nothing else is ever signalled."""

@@ -1,5 +1,6 @@
 import asyncio
 import math
+import platform
 import random
 from collections import Counter
 
@@ -7,6 +8,7 @@ import pytest
 import torch
 
 from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.engines.packed import FusedLayer
 from agentrl.engines.protocol import Request
 from agentrl.errors import EngineError
 from agentrl.models.scoring import score
@@ -64,6 +66,23 @@ def fixed_logits_model(logits):
 async def test_logprobs_match_a_plain_forward_pass(name):
     model = stock_model(name)
     await play_episodes(model, engine_of(model), seed=0)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="layers are fused on x86 only")
+@pytest.mark.parametrize("name", ["llama", "qwen2, biases", "qwen3", "mistral, all sliding"])
+async def test_fused_layers_take_new_weights_biases_and_norms(name):
+    engine, newer = engine_of(stock_model(name)), stock_model(name)
+    assert all(isinstance(layer.forward, FusedLayer) for layer in engine.policy.model.model.layers)
+    for parameter in newer.parameters():
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    await engine.update_weights(dict(newer.named_parameters()), 1)
+    await play_episodes(newer, engine, seed=0, episodes=2)
+
+
+async def test_a_layer_that_does_more_than_its_name_says_is_not_fused():
+    model = stock_model()
+    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * 2)
+    await play_episodes(model, engine_of(model), seed=0, episodes=2)
 
 
 @pytest.mark.parametrize("seed", range(4))
@@ -139,7 +158,8 @@ async def test_samples_follow_the_distribution_and_ignore_the_generation_config(
 async def test_samples_cover_a_vocabulary_of_several_blocks(tiny_model):
     engine = EmbeddedEngine.load(tiny_model, dtype="float32")
     replies = await asyncio.gather(*(engine.generate(request([5], 1, seed=seed)) for seed in range(1000)))
-    probabilities = engine.policy.logits([engine.policy.probe([5])], [0])[0].softmax(-1)
+    with torch.no_grad():
+        probabilities = engine.policy.logits([engine.policy.probe([5])], [0])[0].softmax(-1)
     assert sum(reply.tokens[0].logprob for reply in replies) / 1000 == pytest.approx(
         (probabilities * probabilities.log()).sum().item(), abs=0.1
     )

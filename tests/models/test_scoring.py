@@ -1,5 +1,6 @@
 import copy
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -7,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentrl import ConfigError
-from agentrl.models import logprobs
+from agentrl.models import attention, layout, logprobs, scoring
 from agentrl.models.policy import Policy
 from agentrl.models.scoring import score
 from agentrl.models.tree import pack_trees
@@ -51,6 +52,55 @@ def test_long_trees_of_many_blocks_and_chunks(name, seed, monkeypatch):
     monkeypatch.setattr(logprobs, "CHUNK_ELEMENTS", 5000)
     model = stock_model(name)
     assert_matches_naive(model, policy_of(model), branching_segments(seed, count=12, longest=300), 2000)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_scores_and_logits_too_many_to_keep_are_computed_in_parts(name, monkeypatch):
+    for module, limit, value in [(scoring, "LOGITS_AT_ONCE", 500), (attention, "KEPT_PAIRS", 0), (layout, "PIECE", 4)]:
+        monkeypatch.setattr(module, limit, value)
+    monkeypatch.setattr(layout, "BATCH_PAIRS", 200)
+    model, rows = stock_model(name), []
+    policy = policy_of(model)
+    policy.model.get_output_embeddings().register_forward_hook(lambda _, __, logits: rows.append(logits.shape[-2]))
+    assert_matches_naive(model, policy, branching_segments(3, longest=25), 1000)
+    assert max(rows) == 5
+
+
+def test_a_model_that_changes_its_logits_in_another_way_keeps_them_whole(monkeypatch):
+    monkeypatch.setattr(scoring, "LOGITS_AT_ONCE", 500)
+    model = stock_model()
+    model.register_forward_hook(lambda _, __, output: output.__setitem__("logits", output.logits.sin() * 2))
+    assert_matches_naive(model, policy_of(model), branching_segments(3), 1000)
+
+
+def test_what_the_backward_pass_keeps_grows_linearly():
+    policy = policy_of(stock_model())
+
+    def kept_bytes(length):
+        storages = {}
+
+        def keep(tensor):
+            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+            next(score(policy, [segment([1] * length, [0] + [1] * (length - 1))], None))
+        return sum(storages.values())
+
+    assert kept_bytes(4000) < 2.1 * kept_bytes(2000)
+
+
+@pytest.mark.parametrize(("window", "length"), [(None, 1000), (200, 5000)])
+def test_attention_costs_what_the_paths_and_the_window_need(window, length):
+    paths = [(np.arange(length) + tree * length, length) for tree in range(10)]
+    pairs = sum(b.query_rows.numel() * b.key_slots.shape[1] for b in layout.lay_out(paths, window).batches)
+    assert pairs < 2.5 * 10 * length * (window or length / 2)
+
+
+def test_long_episodes_share_their_prompt_by_default():
+    prompt = [1] * 1500
+    segments = [segment([*prompt, 50 + i, *[2] * 99], [0] * 1500 + [1] * 100) for i in range(4)]
+    assert [scores.computed_tokens for scores in score(policy_of(stock_model()), segments, None)] == [1500 + 4 * 99]
 
 
 def test_shared_tokens_are_computed_once():

@@ -1,0 +1,116 @@
+"""Decoding steps as CUDA graphs. Launching a step's kernels one by one takes far longer than running them."""
+
+from collections import Counter
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map
+
+from agentrl.models.attention import BlockAttention, KeyValues, TreePlan, agree, new_slots
+from agentrl.models.layout import lay_out, power_of_two
+from agentrl.models.policy import Policy
+from agentrl.models.tree import Run
+
+MAX_GRAPHS = 256
+SIGHTINGS = 3
+"""Recording costs several steps, so it waits until a shape has come up this often."""
+
+Step = Callable[[], Tensor]
+
+
+class CudaRecorder:
+    """Graphs share their memory, so each one's result must be read before another runs."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+
+    def __call__(self, step: Step) -> Step:
+        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(main)
+        with torch.cuda.stream(self._stream):
+            step()  # libraries set themselves up for a stream on first use, which a graph cannot hold
+        main.wait_stream(self._stream)
+        # A trainer may be using the same GPU from another thread.
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+            result = step()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+
+class DecodeGraphs:
+    """A graph reads its inputs from fixed tensors. Sizes are rounded up, and extra rows repeat the last real one."""
+
+    def __init__(self, policy: Policy, cache: KeyValues, recorder: Callable[[], Callable[[Step], Step]]) -> None:
+        self._policy, self._cache, self._recorder = policy, cache, recorder
+        self.clear()
+
+    def clear(self) -> None:
+        """Graphs hold the addresses of the cache's tensors."""
+        self._record = self._recorder()
+        self._graphs: dict[tuple[Any, ...], tuple[Tensor, Step]] = {}
+        self._seen: Counter[tuple[Any, ...]] = Counter()
+
+    def logits(self, runs: Sequence[Run], rows: Sequence[int]) -> Tensor | None:
+        """None if the step is not one to replay."""
+        if any(len(run) > 1 or any(run.start < placed.end for placed in run.images) for run in runs):
+            return None
+        inputs = self._inputs(runs)
+        leaves = tree_leaves(inputs)
+        shapes, flat = tuple(leaf.shape for leaf in leaves), torch.cat([leaf.flatten() for leaf in leaves])
+        if shapes not in self._graphs:
+            self._seen[shapes] += 1
+            if self._seen[shapes] < SIGHTINGS:
+                return None
+            if len(self._graphs) == MAX_GRAPHS:
+                self.clear()
+            fixed = flat.to(self._policy.device, copy=True)
+            parts = iter(fixed.split([leaf.numel() for leaf in leaves]))
+            views = tree_map(lambda leaf: next(parts).view(leaf.shape), inputs)
+            self._graphs[shapes] = fixed, self._record(lambda: self._forward(*views))
+        fixed, replay = self._graphs[shapes]
+        fixed.copy_(flat, non_blocking=True)
+        return replay()[list(rows)]
+
+    def check_recordable(self, runs: Sequence[Run]) -> None:
+        """Raises if the model reads a result back, as in routing to experts: a failed recording is hard to undo."""
+        inputs = tree_map(lambda leaf: leaf.to(self._policy.device), self._inputs(runs))
+        mode = torch.cuda.get_sync_debug_mode()
+        torch.cuda.set_sync_debug_mode("error")
+        try:
+            self._forward(*inputs)
+        finally:
+            torch.cuda.set_sync_debug_mode(mode)
+
+    def _inputs(self, runs: Sequence[Run]) -> tuple[Any, ...]:
+        paths, size = [(run.path, 1) for run in runs], power_of_two(max(len(runs), 8))
+        padded = torch.arange(size).clamp_(max=len(runs) - 1)
+        layouts = {window: lay_out(paths, window, rounded=True) for window in dict.fromkeys(self._policy.windows or ())}
+        return (
+            {name: tensor[..., padded] for name, tensor in self._policy.token_inputs(runs).items()},
+            new_slots(paths)[padded],
+            {window: layout._replace(places=layout.places[padded]) for window, layout in layouts.items()},
+        )
+
+    def _forward(self, tokens: dict[str, Tensor], slots: Tensor, layouts: dict[int | None, Any]) -> Tensor:
+        kernels: dict[int | None, Any] = {window: BlockAttention(layout, window) for window, layout in layouts.items()}
+        plan = TreePlan(paths=(), windows=self._policy.windows or [], slots=slots, cache=self._cache, kernels=kernels)
+        return self._policy.model(**tokens, use_cache=False, tree=plan).logits[0]
+
+
+def replays_exactly(graphs: DecodeGraphs, policy: Policy, cache: KeyValues) -> bool:
+    """Whether a graph matches a plain pass on a token that it was not recorded with. `cache` must hold slot 0."""
+    recorded, other = ([policy.probe([11, token], start=1)] for token in (12, 13))
+    try:
+        graphs.check_recordable(recorded)
+        for _ in range(SIGHTINGS):
+            graphs.logits(recorded, [0])
+        found = graphs.logits(other, [0])
+    except RuntimeError:
+        return False
+    return found is not None and agree(found, policy.logits(other, [0], cache))

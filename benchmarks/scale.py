@@ -1,4 +1,4 @@
-"""The costs that bound a large run, as processor time: of the driver, of a vLLM replica's client, and of weights.
+"""The costs that bound a large run: of the driver, a shard, a vLLM replica's client and the weights.
 
     python -m benchmarks.scale [FOLDER]
 
@@ -18,10 +18,13 @@ import psutil
 import torch
 
 import agentrl
+from agentrl.cluster import ray_cluster
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model import ModelFacts
 from agentrl.engines.vllm.transfer import write_shards
+from agentrl.store import ShardedStore
+from benchmarks.store import DTYPES, token_rows
 from tests.engines.contract import request, save_model
 from tests.runs.toy import toy_recipe
 from tests.vllm.recording import ASKED, Playback
@@ -49,6 +52,20 @@ def episodes(model: str, folder: Path) -> None:
     print(*(f"{kind} {s / count * 1e3:.2f} ms" for kind, s in (marks[-1] - marks[0]).items()), "an episode")
 
 
+async def store(folder: Path, rows: int = 1024, tokens: int = 8192) -> None:
+    """One shard, with its log, takes rows one by one and gives them back in batches."""
+    row, keys = token_rows([tokens], DTYPES), [str(number) for number in range(rows)]
+    async with await ShardedStore.open(folder, shards=1) as sharded:
+        await sharded.put(["warm"], row)
+        before = processor_seconds()["shard"]
+        for first in range(0, rows, 16):
+            await asyncio.gather(*(sharded.put([key], row) for key in keys[first : first + 16]))
+        for first in range(0, rows, 64):
+            await sharded.get(keys[first : first + 64])
+        seconds = processor_seconds()["shard"] - before
+    print(f"shard: {seconds / rows * 1e3:.2f} ms to put and get a row of {tokens} tokens")
+
+
 async def client(model: str, replies: int = 64) -> None:
     """Recorded events, one a token, each in a write of its own, from a server on another thread."""
     started, stop = asyncio.get_running_loop().create_future(), []
@@ -72,7 +89,7 @@ async def client(model: str, replies: int = 64) -> None:
     await serving
 
 
-def weights(folder: Path, gigabytes: int = 4) -> None:
+def weights(folder: Path, gigabytes: int = 3) -> None:
     tensor, start = torch.randn(2**13, 2**13).bfloat16(), time.perf_counter()
     count = gigabytes * 10**9 // tensor.nbytes
     write_shards(folder, ((str(number), tensor) for number in range(count)))
@@ -87,4 +104,6 @@ if __name__ == "__main__":
         toy = save_model(Path(scratch, "contract"))
         weights(Path(scratch))
         asyncio.run(client(toy))
-        episodes(toy, Path(scratch, "run"))
+        with ray_cluster():
+            asyncio.run(store(Path(scratch, "store")))
+            episodes(toy, Path(scratch, "run"))

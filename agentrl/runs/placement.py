@@ -19,7 +19,7 @@ def placed(model: str, settings: Settings, *, train: bool, built_in: bool) -> It
     """Be on Ray, if the run needs it, and hold the run's GPUs."""
     if not (settings.workers or settings.shards or settings.ranks or settings.starts_vllm):
         if settings.ray_address:
-            raise ConfigError("ray_address needs workers or shards: without them nothing runs on Ray")
+            raise ConfigError("ray_address needs workers or shards, or ranks or vLLM: nothing else runs on Ray")
         yield Places()
         return
     with ray_cluster(settings.ray_address):

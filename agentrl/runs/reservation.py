@@ -27,7 +27,8 @@ def cluster_layout(model: str, settings: Settings, *, train: bool, built_in: boo
         raise ConfigError(f"Ray picks the GPUs here, so leave out device={device}, and set CUDA_VISIBLE_DEVICES")
     layout = plan_layout(settings, [int(node.get("GPU", 0)) for node in nodes], train=train, driver_has_gpu=on_gpu)
     kinds = {name for node in nodes for name in node if name.startswith("accelerator_type:")}
-    if on_gpu and len(kinds) == 1:  # Ray does not tell a GPU's memory, so it is known only if all are like ours
+    # Ray does not tell a GPU's memory, so that is known only if all are like ours.
+    if on_gpu and len(kinds) == 1 and layout != Layout():
         parameters = sum(each.numel() for each in model_skeleton(model).get_decoder().parameters())
         memory = torch.cuda.get_device_properties(device).total_memory
         check_memory(settings, layout, parameters, memory, train=train and built_in)

@@ -12,10 +12,11 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model import ModelFacts
-from agentrl.engines.vllm.server import Launch, start_replica
+from agentrl.engines.vllm.server import LOOPBACK, Launch, start_replica
 from agentrl.engines.vllm.transfer import Transfer
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread
@@ -73,11 +74,12 @@ class Servers:
         assert self.launch is not None
         if cpu_threads and self.transfer == "nccl":
             raise ConfigError("weight_transfer='nccl' needs GPUs; use disk")
+        between = self.transfer == "nccl" and nccl.own_address() != LOOPBACK
+        launch = replace(self.launch, threads=cpu_threads, nccl_between_nodes=between)
         launches = [
-            replace(self.launch, threads=cpu_threads, gpus=ids, log=folder and folder / f"vllm-{number}.log")
-            for number, ids in enumerate(gpus)
+            replace(launch, gpus=ids, log=folder and folder / f"vllm-{number}.log") for number, ids in enumerate(gpus)
         ]
-        return [partial(start_replica, launch, self.model) for launch in launches]
+        return [partial(start_replica, each, self.model) for each in launches]
 
     @asynccontextmanager
     async def fed(

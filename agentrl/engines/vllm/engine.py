@@ -9,10 +9,10 @@ import logging
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from agentrl.concurrency import cancel_all
 from agentrl.engines.protocol import EngineUnavailable, Generation, Request, Token
@@ -122,18 +122,18 @@ class VllmEngine:
         async with self._control:
             self._asleep = True
             await cancel_all(list(self._streams))
-            await self._client.post("/sleep?level=1")
+            await self._vital(self._client.post("/sleep?level=1"))
 
     async def wake(self) -> None:
         async with self._control:
             if self._asleep:
-                await self._client.post("/wake_up")
+                await self._vital(self._client.post("/wake_up"))
             self._asleep = False
             self._control.notify_all()
 
     async def membership(self) -> tuple[str, int]:
         """This engine's id, and how many ranks of an NCCL group its server takes."""
-        return self._id, (await self._client.get("/get_world_size"))["world_size"]
+        return self._id, (await self._vital(self._client.get("/get_world_size")))["world_size"]
 
     async def aclose(self) -> None:
         await cancel_all(list(self._streams))
@@ -150,7 +150,7 @@ class VllmEngine:
         async with self._control:
             await self._control.wait_for(lambda: not self._asleep)
             self._check_outage()
-            if not self._streams:  # no open connection vouches for it being the same process
+            if self._outage or not self._streams:  # no open connection vouches for it being the same process
                 await self._confirm_weights()
             stream = asyncio.create_task(self._stream(request, take))
             self._streams.add(stream)
@@ -220,6 +220,14 @@ class VllmEngine:
             with suppress(Refused):  # a server that has restarted no longer has it
                 await self._client.post("/v1/unload_lora_adapter", {"lora_name": previous})
 
+    async def _vital(self, call: Awaitable[Any]) -> Any:
+        """A server that fails this is lost. One that agentrl started is then restarted, and the call repeated."""
+        try:
+            return await call
+        except EngineUnavailable as error:
+            self._lose(error)
+            raise
+
     def _check_outage(self) -> None:
         if self._outage and time.monotonic() < self._outage[1]:
             raise EngineUnavailable(str(self._outage[0]))
@@ -250,5 +258,8 @@ class VllmEngine:
 def _advice(shipment: Shipment) -> str:
     if isinstance(shipment, Broadcast):
         return "Try --weight-transfer disk"
-    needs = "--enable-lora, a --max-lora-rank that fits, VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, and "
-    return f"The server needs {needs if isinstance(shipment, Adapter) else ''}to see {shipment.folder} at that path"
+    advice = f"The server must see {shipment.folder} at that path"
+    if isinstance(shipment, Adapter):
+        advice += ", and needs --enable-lora, a --max-lora-rank that fits and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+        advice += ". --weight-transfer disk needs none of those three"
+    return advice

@@ -19,9 +19,14 @@ _open: list[tuple[NcclGroup, Any]] = []
 """This process's group and communicator, kept from one update to the next."""
 
 
+def own_address() -> str:
+    """On a private Ray, this is loopback."""
+    return import_extra("ray", "ray").util.get_node_ip_address()
+
+
 def describe(tensors: Iterator[tuple[str, Tensor]]) -> tuple[str, int, dict[str, list[Any]]]:
     """An address at which the servers can meet this process, and what they are to expect."""
-    host = import_extra("ray", "ray").util.get_node_ip_address()
+    host = own_address()
     rows = [(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for name, tensor in tensors]
     columns = map(list, zip(*rows, strict=True))
     return host, free_port(host), dict(zip(("names", "dtype_names", "shapes"), columns, strict=True))

@@ -55,6 +55,8 @@ class Launch:
     tensor_parallel: int = 1
     cache_gb: float | None = None
     transfer: str | None = None
+    nccl_between_nodes: bool = False
+    """The only reason for any of its sockets to leave loopback."""
     lora_rank: int = 0
     colocated: bool = False
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
@@ -118,7 +120,7 @@ class Launch:
         variables = inherited | private | switches | {"VLLM_API_KEY": key}
         if self.transfer == "lora":
             variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
-        if self.transfer != "nccl":  # only a trainer on another node has to reach it
+        if not self.nccl_between_nodes:
             variables["NCCL_SOCKET_IFNAME"] = "lo"
         if self.gpus is not None:
             variables["CUDA_VISIBLE_DEVICES"] = self.gpus

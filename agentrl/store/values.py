@@ -147,7 +147,7 @@ def plain(value: Any) -> Any:
         case date() | time():
             return value.isoformat()
         case Image.Image():
-            with suppress(ValueError):  # PNG cannot hold every picture: an empty one, say
+            with suppress(ValueError, SystemError):  # PNG cannot hold an empty picture; Pillow 11 raises the latter
                 value.convert("RGBA" if value.has_transparency_data else "RGB").save(file := io.BytesIO(), "PNG")
                 return "data:image/png;base64," + plain(file.getvalue())
     return plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -1,4 +1,4 @@
-"""Layers for decoding on x86 CPUs, where repacking weights and calling many small operations cost more than the sums."""
+"""Layers for decoding on x86 CPUs, where repacking weights and calling small operations cost more than the sums."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -15,22 +15,15 @@ import statistics
 import tempfile
 from pathlib import Path
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
-
 import agentrl
-from benchmarks.workloads import MODEL
+from benchmarks.workloads import random_model
 
 MEDIAN, SIGMA, LONGEST = 0.05, 1.5, 10.0
 
 
 def tiny_model(folder: Path) -> Path:
     sizes = {"hidden_size": 16, "intermediate_size": 32, "head_dim": 8, "num_hidden_layers": 2}
-    config = AutoConfig.from_pretrained(MODEL, num_attention_heads=2, num_key_value_heads=1, **sizes)
-    torch.manual_seed(0)
-    AutoModelForCausalLM.from_config(config).save_pretrained(folder)
-    AutoTokenizer.from_pretrained(MODEL).save_pretrained(folder)
-    return folder
+    return random_model(folder, num_attention_heads=2, num_key_value_heads=1, **sizes)
 
 
 async def agent(session, task):

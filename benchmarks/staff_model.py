@@ -9,10 +9,10 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from agentrl.models.hardware import pick_dtype
 from benchmarks.workloads import MODEL, TOOLS, lookup, staff_tasks
 
 STEPS, EPISODES_PER_STEP = 24, 6
-FOLDER = Path("runs/staff-model")
 
 
 def solved(task: dict) -> list[dict]:
@@ -26,14 +26,15 @@ def solved(task: dict) -> list[dict]:
     return [*conversation, {"role": "assistant", "content": task["answer"]}]
 
 
-def staff_model() -> Path:
+def staff_model(base: str = MODEL) -> Path:
     """The checkpoint's folder, made on first use."""
-    if (FOLDER / "tokenizer.json").exists():
-        return FOLDER
+    folder = Path("runs/staff-model" + ("" if base == MODEL else f"-{Path(base).name}"))
+    if (folder / "tokenizer.json").exists():
+        return folder
     templates = files("trl") / "chat_templates"
     marked = (templates / "qwen2_5_training.jinja").read_text()
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
+    tokenizer = AutoTokenizer.from_pretrained(base)
+    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
     model.to("cuda" if torch.cuda.is_available() else "cpu")
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     tasks = iter(staff_tasks(STEPS * EPISODES_PER_STEP, seed=1))
@@ -46,7 +47,8 @@ def staff_model() -> Path:
         for row, mask in zip(batch["input_ids"], batch["assistant_masks"], strict=True):
             ids = torch.tensor(row, device=model.device)
             trained = torch.tensor(mask, device=model.device).nonzero()[:, 0]
-            logits = model(ids[None], logits_to_keep=trained - 1, use_cache=False).logits[0]
+            with torch.autocast(model.device.type, torch.bfloat16, enabled=pick_dtype(model.device) == torch.bfloat16):
+                logits = model(ids[None], logits_to_keep=trained - 1, use_cache=False).logits[0].float()
             loss = torch.nn.functional.cross_entropy(logits, ids[trained], reduction="sum") / trained_tokens
             loss.backward()
             total += loss.item()
@@ -55,6 +57,6 @@ def staff_model() -> Path:
         optimizer.zero_grad()
         print(f"staff model: step {step + 1}/{STEPS}, loss {total:.3f}", flush=True)
     tokenizer.chat_template = (templates / "qwen2_5.jinja").read_text()
-    model.save_pretrained(FOLDER)
-    tokenizer.save_pretrained(FOLDER)
-    return FOLDER
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return folder

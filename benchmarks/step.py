@@ -5,6 +5,7 @@ Rewards are random, so neither side can skip a group.
 
 import argparse
 import json
+import os
 import random
 import resource
 import statistics
@@ -17,13 +18,16 @@ from pathlib import Path
 import torch
 
 from agentrl.models.hardware import pick_dtype
+from benchmarks.limits import Machine, count_parameters, distinct_depths
 from benchmarks.workloads import GROUP_SIZE, GROUPS, MODEL, TOOLS, math_tasks, staff_tasks
 
 TURNS, TURN_TOKENS, MATH_TOKENS = 5, 64, 128
+TUNED_ALLOCATOR = {"MALLOC_TRIM_THRESHOLD_": str(2**40), "MALLOC_MMAP_MAX_": "0"}
 
 
 def time_agentrl(model: str, tasks: list[dict], staff: bool, device: str, out: str) -> dict:
     import agentrl
+    from agentrl.store import read_episodes
 
     recipe = agentrl.Recipe(
         model=model,
@@ -36,8 +40,16 @@ def time_agentrl(model: str, tasks: list[dict], staff: bool, device: str, out: s
         max_new_tokens=TURN_TOKENS if staff else MATH_TOKENS,
         device=device,
     )
-    rows = agentrl.train(recipe, out).metrics
-    return {"seconds": [row["step_seconds"] for row in rows], "tokens": sum(row["tokens"] for row in rows)}
+    rows, episodes = agentrl.train(recipe, out).metrics, list(read_episodes(Path(out, "store")))
+    steps = [[each.trajectory for each in episodes if each.tags["step"] == row["step"]] for row in rows]
+    return {
+        "seconds": [row["step_seconds"] for row in rows],
+        "tokens": sum(row["tokens"] for row in rows),
+        "update": [row["seconds/update"] for row in rows],
+        "distinct": [len(distinct_depths(step)) for step in steps],
+        "passes": [max(sum(sum(s.mask) for s in each.segments) for each in step) for step in steps],
+        "parameters": count_parameters(model),
+    }
 
 
 def time_trl(model: str, tasks: list[dict], staff: bool, device: str, out: str) -> dict:
@@ -70,6 +82,7 @@ def time_trl(model: str, tasks: list[dict], staff: bool, device: str, out: str) 
         max_completion_length=TURNS * TURN_TOKENS if staff else MATH_TOKENS,
         max_tool_calling_iterations=TURNS - 1,
         learning_rate=1e-6,
+        shuffle_dataset=False,
         max_steps=len(tasks) // GROUPS,
         logging_steps=1,
         report_to=[],
@@ -103,19 +116,32 @@ def run_side(arguments: argparse.Namespace) -> None:
 def compare(workload: str, arguments: argparse.Namespace) -> None:
     from benchmarks.staff_model import staff_model
 
-    model, means = staff_model() if workload == "staff" else MODEL, {}
-    for side in SIDES:
+    model = staff_model(arguments.model) if workload == "staff" else arguments.model
+
+    def mean(values: list[float]) -> float:
+        """A GPU's first step also loads its kernels."""
+        return statistics.fmean(values[arguments.device == "cuda" and arguments.steps > 1 :])
+
+    def run(name: str, side: str, variables: dict[str, str]) -> dict:
         options = [*sys.argv[1:], "--workloads", workload, "--side", side, "--model", str(model)]
-        done = subprocess.run([sys.executable, "-m", "benchmarks.step", *options], stdout=subprocess.PIPE, check=True)
+        command = [sys.executable, "-m", "benchmarks.step", *options]
+        done = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=os.environ | variables)
         result = json.loads(done.stdout.splitlines()[-1])
-        # A GPU's first step also loads its kernels.
-        means[side] = statistics.fmean(result["seconds"][arguments.device == "cuda" and arguments.steps > 1 :])
-        tokens = result["tokens"] / arguments.steps
-        print(
-            f"{workload} {side}: {means[side]:.1f} s a step, {tokens:.0f} tokens, {result['peak_gb']:.1f} GB",
-            flush=True,
-        )
-    print(f"{workload}: {means['trl'] / means['agentrl']:.1f}x TRL", flush=True)
+        seconds, tokens = mean(result["seconds"]), result["tokens"] / arguments.steps
+        ratio = f": agentrl is {seconds / mean(own['seconds']):.1f}x" if side == "trl" else ""
+        print(f"{workload}, {name}: {seconds:.1f} s a step, {tokens:.0f} tokens, {result['peak_gb']:.1f} GB{ratio}")
+        return result
+
+    own, machine = run("agentrl", "agentrl", {}), Machine.measure(torch.device(arguments.device))
+    distinct, size = mean(own["distinct"]), own["parameters"]
+    least = machine.generation_seconds(distinct, mean(own["passes"]), size) + machine.update_seconds(distinct, size)
+    share = 6 * size * distinct / mean(own["update"]) / machine.flops
+    print(f"{machine}\n{workload}, limit: {least:.1f} s for {distinct:.0f} distinct tokens")
+    print(f"{workload}, update: {mean(own['update']):.1f} s, {share:.0%} of the matrix rate", flush=True)
+    if not arguments.alone:
+        run("TRL", "trl", {})
+        if arguments.device == "cpu":
+            run("TRL with a tuned allocator", "trl", TUNED_ALLOCATOR)
 
 
 def main() -> None:
@@ -125,8 +151,9 @@ def main() -> None:
     parser.add_argument("--steps", type=int, default=2)
     parser.add_argument("--seed", type=int, default=2)
     parser.add_argument("--gsm8k", type=Path, help="GSM8K's train.jsonl; by default it comes from the hub")
+    parser.add_argument("--model", default=MODEL, help="a hub name or a folder; `staff` first teaches it the tools")
+    parser.add_argument("--alone", action="store_true", help="leave TRL out")
     parser.add_argument("--side", choices=SIDES, help=argparse.SUPPRESS)
-    parser.add_argument("--model", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.device == "cuda" and not torch.cuda.is_available():
         print("skipped: there is no CUDA device")

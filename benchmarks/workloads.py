@@ -15,6 +15,26 @@ TEAMS = "sales design legal support finance research"
 NAMES = [" ".join(pair) for pair in product(GIVEN_NAMES.split(), FAMILY_NAMES.split())]
 
 
+def random_model(folder: Path, like: str = MODEL, **sizes: int) -> Path:
+    """A real model's tokenizer and architecture, at other sizes and with random weights."""
+    import torch
+    import transformers
+
+    from agentrl.models.pretrained import load_processor, takes_images
+
+    config = transformers.AutoConfig.from_pretrained(like)
+    config.get_text_config().update(sizes)
+    auto = transformers.AutoModelForCausalLM
+    if takes_images(config):
+        auto = transformers.AutoModelForImageTextToText
+        config.vision_config.update({"hidden_size": 24, "intermediate_size": 24, "num_hidden_layers": 1})
+        config.vision_config.num_attention_heads = 1
+    torch.manual_seed(0)
+    auto.from_config(config).save_pretrained(folder)
+    load_processor(like).save_pretrained(folder)
+    return folder
+
+
 def make_directory() -> dict[str, dict[str, str]]:
     rng = random.Random(0)
     choices = {"team": TEAMS.split(), "city": CITIES.split(), "manager": NAMES, "mentor": NAMES}

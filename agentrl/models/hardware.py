@@ -13,7 +13,7 @@ from agentrl.errors import ConfigError
 
 T = TypeVar("T")
 
-M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = -1, -4, -8  # from glibc's malloc.h
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, -1, -4, -8  # from glibc's malloc.h
 
 
 def pick_device(name: str = "auto") -> torch.device:
@@ -46,6 +46,7 @@ def keep_freed_memory() -> None:
         mallopt(M_TRIM_THRESHOLD, 2**31 - 1)
         mallopt(M_MMAP_MAX, 0)
         mallopt(M_ARENA_MAX, 1)  # only the main arena can hold blocks over 64 MB
+        mallopt(M_MXFAST, 0)  # small free blocks must merge, or they wall in the large ones
 
 
 class ComputeThread:
@@ -56,6 +57,8 @@ class ComputeThread:
     """
 
     def __init__(self) -> None:
+        if not torch.cuda.is_available():
+            keep_freed_memory()  # before the thread exists, or it gets an arena of its own
         self._executor = ThreadPoolExecutor(1, thread_name_prefix="agentrl-compute")
 
     async def run(self, job: Callable[..., T], *args: object) -> T:

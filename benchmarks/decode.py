@@ -1,0 +1,83 @@
+"""Generation beside vLLM's CPU build: 4 random prompts of 300 tokens x 8 samples, 64 new tokens each, temperature 1.
+
+Stop tokens are ignored and prefill is included. Each round has new prompts, so the prefix cache is cold, and the two
+engines take turns. vLLM is spared logprobs and streaming, and gets tcmalloc if it is installed.
+"""
+
+import argparse
+import asyncio
+import os
+import random
+import statistics
+import time
+from ctypes.util import find_library
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+
+from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.engines.protocol import Request
+from agentrl.engines.vllm.server import Launch, VllmServer
+from agentrl.models.hardware import keep_freed_memory
+from agentrl.models.policy import Policy
+from agentrl.sampling import Sampling
+from benchmarks.limits import Machine, count_parameters
+from benchmarks.workloads import GROUP_SIZE, GROUPS, MODEL
+
+PROMPT_TOKENS, NEW_TOKENS = 300, 64
+VLLM_PYTHON = Path(".venv/vllm/bin/python")
+
+
+async def tokens_per_second(generate, rng: random.Random) -> float:
+    prompts = [[rng.randrange(100, 40000) for _ in range(PROMPT_TOKENS)] for _ in range(GROUPS)]
+    start = time.perf_counter()
+    counts = await asyncio.gather(*(generate(prompt) for prompt in prompts for _ in range(GROUP_SIZE)))
+    seconds = time.perf_counter() - start
+    assert counts == [NEW_TOKENS] * GROUPS * GROUP_SIZE
+    return sum(counts) / seconds
+
+
+async def compare(machine: Machine, python: Path, rounds: int) -> None:
+    policy = Policy.load(MODEL, torch.device("cpu"))
+    policy.cast(machine.dtype)
+    policy.model.generation_config.eos_token_id = None
+    engine, threads = EmbeddedEngine.of(policy), torch.get_num_threads()
+
+    async def ours(prompt: list[int]) -> int:
+        return len((await engine.generate(Request(prompt=prompt, sampling=Sampling(max_new_tokens=NEW_TOKENS)))).tokens)
+
+    async def theirs(prompt: list[int]) -> int:
+        body = {"model": MODEL, "prompt": prompt, "max_tokens": NEW_TOKENS, "temperature": 1, "ignore_eos": True}
+        return (await server.address.post("/v1/completions", body))["usage"]["completion_tokens"]
+
+    dtype = str(machine.dtype).removeprefix("torch.")
+    launch = Launch(model=MODEL, python=str(python.absolute()), max_tokens=2048, threads=threads, dtype=dtype)
+    tuned = {"LD_PRELOAD": find_library("tcmalloc_minimal") or "", "VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}"}
+    rng, rates = random.Random(0), {ours: [], theirs: []}
+    with patch.dict(os.environ, tuned):
+        async with VllmServer.start(launch) as server:
+            for _ in range(rounds + 1):  # the first warms up
+                for side, found in rates.items():
+                    found.append(await tokens_per_second(side, rng))
+                    await asyncio.sleep(1)  # idle threads spin for a while
+    own, peer = (statistics.median(found[1:]) for found in rates.values())
+    sampled = GROUPS * GROUP_SIZE * NEW_TOKENS
+    phases = (GROUPS * PROMPT_TOKENS, 1), (sampled, NEW_TOKENS)
+    least = sum(machine.generation_seconds(*phase, count_parameters(MODEL)) for phase in phases)
+    print(f"decode: {own:.0f} tokens/s, vLLM {peer:.0f}: {own / peer:.2f}x (limit {sampled / least:.0f})")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--vllm-python", type=Path, default=VLLM_PYTHON, help="`make bench` installs it here")
+    parser.add_argument("--rounds", type=int, default=5)
+    arguments = parser.parse_args()
+    keep_freed_memory()
+    machine = Machine.measure(torch.device("cpu"))
+    print(machine)
+    asyncio.run(compare(machine, arguments.vllm_python, arguments.rounds))
+
+
+if __name__ == "__main__":
+    main()

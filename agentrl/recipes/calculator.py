@@ -5,7 +5,7 @@ import json
 import operator
 import random
 
-from agentrl import AgentLoop, Recipe, Task
+from agentrl import AgentLoop, Recipe, Source, Task
 from agentrl.rewards import exact_match
 
 OPERATORS = {ast.Add: operator.add, ast.Sub: operator.sub, ast.Mult: operator.mul, ast.Div: operator.truediv}
@@ -58,7 +58,7 @@ def problems(count: int) -> list[Task]:
     for number, (a, b) in enumerate(pairs):
         text, solve = PROBLEMS[number % len(PROBLEMS)]
         question = {"role": "user", "content": text.format(a=a, b=b)}
-        tasks.append({"messages": [*WORKED_EXAMPLE, question], "answer": str(solve(a, b))})
+        tasks.append({"messages": [*WORKED_EXAMPLE, question], "answer": str(solve(a, b)), "needs": solve.__name__})
     return tasks
 
 
@@ -68,9 +68,15 @@ recipe = Recipe(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
     agent=AgentLoop(tools=[calculator], max_turns=2),
     reward=exact_match,
-    tasks=TASKS[HELD_OUT:],
+    # Every step sees every operation. Otherwise a few steps without one are enough to unlearn it.
+    tasks=[
+        Source([task for task in TASKS[HELD_OUT:] if task["needs"] == name], name=name, weight=weight)
+        for name, weight in (("add", 3), ("sub", 3), ("mul", 2))
+    ],
     eval_tasks=TASKS[:HELD_OUT],
-    steps=24,
+    steps=18,
+    groups_per_step=8,
+    temperature=0.8,
     max_new_tokens=32,
-    learning_rate=2e-5,
+    learning_rate=3e-5,
 )

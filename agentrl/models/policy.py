@@ -11,6 +11,7 @@ from torch import Tensor
 
 from agentrl.errors import ConfigError
 from agentrl.models.attention import TREE_ATTENTION, KeyValues, TreePlan, agree, new_slots
+from agentrl.models.norms import fuse_norms
 from agentrl.models.pretrained import load_model, takes_images
 from agentrl.models.tree import Run
 from agentrl.models.vision import FeatureCache, encoder_inputs, placeholder_ids, token_positions
@@ -46,6 +47,7 @@ class Policy:
         if policy.device.type == "cuda":
             # cuDNN plans anew for every shape, which takes far longer than a pass, and each pass has new shapes.
             torch.backends.cuda.enable_cudnn_sdp(False)
+        fuse_norms(model)
         policy._check_causal()
         windows = _attention_windows(model)
         if windows is not None:

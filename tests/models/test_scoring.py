@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from agentrl import ConfigError
 from agentrl.models import attention, layout, logprobs, scoring
+from agentrl.models.norms import FusedRMSNorm, fuse_norms
 from agentrl.models.policy import Policy
 from agentrl.models.scoring import score
 from agentrl.models.tree import pack_trees
@@ -101,6 +102,23 @@ def test_long_episodes_share_their_prompt_by_default():
     prompt = [1] * 1500
     segments = [segment([*prompt, 50 + i, *[2] * 99], [0] * 1500 + [1] * 100) for i in range(4)]
     assert [scores.computed_tokens for scores in score(policy_of(stock_model()), segments, None)] == [1500 + 4 * 99]
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
+def test_a_fused_norm_matches_the_stock_one(dtype, tolerance):
+    torch.manual_seed(0)
+    stock = transformers.models.llama.modeling_llama.LlamaRMSNorm(64, 0.1)
+    stock.weight.data.normal_()
+    fused = torch.nn.Sequential(copy.deepcopy(stock))
+    fuse_norms(fused)
+    assert isinstance(fused[0], FusedRMSNorm)
+    inputs, upstream, results = torch.randn(1, 50, 64) + 1, torch.randn(1, 50, 64) + stock.weight.detach(), []
+    for norm, given in ((stock, inputs.clone()), (fused[0].to(dtype), inputs.to(dtype))):
+        output = norm(given.requires_grad_())
+        results.append([output, *torch.autograd.grad(output, [given, norm.weight], upstream.to(output))])
+    assert all(
+        (found - expected).norm() < tolerance * expected.norm() for expected, found in zip(*results, strict=True)
+    )
 
 
 def test_shared_tokens_are_computed_once():

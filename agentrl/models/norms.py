@@ -1,0 +1,54 @@
+"""RMS norms in one or two kernels. The stock ones take eight, and keep float32 copies for the backward pass."""
+
+import inspect
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+from agentrl.models.attention import agree
+
+
+class FusedRMSNorm(torch.nn.Module):
+    def __init__(self, weight: torch.nn.Parameter, epsilon: float) -> None:
+        super().__init__()
+        self.weight, self.variance_epsilon = weight, epsilon
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.is_cpu:  # torch fuses the backward pass only on a GPU
+            return _RMSNorm.apply(inputs.contiguous(), self.weight, self.variance_epsilon)
+        return rms_norm(inputs, self.weight.shape, self.weight.to(inputs.dtype), self.variance_epsilon)
+
+
+class _RMSNorm(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        wide = inputs.to(torch.float32, copy=True)
+        scale = (torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_() / len(weight) + epsilon).rsqrt_()
+        ctx.save_for_backward(inputs, weight, scale)
+        return wide.mul_(scale).mul_(weight.float()).to(inputs.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        """A layer norm's with a mean of 0, less the term that flows through that mean."""
+        (inputs, weight, scale), gradient, wide = ctx.saved_tensors, gradients[0].contiguous(), torch.float32
+        of_inputs, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, inputs, weight.shape, torch.zeros_like(scale), scale, weight.to(wide), None, [True, True, False]
+        )
+        through_mean = (gradient @ weight.to(gradient.dtype)[:, None]) * scale / len(weight)
+        return of_inputs.add_(through_mean.to(inputs.dtype)), of_weight.to(weight.dtype), None
+
+
+@torch.no_grad()
+def fuse_norms(model: torch.nn.Module) -> None:
+    """Replaces the norms that hold one weight and give the plain formula's result with it."""
+    for name, module in list(model.named_modules()):
+        weights, epsilon = dict(module.named_parameters()), getattr(module, "variance_epsilon", None)
+        if type(module).__name__.endswith("RMSNorm") and epsilon and list(weights) == ["weight"]:
+            weight, arguments = weights["weight"], inspect.signature(module.forward).parameters
+            if weight.ndim == len(arguments) == 1:
+                fused, row = FusedRMSNorm(weight, epsilon), torch.arange(len(weight)).sin()
+                sample = torch.stack([row, row * epsilon**0.5]).to(weight)[None]
+                if agree(fused(sample), module(sample)):
+                    model.set_submodule(name, fused)

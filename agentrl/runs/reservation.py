@@ -62,8 +62,7 @@ def reserve(settings: Settings, layout: Layout) -> Iterator[Places]:
             bundles = [rank // layout.per_replica for rank in range(shared)] + [*range(layout.replicas, len(sizes))]
             ranks = [place(bundle, 1) for bundle in bundles]
         on_gpus = layout != Layout()
-        # On CPUs, a driver that has handed the training to ranks holds no model either.
-        scorer_gpus = 1 if layout.scorers else 0 if settings.ranks and not on_gpus else None
+        scorer_gpus = 1 if layout.scorers else None if on_gpus else 0
         yield Places(engines=engines, ranks=ranks, engine_gpus=borrowed, on_gpus=on_gpus, scorer_gpus=scorer_gpus)
 
 

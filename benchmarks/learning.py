@@ -7,10 +7,10 @@ import subprocess
 import sys
 from pathlib import Path
 
-CALCULATOR = "calculator --steps 10"
+CALCULATOR = "calculator --steps 14"
 RUNS = {
     "grpo": CALCULATOR,
-    "lora": f"{CALCULATOR} --lora-rank 16 --learning-rate 3e-4",
+    "lora": f"{CALCULATOR} --lora-rank 16 --learning-rate 4e-4",
     "ppo": f"{CALCULATOR} --algorithm ppo --gae-lambda 1",
     "sentiment": "examples/sentiment_ppo.py",
     "dapo": f"{CALCULATOR} --algorithm dapo --refill-rounds 1",

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
 from agentrl.engines.sequence import Decoding
+from agentrl.engines.stacking import may_stack, step_together
 from agentrl.models.attention import agree
 from agentrl.models.policy import Policy
 from agentrl.models.tree import Run
@@ -27,7 +28,7 @@ class _State:
 
 
 class RowDecoder:
-    """Sequences take turns, one pass each. States are kept at the end of a prompt and at the end of a reply."""
+    """A prompt gets a pass of its own, and replies share one. States are kept where a prompt or a reply ends."""
 
     def __init__(self, policy: Policy, cache_bytes: int) -> None:
         self.policy, self.cache_bytes = policy, cache_bytes
@@ -35,9 +36,12 @@ class RowDecoder:
         self._argument = next((name for name in CACHE_ARGUMENTS if name in policy.arguments), None)
         self._kept: dict[_State, int] = {}
         """Each with its size, oldest first."""
-        self._resumes = self._resumes_exactly()
+        self._resumes, self.batches = self._resumes_exactly(), self._batches_exactly()
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
+        replying = [each for each in sequences if self.batches and each.state]
+        if len(replying) > 1:
+            self._advance_together(replying)
         ready: list[Decoding] = []
         running_bytes = 0
         for sequence in sequences:
@@ -50,6 +54,13 @@ class RowDecoder:
         while self._kept and running_bytes + sum(self._kept.values()) > self.cache_bytes:
             del self._kept[next(iter(self._kept))]
         return torch.cat([each.state.logits for each in ready]), {each: row for row, each in enumerate(ready)}
+
+    def _advance_together(self, sequences: list[Decoding]) -> None:
+        runs = [each.run(np.arange(len(each.keys)), len(each.keys) - 1) for each in sequences]
+        logits = step_together(self.policy, runs, [each.state.cache for each in sequences], str(self._argument))
+        self.computed_tokens += len(runs)
+        for sequence, row in zip(sequences, logits.split(1), strict=True):
+            sequence.state = _State(keys=list(sequence.keys), cache=sequence.state.cache, logits=row)
 
     def _advance(self, sequence: Decoding) -> None:
         keys, is_new = sequence.keys, sequence.state is None
@@ -87,9 +98,24 @@ class RowDecoder:
             return False
         return agree(resumed, self._forward(self.policy.probe(ids), None)[1])
 
+    def _batches_exactly(self) -> bool:
+        """Tried for two steps on sequences of unequal length, against each one alone."""
+        texts = [[11, 12, 13, 14, 15, 16, 17, 18, 19], [21, 22, 23, 24]]
+        caches = [self._forward(self.policy.probe(ids[:-2]), None)[0] for ids in texts]
+        if not may_stack(self.policy, caches[0]):
+            return False
+        try:
+            for back in (1, 0):
+                runs = [self.policy.probe(ids[: len(ids) - back], start=len(ids) - back - 1) for ids in texts]
+                logits = step_together(self.policy, runs, caches, str(self._argument))
+        except (RuntimeError, ValueError, TypeError, KeyError, IndexError):
+            return False
+        return agree(logits, torch.cat([self._forward(self.policy.probe(ids), None)[1] for ids in texts]))
+
     def release(self, sequence: Decoding) -> None:
         if sequence.state is not None:
-            self._kept[sequence.state] = _size(sequence.state)
+            own = {id(tensor): tensor.clone() for tensor in _tensors(sequence.state)}  # a view would keep its batch
+            self._kept[copy.deepcopy(sequence.state, own)] = _size(sequence.state)
             sequence.state = None
 
     def clear(self, sequences: list[Decoding]) -> None:
@@ -99,5 +125,9 @@ class RowDecoder:
 
 
 def _size(state: _State) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(state))
+
+
+def _tensors(state: _State) -> list[Tensor]:
     parts = [state.logits, *(vars(layer) for layer in getattr(state.cache, "layers", ()))]
-    return sum(leaf.nbytes for leaf in tree_leaves(parts) if isinstance(leaf, Tensor))
+    return [leaf for leaf in tree_leaves(parts) if isinstance(leaf, Tensor)]

@@ -193,19 +193,22 @@ class Policy:
             self.windows, config._attn_implementation = None, stock
 
 
+def rescales_positions(config: Any) -> bool:
+    """Whether rotary positions depend on the longest sequence in the pass."""
+    return any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'"))
+
+
 def _attention_windows(model: Any) -> list[int | None] | None:
     """Each layer's sliding window, or None if the config shows that a token sees more than its ancestors."""
     config = model.config.get_text_config()
     window = getattr(config, "sliding_window", None) or None
     only_kind = "sliding_attention" if window else "full_attention"
     kinds = getattr(config, "layer_types", None) or [only_kind] * getattr(config, "num_hidden_layers", 0)
-    rope = str(getattr(config, "rope_parameters", ""))
     pictures_look_ahead = takes_images(model.config) and "token_type_ids" in inspect.signature(model.forward).parameters
     if (
         not model._supports_attention_backend
         or not set(kinds) <= {"full_attention", "sliding_attention"}
-        or "'dynamic'" in rope  # these two rescale by the longest sequence in the pass
-        or "'longrope'" in rope
+        or rescales_positions(config)
         or getattr(config, "use_bidirectional_attention", None)
         or pictures_look_ahead
     ):

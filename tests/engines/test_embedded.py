@@ -13,7 +13,7 @@ from agentrl.engines.protocol import Request
 from agentrl.errors import EngineError
 from agentrl.models.scoring import score
 from agentrl.sampling import Sampling
-from tests.architectures import ARCHITECTURES, VOCABULARY, naive_logprobs, policy_of, segment, stock_model
+from tests.architectures import ARCHITECTURES, ROWS, VOCABULARY, naive_logprobs, policy_of, segment, stock_model
 
 BYTES_PER_TOKEN = 2 * 2 * 2 * 8 * 4  # layers, key and value, heads, width, float32
 
@@ -66,6 +66,16 @@ def fixed_logits_model(logits):
 async def test_logprobs_match_a_plain_forward_pass(name):
     model = stock_model(name)
     await play_episodes(model, engine_of(model), seed=0)
+
+
+@pytest.mark.parametrize("name", [*ROWS, "gemma2, soft caps"])
+async def test_models_that_cannot_run_as_a_tree_still_decode_in_batches(name, monkeypatch):
+    monkeypatch.setattr("agentrl.models.policy._attention_windows", lambda model: None)
+    model, sizes = stock_model(name), []
+    engine = engine_of(model)
+    engine.policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(len(ids[0])))
+    await play_episodes(model, engine, seed=1, episodes=5)
+    assert max(sizes) > 3
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="layers are fused on x86 only")

@@ -134,7 +134,7 @@ async def test_the_agents_sdk_example_earns_its_reward_in_one_segment(host):
 
 def test_the_agents_sdk_example_trains(tiny_model, tmp_path):
     recipe = replace(Recipe.load(EXAMPLES / "agents_sdk.py"), model=tiny_model, eval_tasks=None, max_new_tokens=4)
-    [row] = agentrl.train(recipe, tmp_path, steps=1, groups_per_step=1, group_size=2).metrics
+    [row] = agentrl.train(recipe, tmp_path, steps=1, groups_per_step=1, group_size=2, dtype="float32").metrics
     assert (row["episodes"], row["failed_episodes"], row["logprob_gap"] < 1e-3) == (2, 0, True)
 
 

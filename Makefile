@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-slow test-gpu bench bench-gpu bench-store
+.PHONY: demo test lint test-slow test-gpu test-vllm test-packaging bench bench-gpu bench-store
 
 demo: .venv/core
 	$(BIN)/agentrl train calculator --out runs/demo
@@ -22,8 +22,16 @@ test-slow: .venv/test
 test-gpu: .venv/test
 	$(BIN)/pytest -m gpu -rs
 
-bench: .venv/test
+test-vllm: .venv/test .venv/vllm/installed
+	$(BIN)/pytest -m vllm --timeout 1800
+
+test-packaging: .venv/test
+	$(BIN)/pytest -m packaging
+
+bench: .venv/test .venv/vllm/installed
 	$(BIN)/python -m benchmarks.step --device cpu $(ARGS)
+	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.features
 
 bench-gpu: .venv/test
 	$(BIN)/python -m benchmarks.step --device cuda $(ARGS)
@@ -37,6 +45,10 @@ bench-store:
 .venv/core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(INSTALL) --editable .
+	touch $@
+
+.venv/vllm/installed: tests/vllm/install.sh
+	PYTHON=$(PYTHON) tests/vllm/install.sh .venv/vllm
 	touch $@
 
 .venv/test: .venv/core

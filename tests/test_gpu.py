@@ -7,8 +7,9 @@ import torch
 
 import agentrl
 from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.models import attention
 from agentrl.models.policy import Policy
-from agentrl.models.scoring import score
+from agentrl.models.scoring import end_to_end, score
 from tests.architectures import (
     ARCHITECTURES,
     TREES,
@@ -38,6 +39,24 @@ async def test_the_trainer_and_the_engine_match_a_plain_pass_on_the_cpu(name, mo
     assert_same_gradients(
         {n: p.grad.cpu() for n, p in policy.trained_parameters().items() if p.grad is not None}, model
     )
+
+
+async def test_decoding_replays_graphs():
+    model = stock_model("qwen3")
+    engine = EmbeddedEngine.of(Policy.adopt(copy.deepcopy(model).cuda()))
+    await play_episodes(model, engine, seed=0, episodes=12)
+    assert engine.decoder.graphs._graphs
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mistral, all sliding"])
+def test_bfloat16_runs_on_the_variable_length_kernel(name, monkeypatch):
+    model, segments, lengths = stock_model(name), branching_segments(0, longest=150), []
+    kernel = attention.RunAttention.__call__
+    monkeypatch.setattr(attention.RunAttention, "__call__", lambda *a: lengths.append(len(a[1])) or kernel(*a))
+    policy = Policy.adopt(copy.deepcopy(model).cuda())
+    policy.cast(torch.bfloat16)
+    found = end_to_end(list(score(policy, segments, None)), "logprobs")
+    assert max(lengths) > 100 and (found - naive_sampled_logprobs(model, segments)).abs().mean() < 0.05
 
 
 @pytest.mark.parametrize("settings", [{}, {"max_lag": 1}, {"algorithm": "ppo", "kl_coef": 0.01}])

@@ -38,7 +38,8 @@ def step_together(policy: Policy, runs: Sequence[Run], caches: Sequence[Any], ar
             vars(layer)[name] = tree_map(partial(_stack, name), value, *(vars(row)[name] for row in rows))
     before = [dict(vars(layer)) for layer in longest.layers]
     inputs = {name: tokens.transpose(-1, -2) for name, tokens in policy.token_inputs(runs).items()}
-    inputs["attention_mask"] = (torch.arange(int(lengths.max()), 0, -1) <= lengths[:, None]).long()
+    if any("keys" in layer for layer in before):
+        inputs["attention_mask"] = (torch.arange(int(lengths.max()), 0, -1) <= lengths[:, None]).long()
     inputs = {name: tensor.contiguous().to(policy.device) for name, tensor in inputs.items()}
     logits = policy.model(**inputs, use_cache=True, **{argument: stacked}).logits[:, -1]
     for row, (cache, length) in enumerate(zip(caches, lengths.tolist(), strict=True)):

@@ -110,7 +110,7 @@ async def test_a_supplied_conversation_trains_on_the_replies_alone(template, tin
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
     tokenizer.add_tokens(re.findall(r"<\|\w+\|>", source or ""), special_tokens=True)
     chat, recipe = ChatFormat(tokenizer, chat_template=source), Recipe.load("calculator")
-    rows = load_supplied([{"messages": recipe.tasks[0]["messages"][:-1]}], 0)
+    rows = load_supplied([{"messages": recipe.eval_tasks[0]["messages"][:-1]}], 0)
     data = SuppliedData(rows=rows, chat_format=chat, tools=await recipe.agent.schemas(), max_tokens=None)
     segments, _ = await data.segments(range(1))
     learned = [token for each in segments for token, on in zip(each.ids, each.mask, strict=True) if on]

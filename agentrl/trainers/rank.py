@@ -20,9 +20,9 @@ from agentrl.rollouts.parcel import Parcel
 from agentrl.settings import Settings
 from agentrl.trainers.backend import Batch, Loss
 from agentrl.trainers.balance import distinct_tokens
+from agentrl.trainers.fsdp import Fsdp
 from agentrl.trainers.layers import load_large
 from agentrl.trainers.rows import Rows
-from agentrl.trainers.sharding import ShardedLayout
 from agentrl.trainers.torch_backend import TorchBackend
 
 TIMEOUT = timedelta(hours=1)
@@ -55,9 +55,9 @@ class Rank:
         self._device = device
 
     def load(self, model: str, settings: Settings) -> None:
-        layout = ShardedLayout(self._device)
+        sharding = Fsdp(self._device)
         policy = load_large(model, self._device, train_vision=settings.train_vision)
-        self._backend = TorchBackend.of(policy, pick_dtype(self._device, settings.dtype), settings, layout)
+        self._backend = TorchBackend.of(policy, pick_dtype(self._device, settings.dtype), settings, sharding)
         if self._device.type == "cpu":
             keep_freed_memory()
 

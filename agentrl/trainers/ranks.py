@@ -1,5 +1,6 @@
 """The torch backend as a group of Ray actors. The driver shares out keys, and puts the answers back in order."""
 
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -177,7 +178,7 @@ def _first_cause(calls: list[ray.ObjectRef], failed: ray.ObjectRef, error: RayEr
     elif isinstance(error.cause, AgentRLError):
         return error.cause
     else:
-        what = f"failed: {error.traceback_str.strip()}"
+        what = "failed: " + re.sub(r"\x1b\[\d+m", "", str(error))  # the rank's traceback, without Ray's colours
     return AgentRLError(f"rank {calls.index(failed)} {what}\nThe same command resumes from the last checkpoint")
 
 

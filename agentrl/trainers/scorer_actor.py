@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 import torch
+from transformers.utils import logging
 
 from agentrl.actors import Actor, Supervisor, Watched, answer
 from agentrl.models.hardware import ComputeThread
@@ -12,6 +13,7 @@ from agentrl.models.hardware import ComputeThread
 
 class ScorerActor(Watched):
     async def start(self, job: bytes, threads: int) -> None:
+        logging.disable_progress_bar()
         self._compute = ComputeThread()
         await self._compute.run(torch.set_num_threads, threads)
         self._model = await self._compute.run(*pickle.loads(job))

@@ -1,6 +1,6 @@
 """The backend on plain PyTorch: float32 master weights, and a working copy in the compute type.
 
-It is the same on one process and on each of several ranks. Its `Layout` knows the difference.
+It is the same on one process and on each of several ranks. Its `Sharding` knows the difference.
 """
 
 import copy
@@ -22,9 +22,9 @@ from agentrl.settings import Settings
 from agentrl.trainers import layers
 from agentrl.trainers.backend import Batch, Loss
 from agentrl.trainers.checkpoint import read_state, write_state
-from agentrl.trainers.layout import Layout
 from agentrl.trainers.lora import Lora
 from agentrl.trainers.offload import Offload
+from agentrl.trainers.sharding import Sharding
 from agentrl.trainers.weights import TrainedModel, Weights
 from agentrl.trajectory import Segment
 
@@ -37,7 +37,7 @@ class TorchBackend:
     policy: Policy
     settings: Settings
     dtype: torch.dtype
-    layout: Layout
+    sharding: Sharding
     reference: Policy | None = None
     lora: Lora | None = None
     value_head: torch.nn.Linear | None = None
@@ -48,30 +48,30 @@ class TorchBackend:
     _offload: Offload = field(default_factory=Offload)
 
     @classmethod
-    def of(cls, policy: Policy, dtype: torch.dtype, settings: Settings, layout: Layout | None = None) -> Self:
+    def of(cls, policy: Policy, dtype: torch.dtype, settings: Settings, sharding: Sharding | None = None) -> Self:
         """Takes over a float32 policy. In float32, the masters are the working weights and cost nothing more."""
-        layout = layout or Layout(policy.device)
-        backend = cls(policy=policy, settings=settings, dtype=dtype, layout=layout)
+        sharding = sharding or Sharding(policy.device)
+        backend = cls(policy=policy, settings=settings, dtype=dtype, sharding=sharding)
         if settings.kl_coef and not settings.lora_rank:
-            backend.reference = layout.copy(policy, dtype)
+            backend.reference = sharding.copy(policy, dtype)
         if settings.freeze_layers:
             layers.freeze_lower_layers(policy.model, settings.freeze_layers)
         if settings.algorithm == "ppo":
-            backend.critic = layout.copy(policy) if settings.critic == "separate" else None
+            backend.critic = sharding.copy(policy) if settings.critic == "separate" else None
             width = policy.model.get_output_embeddings().in_features
-            backend.value_head = torch.nn.Linear(width, 1, device=layout.device)
+            backend.value_head = torch.nn.Linear(width, 1, device=sharding.device)
             torch.nn.init.zeros_(backend.value_head.weight)
             torch.nn.init.zeros_(backend.value_head.bias)
         if settings.lora_rank:
             backend.lora = Lora.inject(policy.model, settings.lora_rank, settings.lora_alpha, settings.seed)
         for trunk in backend._trunks():
-            layout.distribute(trunk, dtype)
+            sharding.distribute(trunk, dtype)
         for name, parameter in backend._working().items():
-            backend.masters[name] = layout.part(parameter)
-            if not layout.is_sharded(parameter):
+            backend.masters[name] = sharding.part(parameter)
+            if not sharding.is_sharded(parameter):
                 parameter.register_post_accumulate_grad_hook(partial(_move_gradient, backend.masters[name]))
         for trunk in backend._trunks():
-            layout.compute_in(trunk, dtype)
+            sharding.compute_in(trunk, dtype)
         for trunk in filter(None, (policy, backend.critic)):
             if settings.activation_checkpointing:
                 layers.checkpoint_activations(trunk.model)
@@ -99,12 +99,12 @@ class TorchBackend:
                 policy = copy.copy(policy)
                 policy.weights_changed()
             scoring = partial(score, policy, token_budget=self.settings.token_budget)
-            return end_to_end(list(self.layout.passes(scoring, segments)), "logprobs")
+            return end_to_end(list(self.sharding.passes(scoring, segments)), "logprobs")
 
     @torch.no_grad()
     def logprobs_and_values(self, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
         self.reload()
-        trees = list(self.layout.passes(self._score_with_values, segments))
+        trees = list(self.sharding.passes(self._score_with_values, segments))
         return end_to_end(trees, "logprobs"), end_to_end(trees, "values")
 
     def update(self, batch: Batch, loss: Loss) -> dict[str, float]:
@@ -114,8 +114,8 @@ class TorchBackend:
         if not metrics["computed_tokens"]:
             return {"loss": 0.0, "grad_norm": 0.0, "computed_tokens": 0}
         working = self._working()
-        self.layout.sum_gradients((working[name], master) for name, master in self.masters.items())
-        owned = {master for name, master in self.masters.items() if self.layout.owns(working[name])}
+        self.sharding.sum_gradients((working[name], master) for name, master in self.masters.items())
+        owned = {master for name, master in self.masters.items() if self.sharding.owns(working[name])}
         # Clipped apart, so that a critic's large early gradients do not silence the policy's.
         norms = [self._clip(group["params"], owned) for group in self.optimizer.param_groups]
         finite = all(map(math.isfinite, [*norms, metrics["loss"]]))
@@ -129,21 +129,21 @@ class TorchBackend:
     @property
     def trained_model(self) -> TrainedModel:
         masters = {parameter: self.masters[name] for name, parameter in self._working().items()}
-        model, layout = self.policy.model, self.layout
+        model, sharding = self.policy.model, self.sharding
         return TrainedModel(
-            model=model, dtype=self.dtype, masters=masters, lora=self.lora, layout=layout, offload=self._offload
+            model=model, dtype=self.dtype, masters=masters, lora=self.lora, sharding=sharding, offload=self._offload
         )
 
     def weights(self) -> Weights:
         return Weights.of(self.trained_model, self.settings)
 
     def save(self, folder: Path) -> None:
-        layout, tensors = self.layout, {}
+        sharding, tensors = self.sharding, dict[str, Tensor]()
         for name, parameter in self._working().items():
             parts = {"weight": self.masters[name], **self.optimizer.state.get(self.masters[name], {})}
-            if layout.owns(parameter):
+            if sharding.owns(parameter):
                 tensors |= {f"{part}/{name}": self._offload.readable(value) for part, value in parts.items()}
-        write_state(folder, layout.rank, layout.size, tensors, self._first_rows())
+        write_state(folder, sharding.rank, sharding.size, tensors, self._first_rows())
 
     def load(self, folder: Path) -> None:
         def target(part: str, name: str, is_scalar: bool) -> Tensor:
@@ -167,7 +167,7 @@ class TorchBackend:
     def offload(self) -> None:
         """Free the device for an engine. Saving and exporting still work, and whatever computes reloads first."""
         self.optimizer.zero_grad()
-        parameters = [self.layout.part(p) for trunk in self._trunks() for p in trunk.model.parameters()]
+        parameters = [self.sharding.part(p) for trunk in self._trunks() for p in trunk.model.parameters()]
         state = [value for each in self.optimizer.state.values() for value in each.values()]
         self._offload.store([*parameters, *self.masters.values(), *state])
 
@@ -176,30 +176,30 @@ class TorchBackend:
 
     def _accumulate(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """The backward passes. Returns metrics over all ranks: the loss is a sum, and the loss's own are means."""
-        device = self.layout.device
+        device = self.sharding.device
         weights, columns = batch.weights.to(device), {name: c.to(device) for name, c in batch.columns.items()}
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         counts: dict[str, int] = defaultdict(int, computed_tokens=0)
-        for scores in self.layout.passes(self._score_with_values, batch.segments):
+        for scores in self.sharding.passes(self._score_with_values, batch.segments):
             known = {name: column[scores.places] for name, column in columns.items()} | {"entropy": scores.entropy}
             losses, metrics = loss(
                 scores.logprobs, known | ({} if scores.values is None else {"values": scores.values})
             )
             total = (losses * weights[scores.places]).sum()
-            self.layout.backward(total, scores)
+            self.sharding.backward(total, scores)
             sums["loss"] += total.detach()
             for name, values in metrics.items():
                 sums[name] += values.detach().sum()
                 counts[name] += len(values)
             counts["computed_tokens"] += scores.computed_tokens
-        totals = self.layout.total({name: total.item() for name, total in sums.items()})
-        sizes = self.layout.total(counts) | {"loss": 1}
+        totals = self.sharding.total({name: total.item() for name, total in sums.items()})
+        sizes = self.sharding.total(counts) | {"loss": 1}
         means = {name: total / sizes[name] for name, total in totals.items() if sizes[name]}
         return means | {"computed_tokens": sizes["computed_tokens"]}
 
     def _clip(self, masters: list[Tensor], owned: set[Tensor]) -> float:
         own = torch.nn.utils.get_total_norm([m.grad for m in masters if m in owned and m.grad is not None])
-        norm = math.sqrt(self.layout.total({"square": own.item() ** 2})["square"])
+        norm = math.sqrt(self.sharding.total({"square": own.item() ** 2})["square"])
         torch.nn.utils.clip_grads_with_norm_(masters, self.settings.max_grad_norm, torch.tensor(norm))
         return norm
 
@@ -207,7 +207,7 @@ class TorchBackend:
         return [trunk for trunk in (self.policy, self.critic, self.reference) if trunk]
 
     def _first_rows(self) -> dict[str, int]:
-        return {name: self.layout.first_row(parameter) for name, parameter in self._working().items()}
+        return {name: self.sharding.first_row(parameter) for name, parameter in self._working().items()}
 
     def _score_with_values(self, segments: Sequence[Segment]) -> Iterator[Scores]:
         budget = self.settings.token_budget

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any, Self
 
@@ -17,9 +18,9 @@ from transformers.core_model_loading import revert_weight_conversion
 from agentrl.errors import ConfigError
 from agentrl.settings import Settings
 from agentrl.trainers.layers import decoder_layers
-from agentrl.trainers.layout import Layout
 from agentrl.trainers.lora import Lora
 from agentrl.trainers.offload import Offload
+from agentrl.trainers.sharding import Sharding
 
 Receiver = Callable[[Iterator[tuple[str, Tensor]]], Any]
 
@@ -40,7 +41,10 @@ class Weights(Mapping[str, Tensor]):
 
     def send(self, receiver: Receiver) -> Any:
         """Runs `receiver` where the weights are, on each name and tensor as the model's checkpoint has them."""
-        return self._source("send", receiver)
+        result, error = self._source("send", receiver)
+        if error:
+            raise error
+        return result
 
     def save_adapter(self, folder: Path) -> None:
         self._source("save_adapter", folder.absolute())
@@ -66,7 +70,7 @@ class TrainedModel:
     masters: Mapping[Tensor, Tensor]
     """By parameter."""
     lora: Lora | None
-    layout: Layout
+    sharding: Sharding
     offload: Offload
 
     def __call__(self, method: str, *args: Any) -> Any:
@@ -74,26 +78,39 @@ class TrainedModel:
 
     def tensors(self) -> dict[str, Tensor]:
         """In the compute type. Those that will go to another process are on the host."""
-        device = "cpu" if self.layout.in_actors else self.layout.device
-        return {name: t.to(device) for block in self._blocks() for name, t in block.items() if self.layout.rank == 0}
+        device = "cpu" if self.sharding.in_actors else self.sharding.device
+        return {name: t.to(device) for block in self._blocks() for name, t in block.items() if self.sharding.rank == 0}
 
-    def send(self, receiver: Receiver) -> Any:
-        blocks = self._blocks()
-        stored = (item for block in blocks for item in revert_weight_conversion(self.model, block).items())
-        result = receiver(stored) if self.layout.rank == 0 else None
-        deque(blocks, maxlen=0)  # every rank gathers every block, however many the receiver took
-        return result
+    def send(self, receiver: Receiver) -> tuple[Any, Exception | None]:
+        """The receiver's error is returned: the ranks are still in step, so it is no reason to end them."""
+        result, failure, gathered = None, None, False
+
+        def stored() -> Iterator[tuple[str, Tensor]]:
+            nonlocal gathered
+            for block in self._blocks():
+                yield from revert_weight_conversion(self.model, block).items()
+            gathered = True
+
+        tensors = stored()
+        try:  # through `chain`, so that the receiver cannot close the generator
+            result = receiver(chain(tensors)) if self.sharding.rank == 0 else None
+        except Exception as error:
+            failure = error
+        deque(tensors, maxlen=0)  # every rank gathers every block, however many the receiver took
+        if not gathered:
+            raise failure or RuntimeError("the receiver stopped the gathering of the weights")
+        return result, failure
 
     def save_adapter(self, folder: Path) -> None:
         assert self.lora
         state = self._exact({name: p for name, p in self.model.named_parameters() if ".lora_" in name})
-        if self.layout.rank == 0:
+        if self.sharding.rank == 0:
             self.lora.save_adapter(folder, state)
 
     def save_model(self, folder: Path) -> None:
         """In float32: rounding to the compute type would erase most of what small updates have added."""
         model, state = self.model, self._exact(self.model.state_dict(keep_vars=True))
-        if self.layout.rank:
+        if self.sharding.rank:
             return
         # `save_pretrained` refuses generation configs that load well, such as a temperature without `do_sample`.
         generation, model.generation_config = model.generation_config, GenerationConfig()
@@ -119,17 +136,17 @@ class TrainedModel:
             yield self.lora.merged(tensors) if self.lora else tensors
 
     def _working(self, parameter: Tensor) -> Tensor:
-        dtype = self.dtype if self.layout.is_sharded(parameter) else parameter.dtype
-        part = self.offload.readable(self.layout.part(parameter))
-        return self.layout.whole(parameter, part.to(self.layout.device, dtype))
+        dtype = self.dtype if self.sharding.is_sharded(parameter) else parameter.dtype
+        part = self.offload.readable(self.sharding.part(parameter))
+        return self.sharding.whole(parameter, part.to(self.sharding.device, dtype))
 
     def _exact(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The masters, in the first rank's host memory. Tied weights stay one tensor."""
         found = {}
         for tensor in dict.fromkeys(tensors.values()):
-            part = self.offload.readable(self.masters.get(tensor, self.layout.part(tensor)))
-            if self.layout.is_sharded(tensor):
-                part = self.layout.whole(tensor, part.to(self.layout.device))
-            if self.layout.rank == 0:
+            part = self.offload.readable(self.masters.get(tensor, self.sharding.part(tensor)))
+            if self.sharding.is_sharded(tensor):
+                part = self.sharding.whole(tensor, part.to(self.sharding.device))
+            if self.sharding.rank == 0:
                 found[tensor] = part.cpu()
         return {name: found[tensor] for name, tensor in tensors.items() if tensor in found}

@@ -34,27 +34,31 @@ def judge(tmp_path_factory):
 
 def assert_same_run(found, expected, *names):
     """Sampling is seeded, so equal weights give equal episodes, and equal episodes the same next step."""
-    for name in ("reward", "loss", "grad_norm", *names):
-        ours, theirs = ([row.get(name) for row in run.metrics] for run in (found, expected))
+    for name in ("loss", "grad_norm", *names):
+        ours, theirs = ([row.get(name) or 0 for row in run.metrics] for run in (found, expected))
         assert ours == pytest.approx(theirs, rel=2e-3, abs=1e-5) and any(ours), name
     models = [transformers.AutoModelForCausalLM.from_pretrained(run.model) for run in (found, expected)]
     torch.testing.assert_close(*(model.state_dict() for model in models), rtol=0, atol=5e-4)
 
 
 def test_two_ranks_train_as_one_process_does_and_it_resumes_their_run(toy, tmp_path):
-    recipe = toy_recipe(toy, steps=4, learning_rate=1e-3, kl_coef=0.01, replay_steps=1, data=DEMONSTRATIONS)
+    recipe = toy_recipe(
+        toy, steps=4, learning_rate=1e-3, kl_coef=0.01, replay_steps=1, data=DEMONSTRATIONS, eval_tasks=None
+    )
     agentrl.train(recipe, tmp_path / "ranks", steps=2, ranks=2)
     assert len(list((tmp_path / "ranks/checkpoints/step-2").glob("backend*.safetensors"))) == 2
-    resumed = agentrl.train(recipe, tmp_path / "ranks", shards=1)
-    assert_same_run(resumed, agentrl.train(recipe, tmp_path / "alone"), "kl", "data_loss")
+    resumed = agentrl.train(recipe, tmp_path / "ranks")
+    assert_same_run(resumed, agentrl.train(recipe, tmp_path / "alone"), "reward", "kl", "data_loss")
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "gspo with lora", "distill", "sft"])
 def test_other_algorithms_train_on_ranks_as_in_one_process(toy, judge, name, tmp_path):
+    # Where a group's rewards are equal its gradient is rounding alone, which Adam would scale up to a full step.
+    varied = {"reward": lambda trajectory, _: sum(trajectory.segments[0].ids[-2:])}
     settings = {
         "ppo": {"algorithm": "ppo", "critic": "separate", "epochs": 2, "data": DEMONSTRATIONS, "reward_model": judge},
-        "gspo with lora": {"algorithm": "gspo", "lora_rank": 2, "updates_per_step": 4, "kl_coef": 0.01},
+        "gspo with lora": {"algorithm": "gspo", "lora_rank": 2, "updates_per_step": 4, "kl_coef": 0.01, **varied},
         "distill": {"algorithm": "distill", "teacher": toy, "temperature": 0.7},
         "sft": {"algorithm": "sft", "data": DEMONSTRATIONS, "eval_data": DEMONSTRATIONS, "data_per_step": 3},
     }[name]

@@ -98,7 +98,7 @@ def batch_of(segments):
 
 def own_gradients(backend):
     working = backend._working()
-    return {n: m.grad for n, m in backend.masters.items() if m.grad is not None and backend.layout.owns(working[n])}
+    return {n: m.grad for n, m in backend.masters.items() if m.grad is not None and backend.sharding.owns(working[n])}
 
 
 def gradients(group):
@@ -279,7 +279,7 @@ def test_a_checkpoint_that_is_partial_newer_or_of_another_model_is_refused(both,
 
 def held_bytes(backend):
     state = [value for each in backend.optimizer.state.values() for value in each.values()]
-    parts = [backend.layout.part(p) for trunk in backend._trunks() for p in trunk.model.parameters()]
+    parts = [backend.sharding.part(p) for trunk in backend._trunks() for p in trunk.model.parameters()]
     storages = [tensor.untyped_storage() for tensor in (*parts, *backend.masters.values(), *state)]
     return sum(storage.nbytes() for storage in storages if storage.resizable())
 
@@ -311,6 +311,8 @@ def test_weights_leave_from_the_first_rank_whole_or_as_an_adapter(both, llama, t
     group.update(batch_of(UNEQUAL), loss)
     weights, merged = group.weights(), stock_model()
     assert weights.send(lambda tensors: (next(tensors), os.getpid()))[1] == group.run(lambda _: os.getpid())[0]
+    with pytest.raises(ZeroDivisionError):  # and the ranks live on
+        weights.send(lambda tensors: (next(tensors), 1 / 0))
     weights.save_adapter(tmp_path)
     assert "_tensors" not in vars(weights) and "FSDP" not in (tmp_path / "adapter_config.json").read_text()
     assert merged.load_state_dict(weights.send(dict), strict=False).missing_keys == ["lm_head.weight"]

@@ -41,7 +41,7 @@ def text(rng: random.Random, words: int) -> str:
 
 
 async def agent(session, task):
-    """A random model calls no tools, so each reply gets an output of its own. Random rewards let no group be skipped."""
+    """A random model calls no tools, so each reply gets an output of its own. No group can be skipped."""
     rng, content = random.Random(session.sampling.seed), task["prompt"]
     if task["pictures"]:
         picture = Image.new("RGB", (64, 64), task["colour"])

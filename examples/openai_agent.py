@@ -12,7 +12,7 @@ from openai import AsyncOpenAI
 
 from agentrl.recipes.calculator import HELD_OUT, TASKS, calculator
 
-GROUPS, GROUP_SIZE = 4, 8  # the server's --groups-per-step and --group-size
+GROUPS, GROUP_SIZE = 8, 8  # the server's --groups-per-step and --group-size
 PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
 TOOLS = [
     {"type": "function", "function": {"name": "calculator", "description": "Do arithmetic.", "parameters": PARAMETERS}}

@@ -130,7 +130,7 @@ class ChatFormat:
         if prompt.rstrip().endswith(ends):  # The prompt has closed the thought.
             reply = without_reasoning(reply)
         text = self._spelling(history, reply, tools)
-        opened = ends and self._text_parser.opened_by(prompt).startswith(tuple(thought.open_literals or ()))
+        opened = thought and ends and self._text_parser.opened_by(prompt).startswith(tuple(thought.open_literals or ()))
         if opened and not any(end in text for end in ends):  # The template opens a thought, but never shows one.
             reasoning = reply.get("reasoning_content") or self._text_parser.parse(text_of(reply), []).reasoning
             text = self.codec.escape(reasoning) + ends[0] + text
@@ -185,7 +185,7 @@ class ChatFormat:
     @cached_property
     def stop_ids(self) -> frozenset[int]:
         closers = {self.codec.control_ids.get(token) for token in self._closers.stops}
-        return frozenset({*closers, self.tokenizer.eos_token_id} - {None})
+        return frozenset(token for token in (*closers, self.tokenizer.eos_token_id) if token is not None)
 
     @cached_property
     def possible_end_ids(self) -> frozenset[int]:

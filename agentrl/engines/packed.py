@@ -67,7 +67,8 @@ class FusedLayer:
         cos, sin = position_embeddings
         first, second = both.chunk(2, 2)
         both = (both * cos.view(-1, 1, width)).addcmul_(torch.cat([-second, first], 2), sin.view(-1, 1, width))
-        attended = tree.attend(attention.layer_idx, *both.split_with_sizes(self._heads, 1), value, attention.scaling)
+        query, key = both.split_with_sizes(self._heads, 1)
+        attended = tree.attend(attention.layer_idx, query, key, value, attention.scaling)
         hidden_states = output(attended.view(1, -1, heads * width)).add_(hidden_states)
         gate, up = gate_and_up(_norm(self._norms[1], hidden_states)).chunk(2, 2)
         return down(silu(gate).mul_(up)).add_(hidden_states)

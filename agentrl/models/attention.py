@@ -131,14 +131,15 @@ class RunAttention:
         seen = [path[-(length + window) :] if window else path for path, length in paths]
         queries, keys = [length for _, length in paths], list(map(len, seen))
         starts = [torch.tensor([0, *each]).cumsum(0).to(device, torch.int32) for each in (queries, keys)]
-        kernel = partial(
+        grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or ()) else {}
+        kernel: Any = partial(
             varlen_attn,
             cu_seq_q=starts[0],
             cu_seq_k=starts[1],
             max_q=max(queries),
             max_k=max(keys),
             window_size=(window - 1 if window else -1, 0),
-            **({"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or ()) else {}),  # since 2.12
+            **grouped,  # older releases of torch have no such option
         )
         return cls(torch.from_numpy(np.concatenate(seen)).to(device), kernel)
 
@@ -163,7 +164,8 @@ def _flash_works(device: torch.device, dtype: torch.dtype, shapes: tuple[torch.S
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):  # no checkpoint's
         for kind in (RunAttention, BlockAttention):
             try:
-                output = kind.of(paths, 3 if windowed else None, device)(*inputs, scale=0.1)  # type: ignore[call-arg]
+                kernel: Kernel = kind.of(paths, 3 if windowed else None, device)
+                output = kernel(*inputs, scale=0.1)
                 results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
             except (RuntimeError, ValueError):
                 return False
@@ -201,13 +203,10 @@ def _attend(
 def _tree_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, tree: TreePlan, **options: Any
 ) -> tuple[Tensor, None]:
-    output = tree.attend(
-        getattr(module, "layer_idx", None) or 0,
-        *(part.squeeze(0).transpose(0, 1) for part in (query, key, value)),
-        scale=options.get("scaling") or query.shape[-1] ** -0.5,
-        **{name: options[name] for name in ("softcap", "s_aux") if options.get(name) is not None},
-    )
-    return output[None], None
+    query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
+    layer, scale = getattr(module, "layer_idx", None) or 0, options.get("scaling") or query.shape[-1] ** -0.5
+    extras = {name: options[name] for name in ("softcap", "s_aux") if options.get(name) is not None}
+    return tree.attend(layer, query, key, value, scale, **extras)[None], None
 
 
 AttentionInterface.register(TREE_ATTENTION, _tree_attention)

@@ -67,7 +67,7 @@ def power_of_two(least: int) -> int:
 
 def lay_out(paths: Paths, window: int | None, *, rounded: bool = False) -> Layout:
     """With `rounded`, sizes are powers of two, so that the same shapes come up again and again."""
-    similar = defaultdict(list)
+    similar: dict[tuple[int, int], list[_Block]] = defaultdict(list)
     fewest_queries, fewest_keys = (8, 512) if rounded else (1, 1)
     for block in _blocks(_pieces(paths, window)):
         similar[power_of_two(max(block.queries, fewest_queries)), power_of_two(max(block.keys, fewest_keys))] += [block]

@@ -113,9 +113,9 @@ def test_a_fused_norm_matches_the_stock_one(dtype, tolerance):
     fuse_norms(fused)
     assert isinstance(fused[0], FusedRMSNorm)
     inputs, upstream, results = torch.randn(1, 50, 64) + 1, torch.randn(1, 50, 64) + stock.weight.detach(), []
-    for norm, given in ((stock, inputs.clone()), (fused[0].to(dtype), inputs.to(dtype))):
-        output = norm(given.requires_grad_())
-        results.append([output, *torch.autograd.grad(output, [given, norm.weight], upstream.to(output))])
+    for norm, seen in ((stock, inputs.clone()), (fused[0].to(dtype), inputs.to(dtype))):
+        output = norm(seen.requires_grad_())
+        results.append([output, *torch.autograd.grad(output, [seen, norm.weight], upstream.to(output))])
     assert all(
         (found - expected).norm() < tolerance * expected.norm() for expected, found in zip(*results, strict=True)
     )

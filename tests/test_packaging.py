@@ -128,10 +128,11 @@ def test_the_lower_bounds_of_the_core(venv, wheel):
 
 
 def test_the_lower_bounds_of_the_extras(venv, wheel):
-    """Beside a current core, which several of them need. `make test-vllm` runs the oldest vLLM."""
+    """Beside the newest core that they allow. `make test-vllm` runs the oldest vLLM."""
     extras = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name not in ("test", "vllm")}
     pins = [pin for needs in extras.values() for pin in lowest(needs)]
-    venv.install(*USUAL, wheel, *pins, *PYTEST, "anthropic", "nbclient", "trl==1.21.0")
+    torch = re.search(r"torch==\S+", (ROOT / "constraints.txt").read_text())[0]
+    venv.install(torch, wheel, *pins, *PYTEST, "anthropic", "nbclient", "trl==1.21.0")
     venv.test(EXTRA_TESTS)
 
 

@@ -122,9 +122,8 @@ def test_an_install_trains_views_and_says_how_to_add_an_extra(source, venv, whee
 def test_the_lower_bounds_of_the_core(venv, wheel):
     venv.install(wheel, *lowest(PROJECT["dependencies"]), *PYTEST)
     venv.train_and_view()
-    # This transformers needs torchvision for SmolVLM's pictures, and its schemas, which a test compares, lack enums.
-    venv.install("torchvision", *lowest(PROJECT["dependencies"]))
-    venv.test([*CORE_TESTS, "-k", "not schema_equals_that_of_transformers"])
+    # With this transformers SmolVLM is refused, and its schemas, which one test compares with ours, lack enums.
+    venv.test([*CORE_TESTS, "-k", "not test_pictures.py and not schema_equals_that_of_transformers"])
 
 
 def test_the_lower_bounds_of_the_extras(venv, wheel):

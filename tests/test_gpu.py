@@ -10,6 +10,8 @@ from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.models import attention
 from agentrl.models.policy import Policy
 from agentrl.models.scoring import end_to_end, score
+from agentrl.settings import Settings
+from agentrl.trainers.torch_backend import TorchBackend
 from tests.architectures import (
     ARCHITECTURES,
     TREES,
@@ -59,9 +61,22 @@ def test_bfloat16_runs_on_the_variable_length_kernel(name, monkeypatch):
     assert max(lengths) > 100 and (found - naive_sampled_logprobs(model, segments)).abs().mean() < 0.05
 
 
-@pytest.mark.parametrize("settings", [{}, {"max_lag": 1}, {"algorithm": "ppo", "kl_coef": 0.01}])
+@pytest.mark.parametrize("settings", [{}, {"max_lag": 1}, {"algorithm": "ppo", "kl_coef": 0.01}, {"ranks": 1}])
 def test_training_in_bfloat16_learns_and_resumes(settings, tmp_path):
+    if "ranks" in settings:
+        pytest.importorskip("ray")
+        if torch.cuda.device_count() < 2:
+            pytest.skip("a rank and an engine need a GPU each")
     recipe = toy_recipe(save_model(tmp_path / "toy"), device="cuda", dtype="bfloat16", **settings)
     agentrl.train(recipe, tmp_path / "run", steps=6)
     rows = agentrl.train(recipe, tmp_path / "run", steps=16).metrics
     assert rows[1]["logprob_gap"] < 0.05 and rows[-1]["eval_reward"] > rows[0]["eval_reward"] + 0.5
+
+
+def test_offloading_frees_the_gpu_and_loses_nothing():
+    segments = branching_segments(0)
+    backend = TorchBackend.of(Policy.adopt(stock_model().cuda()), torch.bfloat16, Settings())
+    before, held = backend.logprobs(segments), torch.cuda.memory_allocated()
+    backend.offload()
+    assert torch.cuda.memory_allocated() <= held - sum(master.nbytes for master in backend.masters.values())
+    torch.testing.assert_close(backend.logprobs(segments), before)

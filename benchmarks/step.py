@@ -7,7 +7,6 @@ import argparse
 import json
 import os
 import random
-import resource
 import statistics
 import subprocess
 import sys
@@ -110,7 +109,9 @@ def run_side(arguments: argparse.Namespace) -> None:
     tasks = staff_tasks(count, arguments.seed) if staff else math_tasks(count, arguments.seed, arguments.gsm8k)
     with tempfile.TemporaryDirectory() as out:
         result = SIDES[arguments.side](arguments.model, tasks, staff, arguments.device, out)
-    print(json.dumps(result | {"peak_gb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9}))
+    # Not `ru_maxrss`, which starts at the peak of the parent: that may have trained the `staff` model.
+    peak_kb = int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0])
+    print(json.dumps(result | {"peak_gb": peak_kb * 1024 / 1e9}))
 
 
 def compare(workload: str, arguments: argparse.Namespace) -> None:

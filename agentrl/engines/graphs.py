@@ -1,5 +1,6 @@
 """Decoding steps as CUDA graphs. Launching a step's kernels one by one takes far longer than running them."""
 
+import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,8 +33,13 @@ class CudaRecorder:
         with torch.cuda.stream(self._stream):
             step()  # libraries set themselves up for a stream on first use, which a graph cannot hold
         main.wait_stream(self._stream)
-        # A trainer may be using the same GPU from another thread.
-        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
+        # `graph` waits for the current device, and does not put the stream back if the recording fails.
+        with (
+            torch.cuda.device(self._stream.device),
+            torch.cuda.stream(main),
+            # A trainer may be using the same GPU from another thread.
+            torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"),
+        ):
             result = step()
 
         def replay() -> Tensor:
@@ -48,6 +54,9 @@ class DecodeGraphs:
 
     def __init__(self, policy: Policy, cache: KeyValues, recorder: Callable[[], Callable[[Step], Step]]) -> None:
         self._policy, self._cache, self._recorder = policy, cache, recorder
+        self._failed = False
+        self._outputs: dict[int, Tensor] = {}
+        """By number of rows. With one for each graph, their logits could add up to gigabytes."""
         self.clear()
 
     def clear(self) -> None:
@@ -58,7 +67,7 @@ class DecodeGraphs:
 
     def logits(self, runs: Sequence[Run], rows: Sequence[int]) -> Tensor | None:
         """None if the step is not one to replay."""
-        if any(len(run) > 1 or any(run.start < placed.end for placed in run.images) for run in runs):
+        if self._failed or any(len(run) > 1 or any(run.start < placed.end for placed in run.images) for run in runs):
             return None
         inputs = self._inputs(runs)
         leaves = tree_leaves(inputs)
@@ -72,7 +81,13 @@ class DecodeGraphs:
             fixed = flat.to(self._policy.device, copy=True)
             parts = iter(fixed.split([leaf.numel() for leaf in leaves]))
             views = tree_map(lambda leaf: next(parts).view(leaf.shape), inputs)
-            self._graphs[shapes] = fixed, self._record(lambda: self._forward(*views))
+            try:
+                self._graphs[shapes] = fixed, self._record(lambda: self._keep(self._forward(*views)))
+            except RuntimeError as error:  # out of memory, or disturbed by another thread
+                warnings.warn(f"decoding goes on without CUDA graphs: {error}", stacklevel=1)
+                self._failed = True
+                self.clear()
+                return None
         fixed, replay = self._graphs[shapes]
         fixed.copy_(flat, non_blocking=True)
         return replay()[list(rows)]
@@ -99,8 +114,14 @@ class DecodeGraphs:
 
     def _forward(self, tokens: dict[str, Tensor], slots: Tensor, layouts: dict[int | None, Any]) -> Tensor:
         kernels: dict[int | None, Any] = {window: BlockAttention(layout, window) for window, layout in layouts.items()}
-        plan = TreePlan(paths=(), windows=self._policy.windows or [], slots=slots, cache=self._cache, kernels=kernels)
+        windows, large = self._policy.windows or [], self._policy.large_scores
+        plan = TreePlan(paths=(), windows=windows, slots=slots, large_scores=large, cache=self._cache, kernels=kernels)
         return self._policy.model(**tokens, use_cache=False, tree=plan).logits[0]
+
+    def _keep(self, logits: Tensor) -> Tensor:
+        if len(logits) not in self._outputs:
+            self._outputs[len(logits)] = torch.empty_like(logits)
+        return self._outputs[len(logits)].copy_(logits)
 
 
 def replays_exactly(graphs: DecodeGraphs, policy: Policy, cache: KeyValues) -> bool:

@@ -96,7 +96,8 @@ class RowDecoder:
             _, resumed = self._forward(self.policy.probe(ids, start=5), cache)
         except (RuntimeError, ValueError):
             return False
-        return agree(resumed, self._forward(self.policy.probe(ids), None)[1])
+        expected = self._forward(self.policy.probe(ids), None)[1]
+        return agree(resumed - expected.mean(), expected - expected.mean())  # a common offset would hide a difference
 
     def _batches_exactly(self) -> bool:
         """Tried for two steps on sequences of unequal length, against each one alone."""

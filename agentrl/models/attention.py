@@ -20,6 +20,9 @@ TREE_ATTENTION = "agentrl_tree"
 KEPT_PAIRS = 2**20
 """With more pairs of query and key, the backward pass computes their scores again, so that memory stays linear."""
 
+LARGE_SCORE = 64
+"""bfloat16 rounds larger attention scores too coarsely for a softmax. Qwen2's key biases make them far larger."""
+
 Kernel = Callable[..., Tensor]
 """From queries `[token, head, dim]`, and every slot's keys and values, to the same shape as the queries."""
 
@@ -41,6 +44,8 @@ class TreePlan:
     paths: Paths
     windows: list[int | None]
     slots: Tensor
+    large_scores: dict[int, bool]
+    """By layer, whether its scores need float32. A model's first pass fills it in."""
     cache: KeyValues | None = None
     kernels: dict[int | None, Kernel] = field(default_factory=dict)
     """By window. Each is made for the first layer that needs it."""
@@ -51,6 +56,11 @@ class TreePlan:
         if window not in self.kernels:
             flash = not extras and RunAttention.suits(self.paths, window, query, key, value)
             self.kernels[window] = (RunAttention if flash else BlockAttention).of(self.paths, window, query.device)
+        if layer not in self.large_scores:
+            scores = torch.einsum("qhrd,khd->qhrk", query.unflatten(1, (key.shape[1], -1)), key)
+            self.large_scores[layer] = bool(scores.abs().max() * scale > LARGE_SCORE)
+        if self.large_scores[layer] and isinstance(self.kernels[window], BlockAttention):
+            extras["wide"] = True  # FlashAttention's always are
         if self.cache is not None:
             # Counted, not taken from `layer`: some models attend twice in a layer.
             key, value = self.cache.write(self._calls, self.slots, key, value)
@@ -172,10 +182,10 @@ def _flash_works(device: torch.device, dtype: torch.dtype, shapes: tuple[torch.S
     return all(agree(*pair) for pair in zip(*results, strict=True))
 
 
-def agree(found: Tensor, expected: Tensor) -> bool:
+def agree(found: Tensor, expected: Tensor, slack: float = 1) -> bool:
     """Whether two ways of computing the same thing differ by no more than rounding."""
     tolerance = 1e-4 if expected.dtype == torch.float32 else 5e-2
-    return bool((found - expected).float().norm() <= tolerance * expected.float().norm())
+    return bool((found - expected).float().norm() <= slack * tolerance * expected.float().norm())
 
 
 def _gather(rows: Tensor, places: Tensor) -> Tensor:
@@ -183,9 +193,18 @@ def _gather(rows: Tensor, places: Tensor) -> Tensor:
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: Tensor, scale: float, softcap: float = 0, s_aux: Any = None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor,
+    scale: float,
+    softcap: float = 0,
+    s_aux: Any = None,
+    wide: bool = False,
 ) -> Tensor:
     """Plain matrix products: on a CPU they are several times faster in bfloat16 than torch's fused kernel."""
+    if wide:
+        query, key, mask = query.float(), key.float(), mask.float()
     scores = torch.baddbmm(mask[0, 0, 0, 0], query, key.transpose(1, 2), beta=0, alpha=scale)
     if softcap:
         scores = torch.tanh(scores / softcap) * softcap
@@ -195,8 +214,8 @@ def _attend(
         weights = by_head.softmax(-1)
     else:  # sinks take a share of each head's attention
         total = torch.logaddexp(by_head.float().logsumexp(-1, keepdim=True), s_aux.float()[:, None, None])
-        weights = (by_head - total).exp().to(value.dtype)
-    return torch.bmm(weights.view_as(scores), value)
+        weights = (by_head - total).exp()
+    return torch.bmm(weights.view_as(scores).to(value.dtype), value)
 
 
 @torch.compiler.disable  # a plan is plain Python, and differs in every pass

@@ -29,6 +29,7 @@ class Policy:
         self.arguments = set(inspect.signature(model.forward).parameters)
         self.windows: list[int | None] | None = None
         """Each layer's sliding window if the model can run as a tree. If None, it takes one sequence per row."""
+        self.large_scores: dict[int, bool] = {}
         self.logit_scale: float | None = None
         """What the model multiplies its logits by, if `project` can stand in for the end of its forward pass."""
 
@@ -102,7 +103,8 @@ class Policy:
         if self.windows is None:
             return self.forward(runs, rows, use_cache=False).logits[0]
         paths = [(run.path, len(run)) for run in runs]
-        plan = TreePlan(paths=paths, windows=self.windows, slots=new_slots(paths).to(self.device), cache=cache)
+        slots = new_slots(paths).to(self.device)
+        plan = TreePlan(paths=paths, windows=self.windows, slots=slots, large_scores=self.large_scores, cache=cache)
         return self.forward(runs, rows, use_cache=False, tree=plan).logits[0]
 
     def logits_and_hidden(self, runs: Sequence[Run], rows: Sequence[int]) -> tuple[Tensor, Tensor]:
@@ -189,7 +191,8 @@ class Policy:
             packed = self.logits([self.probe(first), self.probe(second, [0, 1, 6, 7], start=2)], [6, 7])
         except (TypeError, AttributeError, RuntimeError):  # the model drops the plan, or handles its own mask
             packed = None
-        if packed is None or not agree(packed, expected):
+        slack = 30 if any(self.large_scores.values()) else 1  # float32 rounds those too
+        if packed is None or not agree(packed, expected, slack):
             self.windows, config._attn_implementation = None, stock
 
 
@@ -201,7 +204,9 @@ def rescales_positions(config: Any) -> bool:
 def _attention_windows(model: Any) -> list[int | None] | None:
     """Each layer's sliding window, or None if the config shows that a token sees more than its ancestors."""
     config = model.config.get_text_config()
-    window = getattr(config, "sliding_window", None) or None
+    # A converted checkpoint may carry a window that its model knows nothing of.
+    knows_windows = hasattr(config, "layer_types") or "sliding_window" in inspect.signature(type(config)).parameters
+    window = (getattr(config, "sliding_window", None) or None) if knows_windows else None
     only_kind = "sliding_attention" if window else "full_attention"
     kinds = getattr(config, "layer_types", None) or [only_kind] * getattr(config, "num_hidden_layers", 0)
     pictures_look_ahead = takes_images(model.config) and "token_type_ids" in inspect.signature(model.forward).parameters
@@ -209,6 +214,7 @@ def _attention_windows(model: Any) -> list[int | None] | None:
         not model._supports_attention_backend
         or not set(kinds) <= {"full_attention", "sliding_attention"}
         or rescales_positions(config)
+        or getattr(config, "attn_temperature_tuning", None)  # it goes by the place in the row
         or getattr(config, "use_bidirectional_attention", None)
         or pictures_look_ahead
     ):

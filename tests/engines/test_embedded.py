@@ -89,6 +89,17 @@ async def test_fused_layers_take_new_weights_biases_and_norms(name):
     await play_episodes(newer, engine, seed=0, episodes=2)
 
 
+def test_a_state_that_is_ignored_is_noticed_under_a_large_offset_in_the_logits():
+    def forget(_, args, options):
+        if options["input_ids"].shape[1] > 1:
+            return args, options | {name: None for name in ("cache", "past_key_values") if name in options}
+
+    model = stock_model("lfm2, convolutions")
+    model.register_forward_pre_hook(forget, with_kwargs=True)
+    model.lm_head.register_forward_hook(lambda _, __, logits: logits + 40)
+    assert not EmbeddedEngine.of(policy_of(model).copy(torch.bfloat16)).decoder._resumes
+
+
 async def test_a_layer_that_does_more_than_its_name_says_is_not_fused():
     model = stock_model()
     model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * 2)

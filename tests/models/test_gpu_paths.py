@@ -6,6 +6,7 @@ import pytest
 import torch
 from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from agentrl.engines import graphs, prefix_cache
 from agentrl.engines.embedded import EmbeddedEngine
@@ -79,8 +80,9 @@ class Tape(TorchDispatchMode):
         Tape.replays += 1
         for operation, arguments, options, result in self.operations:
             fresh = operation(*arguments, **options)
-            if isinstance(result, torch.Tensor) and fresh.data_ptr() != result.data_ptr():
-                result.copy_(fresh)
+            for old, new in zip(tree_leaves(result), tree_leaves(fresh), strict=True):
+                if isinstance(old, torch.Tensor) and new.data_ptr() != old.data_ptr():
+                    old.copy_(new)
         return self.result
 
 
@@ -96,6 +98,18 @@ async def test_replayed_steps_match_a_plain_pass_while_the_cache_grows_and_the_w
     await engine.update_weights(dict(newer.named_parameters()), 1)
     await play_episodes(newer, engine, seed=1)
     assert Tape.replays > 10
+
+
+async def test_decoding_goes_on_when_a_recording_fails():
+    def record(step):
+        raise torch.OutOfMemoryError("out of memory")
+
+    model = stock_model()
+    engine = EmbeddedEngine.of(policy_of(model))
+    engine.decoder.graphs = graphs.DecodeGraphs(engine.policy, engine.decoder.cache, lambda: record)
+    with pytest.warns(UserWarning, match="without CUDA graphs") as warned:
+        await play_episodes(model, engine, seed=0)
+    assert len(warned) == 1
 
 
 @pytest.mark.parametrize(("record", "expected"), [(Tape, True), (lambda step: step().clone, False)])

@@ -142,6 +142,24 @@ def test_a_model_that_mixes_tokens_behind_its_config_takes_one_sequence_per_row(
     assert_matches_naive(model, policy, branching_segments(1), 1000)
 
 
+def test_large_attention_scores_survive_bfloat16():
+    """As in Qwen2's first layer, biases on the slowest rotary pair add a large constant to every score."""
+    torch.manual_seed(0)
+    config = transformers.Qwen2Config(**SIZES, rope_parameters={"rope_type": "default", "rope_theta": 1e12})
+    model, segments = transformers.Qwen2ForCausalLM(config).eval(), branching_segments(1)
+    for projection in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
+        projection.weight.data[3::8], projection.bias.data[3::8] = 0, 64
+    policy = policy_of(model).copy(torch.bfloat16)
+    found = scoring.end_to_end(list(score(policy, segments, None)), "logprobs")
+    assert (found - naive_sampled_logprobs(model, segments)).abs().mean() < 0.03
+    assert policy.large_scores == {0: True, 1: False}
+
+
+def test_a_window_that_the_model_ignores_is_ignored():
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, sliding_window=5)).eval()
+    assert_matches_naive(model, policy_of(model), branching_segments(1), 1000)
+
+
 def test_rope_that_rescales_with_length_takes_one_sequence_per_row():
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, rope_parameters=rope))

@@ -1,13 +1,15 @@
 """What a row is made of. Cells point into flat buffers by offset, so a batch moves as one buffer and a small index."""
 
 from collections.abc import Iterable
-from typing import Any
+from itertools import accumulate
+from typing import Any, Self
 
 import numpy as np
 
 from agentrl.errors import AgentRLError
 
 LARGE_BYTES = 2**18
+_HUGE_PAGE_BYTES = 2**22  # from this size numpy asks for huge pages, which makes a first write several times faster
 
 Form = tuple[str, tuple[int, ...], bool]
 """The name of the dtype, the shape, and whether the column is ragged."""
@@ -24,13 +26,23 @@ class StoreError(AgentRLError):
     """The store refused a request, or could not carry it out."""
 
 
+class Scattered(dict[int, Any]):
+    """Stands for `flatten(rows)` without the copy: the bytes of each cell, by where they would start."""
+
+    @classmethod
+    def of(cls, rows: list[Cells]) -> Self:
+        parts = [np.frombuffer(view(cell), np.uint8) for cells in rows for cell in cells.values()]
+        # An empty cell shares its start with the next, which replaces it here.
+        return cls(zip(accumulate(map(len, parts), initial=0), parts, strict=False))
+
+
 def bytes_cell(data: bytes) -> Cell:
     return ("uint8", (len(data),), True), data, 0, len(data)
 
 
 def view(cell: Cell) -> memoryview:
     _, buffer, start, stop = cell
-    return memoryview(buffer)[start:stop]
+    return memoryview(buffer[start])[: stop - start] if type(buffer) is Scattered else memoryview(buffer)[start:stop]
 
 
 def length_of(cell: Cell) -> int:
@@ -45,10 +57,10 @@ def size_of(cells: Cells) -> int:
 def join(cells: Iterable[Cell]) -> Any:
     """A new, writable buffer that holds the cells back to back."""
     views = [view(cell) for cell in cells]
-    if sum(map(len, views)) < LARGE_BYTES:
-        return bytearray().join(views)
-    # numpy asks for huge pages, which makes a first write several times faster, and Ray moves arrays unpickled.
-    return np.concatenate([np.frombuffer(part, np.uint8) for part in views])
+    if sum(map(len, views)) >= _HUGE_PAGE_BYTES:
+        return np.concatenate([np.frombuffer(part, np.uint8) for part in views])
+    data = bytearray().join(views)
+    return data if len(data) < LARGE_BYTES else np.frombuffer(data, np.uint8)  # Ray moves arrays unpickled
 
 
 def flatten(rows: list[Cells]) -> Any:

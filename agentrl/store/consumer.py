@@ -29,6 +29,8 @@ class Consumer:
     partition: str = PARTITION
 
     def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and isinstance(self.partition, str)):  # both go into the log
+            raise ConfigError(f"a consumer's name and partition are strings, not {self.name!r} and {self.partition!r}")
         if isinstance(self.fields, str) or not self.fields:
             raise ConfigError(f"a consumer needs a list of fields to wait for, not {self.fields!r}")
         for name in ("batch_size", "max_tokens", "lease_seconds"):

@@ -8,10 +8,14 @@ from contextlib import contextmanager, suppress
 from io import FileIO
 from pathlib import Path
 from typing import Any, Self
-from zlib import crc32
 
-from agentrl.store.cells import Cell, Cells, StoreError, flatten, laid_out
+from agentrl.store.cells import Cell, Cells, Scattered, StoreError, laid_out
 from agentrl.store.table import Change
+
+try:
+    from zlib_ng.zlib_ng import crc32  # the same checksum, several times faster
+except ImportError:
+    from zlib import crc32  # type: ignore[assignment, unused-ignore]
 
 MAGIC = b"agentrl store 1\n"
 _FRAME = struct.Struct("<IQII")  # sizes of the header and the payload, then their checksums
@@ -69,10 +73,13 @@ class LogWriter:
     def open(cls, path: Path) -> Self:
         return cls(path, FileIO(path, "r+"), path.stat().st_size)
 
-    def append(self, change: Change, payload: memoryview | None = None) -> None:
+    def is_replaced(self) -> bool:
+        return not os.path.samestat(self.path.stat(), os.fstat(self._file.fileno()))
+
+    def append(self, change: Change, payload: Any = None) -> None:
         """Hand a whole record to the kernel, or raise and leave the file as it was.
 
-        `payload` saves a copy when the cells already lie back to back."""
+        `payload` holds the cells back to back. Without it, each is written from its own buffer."""
         parts, end = _encode(change, payload), self.size
         with writing_to(self.path):
             try:
@@ -151,13 +158,16 @@ def _check(file: FileIO, start: int, checksum: int, expected: int) -> None:
         raise DamagedRecord(f"the record at byte {start} of {file.name} is damaged")
 
 
-def _encode(change: Change, payload: memoryview | None = None) -> tuple[memoryview, memoryview]:
-    if payload is None:
-        payload = memoryview(flatten(change.rows))
+def _encode(change: Change, payload: Any = None) -> list[memoryview]:
+    payload = Scattered.of(change.rows) if payload is None else payload
+    parts = payload.values() if isinstance(payload, Scattered) else [payload]
+    size, checksum = sum(map(len, parts)), 0
+    for part in parts:
+        checksum = crc32(part, checksum)
     rows = [{name: (*form, stop - start) for name, (form, _, start, stop) in cells.items()} for cells in change.rows]
     header = json.dumps(change._asdict() | {"rows": rows}).encode()
-    frame = _FRAME.pack(len(header), len(payload), crc32(header), crc32(payload))
-    return memoryview(frame + _CHECKSUM.pack(crc32(frame)) + header), payload
+    frame = _FRAME.pack(len(header), size, crc32(header), checksum)
+    return [memoryview(part) for part in (frame + _CHECKSUM.pack(crc32(frame)) + header, *parts)]
 
 
 def _decode(fields: dict[str, Any], file: FileIO, payload: int) -> Change:

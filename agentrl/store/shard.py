@@ -80,7 +80,7 @@ class Shard:
         if mode == "keep" and not all(new):
             return True
         rows = laid_out(rows, self._hold(data))
-        self._commit(Change(partition, keys, rows, tags, drop=mode == "replace"), memoryview(data))
+        self._commit(Change(partition, keys, rows, tags, drop=mode == "replace"), data)
         return True
 
     def has_room(self) -> bool:
@@ -172,7 +172,7 @@ class Shard:
         except KeyError as error:
             raise StoreError(f"partition {partition!r} has no row {error}") from None
 
-    def _commit(self, change: Change, payload: memoryview | None = None) -> None:
+    def _commit(self, change: Change, payload: Any = None) -> None:
         if self._log:
             self._log.append(change, payload)
         self._table.apply(change)
@@ -188,9 +188,10 @@ class Shard:
             write_log(log.path, self._readable(self._table.changes()))
         except StoreError as error:  # the change that led here is safe in the old log, so it must not fail
             logger.warning("the store's log was not compacted: %s", error)
-        else:
-            log.close()
-            self._log = log = LogWriter.open(log.path)
+        finally:  # also after an interrupt that follows the rename: what went into the old file then would be lost
+            if log.is_replaced():
+                log.close()
+                self._log = log = LogWriter.open(log.path)
         self._log_overhead = log.size - self._table.bytes
 
     def _queue(self, partition: str, subscription: Subscription) -> dict[str, float]:

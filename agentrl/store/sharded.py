@@ -8,12 +8,13 @@ from typing import Any, Self
 
 from agentrl.cluster import ray_cluster
 from agentrl.errors import AgentRLError, import_extra
-from agentrl.store.cells import LARGE_BYTES, Cells, StoreError, flatten, laid_out
+from agentrl.store.cells import LARGE_BYTES, Cells, Scattered, StoreError, flatten, laid_out, size_of
 from agentrl.store.folder import claim
 from agentrl.store.shard import Settings, Shard
 from agentrl.store.store import RETENTION, Store
 
 _MAX_RESTARTS = 100
+_SCATTERED_BYTES = 2**21  # of the mean cell
 
 Request = tuple[str, tuple[Any, ...]]
 Lane = tuple[asyncio.AbstractEventLoop, int]
@@ -45,7 +46,7 @@ class ShardActor(Shard):
 
     def _hold(self, data: Any) -> Any:
         # An object dies with the process that put it, so the shard puts its own copy.
-        return _ray().put(data) if len(data) >= LARGE_BYTES else data
+        return _ray().put(data) if isinstance(data, Scattered) or len(data) >= LARGE_BYTES else data
 
     def _fetch(self, cells: Cells) -> Cells:
         references = _references([cells])
@@ -111,11 +112,17 @@ class ShardedStore(Store):
                 finally:
                     self._closed = True
 
+    def _pack(self, rows: list[Cells]) -> Any:
+        """Sending copies the cells anyway, so joining them first pays only if they are many and small."""
+        large = sum(map(size_of, rows)) > _SCATTERED_BYTES * sum(map(len, rows))
+        return Scattered.of(rows) if large else flatten(rows)
+
     async def _send(self, lane: Lane) -> None:
         """While one call is under way the next requests gather, and then go as one. Ray retries across a restart."""
         shard = lane[1]
         try:
-            while batch := self._waiting.pop(lane, None):
+            # A request that was given up is not sent: it may point into tensors that its caller has changed since.
+            while batch := [(request, reply) for request, reply in self._waiting.pop(lane, []) if not reply.done()]:
                 try:
                     results = await self._actors[shard].run.remote([request for request, _ in batch])
                 except asyncio.CancelledError:

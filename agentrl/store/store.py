@@ -106,7 +106,7 @@ class Store(ABC):
 
         async def put(shard: int, at: list[int]) -> None:
             own = _pick(rows, at)
-            request = (partition, _pick(keys, at), laid_out(own, None), tags and _pick(tags, at), flatten(own), mode)
+            request = (partition, _pick(keys, at), laid_out(own, None), tags and _pick(tags, at), self._pack(own), mode)
             while not await self.call(shard, "put", *request):
                 while not await self.call(shard, "has_room"):
                     await asyncio.sleep(POLL_SECONDS)
@@ -134,6 +134,10 @@ class Store(ABC):
             self.call(shard, method, partition, _pick(keys, at), *args) for shard, at in self._route(keys)
         )
 
+    def _pack(self, rows: list[Cells]) -> Any:
+        """The `data` of `Shard.put`. A copy, since the caller may change its tensors afterwards."""
+        return flatten(rows)
+
     def _route(self, keys: list[str]) -> list[tuple[int, list[int]]]:
         positions: dict[int, list[int]] = {}
         for position, key in enumerate(keys):
@@ -143,7 +147,14 @@ class Store(ABC):
 
 async def _all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
     pending = list(awaitables)
-    return [await pending[0]] if len(pending) == 1 else await asyncio.gather(*pending)
+    if len(pending) == 1:
+        return [await pending[0]]
+    tasks = [asyncio.ensure_future(awaitable) for awaitable in pending]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:  # the rest of a failed put could wait for room, and then overwrite a later put
+        for task in tasks:
+            task.cancel()
 
 
 def _pick(items: Sequence[T], positions: list[int]) -> list[T]:

@@ -49,10 +49,11 @@ class Table:
                 if not change.rows:
                     continue
             row = rows.get(key) or rows.setdefault(key, Row())
-            if change.rows:
-                self.bytes -= size_of(row.cells)
-                row.cells.update(change.rows[index])
-                self.bytes += size_of(row.cells)
+            for name, cell in change.rows[index].items() if change.rows else ():
+                if old := row.cells.get(name):
+                    self.bytes -= old[3] - old[2]
+                row.cells[name] = cell
+                self.bytes += cell[3] - cell[2]
             if change.tags:
                 row.tags.update(change.tags[index])
             if change.acked:

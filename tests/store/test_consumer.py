@@ -67,7 +67,9 @@ async def test_acknowledgements_survive_a_restart_and_leases_do_not(tmp_path):
         assert list(await consumer(store, batch_size=8, dynamic=True).take()) == list(held)
 
 
-@pytest.mark.parametrize("settings", [{"fields": "x"}, {"fields": []}, {"batch_size": 0}, {"lease_seconds": 0}])
+@pytest.mark.parametrize(
+    "settings", [{"fields": "x"}, {"fields": []}, {"batch_size": 0}, {"lease_seconds": 0}, {"name": ("a", 1)}]
+)
 def test_bad_settings_are_refused(settings):
     with pytest.raises(ConfigError, match=next(iter(settings))):
         consumer(None, **settings)

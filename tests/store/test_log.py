@@ -15,7 +15,7 @@ import torch
 
 from agentrl.errors import ConfigError
 from agentrl.store import LocalStore, StoreError, shard
-from agentrl.store.log import load
+from agentrl.store.log import load, write_log
 from agentrl.store.snapshot import Snapshot
 from agentrl.store.tensors import cell_tensor
 from tests.store.samples import dense, disk_use, names
@@ -154,6 +154,36 @@ async def test_a_full_disk_is_an_error_that_corrupts_nothing(tmp_path):
         await store.put(["c"], dense(x=[[2]]))
         await store.archive(["a"])
     assert on_disk(tmp_path) == before | {"c": ({"x": [2]}, {})}
+
+
+async def test_puts_that_follow_an_interrupted_compaction_are_kept(tmp_path, monkeypatch):
+    def interrupted(*arguments):
+        write_log(*arguments)
+        raise KeyboardInterrupt
+
+    async with await LocalStore.open(tmp_path) as store:
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(shard, "COMPACTION_SLACK", 0)
+            patch.setattr(shard, "write_log", interrupted)
+            await store.put(["a"], dense(x=[1]))
+        await store.put(["b"], dense(x=[2]))
+    assert on_disk(tmp_path) == {"a": ({"x": 1}, {}), "b": ({"x": 2}, {})}
+
+
+async def test_large_tensors_beside_small_ones_are_copied_and_logged(long_lived_store, store):
+    big = torch.rand(3, 2**21 + 9)
+    rows = dense(none=torch.ones(3, 0), big=big.clone(), small=[1, 2, 3], empty=torch.ones(3, 0))
+    await store.put(names(3), rows)
+    rows.zero_()
+    got = await store.get(names(3))
+    assert torch.equal(got["big"], big) and got["small"].tolist() == [1, 2, 3] and got["empty"].shape == (3, 0)
+    with Snapshot.open(long_lived_store[1], "default") as snapshot:
+        for index, key in enumerate(names(3)):
+            logged = {name: cell_tensor(cell) for name, cell in load(snapshot[key][0]).items()}
+            assert torch.equal(logged["big"], big[index]) and logged["small"] == index + 1
+    await store.archive(names(3)[:1])
+    with Snapshot.open(long_lived_store[1], "default") as snapshot:
+        assert torch.equal(cell_tensor(load(snapshot["k0"][0])["big"]), big[0])
 
 
 async def test_retention_drops_the_oldest_archived_rows_and_no_live_one(open_store, tmp_path):

@@ -9,6 +9,7 @@ import torch
 
 from agentrl.store import Episodes, LocalStore, ShardedStore, StoreError
 from agentrl.store.folder import shard_of
+from agentrl.store.store import POLL_SECONDS, Store
 from tests.store.samples import dense, in_shards, names, shard_processes, trajectory
 
 pytestmark = pytest.mark.usefixtures("ray_session")
@@ -64,6 +65,26 @@ async def test_shards_are_killed_under_load_and_callers_only_wait(tmp_path):
         assert heavy == [set(), set()]
         processes = shard_processes(store)
     assert not psutil.wait_procs(processes, timeout=30)[1]
+
+
+async def test_the_rest_of_a_failed_put_does_not_land_later():
+    class Shards(Store):
+        shards, room, landed = 2, False, False
+
+        async def call(self, shard, method, *args):
+            if shard == 0:
+                raise StoreError("the disk is full")
+            self.landed |= self.room and method == "put"
+            return self.room
+
+        async def close(self): ...
+
+    store = Shards()
+    with pytest.raises(StoreError, match="full"):
+        await store.put(names(10), dense(x=range(10)))
+    store.room = True
+    await asyncio.sleep(3 * POLL_SECONDS)
+    assert not store.landed
 
 
 async def test_without_a_log_a_dead_shard_is_an_error_and_not_an_empty_one():

@@ -7,6 +7,7 @@ import math
 import re
 import secrets
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from markupsafe import Markup
@@ -21,10 +22,12 @@ SHADES = 5
 """Colours are classes, since the viewer's pages may hold no inline style."""
 _RASTER = re.compile(r"data:image/(png|jpeg|gif|webp|bmp);base64,[A-Za-z0-9+/=\s]+")
 _TASK_CHARACTERS = 2000
+MANY_TOKENS = 20_000
+"""In a longer episode only sampled tokens get an element each. Segments that repeat a context can hold millions."""
 
 
 class Piece(NamedTuple):
-    """One token, or all those of one picture."""
+    """One token, or all those of one picture or one stretch of context."""
 
     text: str
     classes: str
@@ -44,8 +47,9 @@ def episode_html(
     values = [] if advantages is None else [float(value) for value in advantages]
     largest = max((abs(value) for value in values if math.isfinite(value)), default=0.0)
     remaining = iter(values)
-    segments = [list(_pieces(segment, tokenizer, remaining, largest)) for segment in trajectory.segments]
-    given = {name: _shown(value) for name, value in (task or {}).items() if name not in ("prompt", "messages")}
+    long = sum(len(segment.ids) for segment in trajectory.segments) > MANY_TOKENS
+    segments = [list(_pieces(segment, tokenizer, remaining, largest, long)) for segment in trajectory.segments]
+    given = {str(name): _shown(value) for name, value in (task or {}).items() if name not in ("prompt", "messages")}
     return macros("episode.html").episode(
         trajectory,
         _facts(trajectory, values),
@@ -83,18 +87,20 @@ def _facts(trajectory: Trajectory, advantages: Sequence[float]) -> dict[str, Any
     if segments := trajectory.segments:
         facts["tokens"] = sum(len(segment.ids) for segment in segments)
         facts["sampled"] = sum(sum(segment.mask) for segment in segments)
-    return facts | {name.replace("_", " "): count for name, count in trajectory.counters.items() if count}
+    return facts | {str(name).replace("_", " "): count for name, count in trajectory.counters.items() if count}
 
 
 def _message(message: Message) -> dict[str, Any]:
+    """Every text goes through `str`: a tool may return a subclass, such as Markup, that a template would trust."""
     content = message.get("content") or []
     parts = [{"text": content}] if isinstance(content, str) else content
+    calls = message.get("tool_calls") or ()
     return {
-        "role": message["role"],
-        "name": message.get("name"),
-        "reasoning": message.get("reasoning_content"),
-        "parts": [("text", part["text"]) if "text" in part else ("image", _raster(part)) for part in parts],
-        "calls": [call["function"] for call in message.get("tool_calls") or ()],
+        "role": str(message["role"]),
+        "name": str(message.get("name") or ""),
+        "reasoning": str(message.get("reasoning_content") or ""),
+        "parts": [("text", str(part["text"])) if "text" in part else ("image", _raster(part)) for part in parts],
+        "calls": [{name: str(text) for name, text in call["function"].items()} for call in calls],
     }
 
 
@@ -106,35 +112,41 @@ def _raster(part: Mapping[str, Any]) -> str | None:
 
 def _shown(value: Any) -> str:
     try:
-        text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
+        text = str(value) if isinstance(value, str) else json.dumps(value, ensure_ascii=False, default=str)
     except (TypeError, ValueError):
         text = str(value)
     return text if len(text) <= _TASK_CHARACTERS else f"{text[:_TASK_CHARACTERS]}… ({len(text):,} characters)"
 
 
-def _pieces(segment: Segment, tokenizer: Any, advantages: Iterator[float], largest: float) -> Iterator[Piece]:
-    pictures = {placed.start: placed.end for placed in segment.images}
-    hidden_until = 0
-    for at, (token, text) in enumerate(zip(segment.ids, token_texts(segment.ids, tokenizer), strict=True)):
-        if at in pictures:
-            hidden_until = pictures[at]
-            yield Piece(f"image, {hidden_until - at} tokens", "picture", f"#{at} to #{hidden_until - 1}")
-        if at < hidden_until:
-            continue
-        about = f"#{at}, id {token}"
-        if not segment.mask[at]:
-            yield Piece(text, "", about)
-            continue
-        logprob, advantage = segment.logprobs[at], next(advantages, None)
-        probability = math.exp(min(logprob, 0.0))
-        classes = f"p{shade(1 - probability)}"
-        about += f", logprob {number(logprob)} (p {probability:.3f})"
-        if advantage is not None:
-            classes += f" {'up' if advantage > 0 else 'down'} a{shade(abs(advantage) / (largest or 1))}"
-            about += f", advantage {number(advantage)}"
-        if at < len(segment.versions):
-            about += f", policy version {segment.versions[at]}"
-        yield Piece(text, classes, about, sampled=True)
+def _pieces(
+    segment: Segment, tokenizer: Any, advantages: Iterator[float], largest: float, join_context: bool
+) -> Iterator[Piece]:
+    texts = list(token_texts(segment.ids, tokenizer))
+    pictures = {at: placed.start for placed in segment.images for at in range(placed.start, placed.end)}
+    for (picture, sampled), run in groupby(range(len(texts)), lambda at: (pictures.get(at), segment.mask[at])):
+        positions = list(run)
+        span = f"#{positions[0]} to #{positions[-1]}"
+        if picture is not None:
+            yield Piece(f"image, {len(positions)} tokens", "picture", span)
+        elif sampled:
+            yield from (_sampled(segment, at, texts[at], next(advantages, None), largest) for at in positions)
+        elif join_context:
+            yield Piece("".join(texts[at] for at in positions), "", span)
+        else:
+            yield from (Piece(texts[at], "", f"#{at}, id {segment.ids[at]}") for at in positions)
+
+
+def _sampled(segment: Segment, at: int, text: str, advantage: float | None, largest: float) -> Piece:
+    logprob = segment.logprobs[at]
+    probability = math.exp(min(logprob, 0.0))
+    classes = f"p{shade(1 - probability)}"
+    about = f"#{at}, id {segment.ids[at]}, logprob {number(logprob)} (p {probability:.3f})"
+    if advantage is not None:
+        classes += f" {'up' if advantage > 0 else 'down'} a{shade(abs(advantage) / (largest or 1))}"
+        about += f", advantage {number(advantage)}"
+    if at < len(segment.versions):
+        about += f", policy version {segment.versions[at]}"
+    return Piece(text, classes, about, sampled=True)
 
 
 def shade(fraction: float) -> int:

@@ -33,6 +33,8 @@ class Guard:
     limits: Limits
     api_key: str | None
     refuse: Callable[[ApiError, Scope], Response]
+    for_browsers: bool = False
+    """Take the key as a Basic password too. A browser repeats that unasked, so it suits only an app that just reads."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
@@ -48,13 +50,15 @@ class Guard:
 
     def _check_sender(self, headers: Headers, path: str) -> None:
         # A browser names the page in every request that could change anything.
-        if "origin" in headers:
+        # Its other requests, as for an image, have no Origin. Of those, only following a link is let through.
+        foreign = headers.get("sec-fetch-site") in ("cross-site", "same-site")
+        if "origin" in headers or (foreign and headers.get("sec-fetch-dest") != "document"):
             raise ApiError(403, "this server takes no requests from web pages")
         if self.api_key is None:
             # A page whose own name has been pointed at this machine needs no Origin to read from it.
             if not is_loopback(re.sub(r":\d+$", "", headers.get("host", "")).strip("[]")):
                 raise ApiError(403, "without an API key, this server answers only to localhost or a loopback address")
-        elif path != "/health" and not _offers(headers, self.api_key):
+        elif path != "/health" and not _offers(headers, self.api_key, self.for_browsers):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
@@ -85,10 +89,10 @@ class Guard:
             work.result()
 
 
-def _offers(headers: Headers, api_key: str) -> bool:
+def _offers(headers: Headers, api_key: str, as_password: bool) -> bool:
     scheme, _, credentials = headers.get("authorization", "").partition(" ")
     keys = [credentials.encode(), headers.get("x-api-key", "").encode()]
-    if scheme.lower() == "basic":  # how a browser sends one: as the password, under any user name
+    if as_password and scheme.lower() == "basic":  # under any user name
         with suppress(ValueError):
             keys.append(base64.b64decode(credentials).partition(b":")[2])
     return any(secrets.compare_digest(key, api_key.encode()) for key in keys)

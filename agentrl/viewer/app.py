@@ -65,7 +65,7 @@ def build_app(runs: Mapping[str, ShownRun], api_key: str | None = None) -> ASGIA
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         await (await answer(Request(scope)))(scope, receive, send)
 
-    return Guard(app, Limits(max_body_mb=0.01), api_key, _refuse)
+    return Guard(app, Limits(max_body_mb=0.01), api_key, _refuse, for_browsers=True)
 
 
 def _refuse(error: ApiError, scope: Scope) -> Response:

@@ -80,7 +80,8 @@ class Listing:
             if found := re.search(re.escape(searched), text, re.IGNORECASE):
                 before, after = text[: found.start()], text[found.end() :]
                 return prompt, "…" * (len(before) > LEAD_IN) + before[-LEAD_IN:], found[0], after[:EXCERPT]
-        return prompt, (outline.get("error") or "".join(replies[-1:]))[:EXCERPT], "", ""
+        error = outline.get("error")
+        return prompt, (error if error and isinstance(error, str) else "".join(replies[-1:]))[:EXCERPT], "", ""
 
     def _outline(self, text: str) -> dict[str, Any]:
         try:

@@ -15,8 +15,7 @@ from agentrl.render.episode import shade
 from agentrl.render.markup import environment
 from agentrl.server.errors import ApiError
 from agentrl.store import Episode
-from agentrl.trajectory import StopReason
-from agentrl.viewer.query import COLUMNS, Query
+from agentrl.viewer.query import CHOICES, COLUMNS, Query
 from agentrl.viewer.runs import ShownRun
 
 PAGE_ROWS = 50
@@ -82,7 +81,7 @@ class Page:
             pages=pages,
             problems=problems + self._listing.source.problems,
             columns=COLUMNS,
-            reasons=[reason.value for reason in StopReason],
+            choices=CHOICES,
         )
 
     async def episode(self) -> str:

@@ -17,7 +17,7 @@ COLUMNS = {
     "sampled_tokens": "Sampled",
     "tool_errors": "Tool errors",
 }
-_CHOICES = {
+CHOICES = {
     "stop": [reason.value for reason in StopReason],
     "errors": ["yes", "no"],
     "sort": [sign + name for name in COLUMNS for sign in ("", "-")],
@@ -45,8 +45,8 @@ class Query:
         for name, value in vars(self).items():
             if len(value) > MAX_CHARACTERS:
                 raise ConfigError(f"{name} takes at most {MAX_CHARACTERS:,} characters")
-            if value and value not in _CHOICES.get(name, [value]):
-                raise ConfigError(f"{name} must be one of {', '.join(_CHOICES[name])}, not {value!r}")
+            if value and value not in CHOICES.get(name, [value]):
+                raise ConfigError(f"{name} must be one of {', '.join(CHOICES[name])}, not {value!r}")
         for name, value in (("step", self.step), ("reward", self.reward)):
             if value:
                 entries = _within(entries, name, value)

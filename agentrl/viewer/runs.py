@@ -37,7 +37,8 @@ class ShownRun:
         if self._tokenizer is None:
             model = str(self.identity.get("model"))
             files = [folder / "tokenizer.json" for folder in (self.path / "model", self.path / "best", Path(model))]
-            if file := next((file for file in files if file.is_file()), None) or _cached_tokenizer(model):
+            # Path.is_file raises if the model lies where this user may not look.
+            if file := next(filter(os.path.isfile, files), None) or _cached_tokenizer(model):
                 with suppress(ConfigError):
                     self._tokenizer = load_tokenizer(file)
         return self._tokenizer
@@ -46,7 +47,7 @@ class ShownRun:
 def _cached_tokenizer(model: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    with suppress(ValueError):  # not a hub name
+    with suppress(ValueError, OSError):  # not a hub name, or an unreadable cache
         if isinstance(file := try_to_load_from_cache(model, "tokenizer.json"), str):
             return Path(file)
     return None

@@ -23,9 +23,10 @@ async def test_a_web_page_cannot_drive_the_server():
             await server.http.post("/sessions", headers={"origin": "null"}),
             await server.http.options("/sessions", headers={"origin": "http://localhost:3000"}),
             await server.http.get("/metrics", headers={"host": "page.example:8000"}),
+            await server.http.get("/metrics", headers={"sec-fetch-site": "same-site", "sec-fetch-dest": "image"}),
             await server.http.post("/sessions", content="{}", headers={"content-type": "text/plain"}),
         ]
-        assert [answer.status_code for answer in answers] == [403, 403, 403, 403, 415]
+        assert [answer.status_code for answer in answers] == [403, 403, 403, 403, 403, 415]
         assert not server.sessions.directory.open
         for host in ("localhost:8000", "[::1]:8000", "127.0.0.1"):
             assert (await server.http.get("/health", headers={"host": host})).status_code == 200
@@ -56,6 +57,7 @@ async def test_a_key_guards_all_but_health():
             assert (await server.http.post("/sessions", headers=headers)).status_code == 401
             assert (await server.http.get("/metrics", headers=headers)).status_code == 401
             assert (await server.http.get("/health", headers=headers)).status_code == 200
+        assert (await server.http.post("/sessions", auth=("a browser", "none"))).status_code == 401
         session = await openai_client(server.url).post("/sessions", cast_to=object)
         assert (await server.ask(session)).status_code == 401
         assert await anthropic_messages(session["base_url"], False) == "9"

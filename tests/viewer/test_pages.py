@@ -84,6 +84,9 @@ async def test_it_follows_the_servers_rules(run):
     http = client(run)
     assert (await http.get("/episodes", headers={"origin": "https://page.example"})).status_code == 403
     assert (await http.get("/episodes", headers={"host": "page.example:8700"})).status_code == 403
+    for use, status in {"image": 403, "iframe": 403, "document": 200}.items():
+        answer = await http.get("/episodes", headers={"sec-fetch-site": "cross-site", "sec-fetch-dest": use})
+        assert answer.status_code == status
     assert (await http.post("/episodes")).status_code == 405
     assert (await http.post("/episodes", content=b" " * 2**20)).status_code == 413
     http = client(run, api_key="sé:cret")
@@ -118,6 +121,16 @@ async def test_damage_is_named_and_the_rest_is_shown(run):
     archive.write_bytes(archive.read_bytes().replace(b'{"trajectory"', b'?"trajectory"'))
     assert listed(await http.get("/episodes", params={"text": "hello"})) == ["g-11/0", "g-10/0"]
     assert listed(await http.get("/episodes")) == ["g-11/0", "g-10/0", "g-9/0"]
+
+
+async def test_odd_metrics_an_odd_error_and_a_model_out_of_reach(tmp_path):
+    run = new_run(tmp_path / "a <b> & é?", model="/" + "m" * 300)
+    (run / "metrics.jsonl").write_text('{"step": 0, "reward": NaN, "kl": Infinity, "entropy": 2}\n[]\n{"step": 1, "re')
+    async with await LocalStore.open(run / "store") as store:
+        await put(Episodes(store), "g/0", said(stop="error", error="data: none came"))
+    for path, words in {"/curves": "Entropy", "/episodes": "g/0", "/episode?id=g/0": "none came"}.items():
+        answer = await client(run).get(path)
+        assert answer.status_code == 200 and words in answer.text and "a <b>" not in answer.text
 
 
 async def test_a_large_run_shows_its_newest_episodes_before_it_is_indexed(tmp_path, monkeypatch):

@@ -3,11 +3,12 @@ import math
 import re
 
 import pytest
+from markupsafe import Markup
 from transformers import AutoTokenizer
 
 from agentrl import render
 from agentrl.render.curves import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP
-from agentrl.render.episode import token_texts
+from agentrl.render.episode import MANY_TOKENS, token_texts
 from agentrl.trajectory import Image, PlacedImage, Segment
 from tests.conftest import SMOLLM2
 from tests.viewer.kit import HOSTILE, said
@@ -38,6 +39,21 @@ def test_what_a_notebook_gets_is_escaped_and_has_no_script():
     curves = render.curves_html({HOSTILE: [{"step": 1, HOSTILE: 1, f"seconds/{HOSTILE}": 1}], "b": []}, everything=True)
     page = render.standalone(HOSTILE, curves, render.episode_html(said(HOSTILE, HOSTILE)))
     assert "<script" not in page and "<img" not in page and html.unescape(page).count(HOSTILE) > 5
+
+
+def test_text_that_calls_itself_markup_is_still_text():
+    text = Markup(HOSTILE)
+    call = {"function": {"name": text, "arguments": text}}
+    message = {"role": text, "name": text, "content": text, "reasoning_content": text, "tool_calls": [call]}
+    page = render.episode_html(said(messages=[message], error=text, counters={text: 1}), task={text: text})
+    assert "<img" not in page and html.unescape(str(page)).count(HOSTILE) == 10
+
+
+def test_a_long_episode_keeps_its_text_and_its_sampled_tokens_in_few_elements():
+    trajectory, count = said(), MANY_TOKENS
+    trajectory.segments.append(Segment(ids=[7] * count + [4], mask=[0] * count + [1], logprobs=[-1.0] * (count + 1)))
+    page = render.episode_html(trajectory)
+    assert page.count("<span") < 50 and "7 " * count in page and f"#{count}, id 4, logprob -1" in page
 
 
 def test_a_point_lies_where_the_axes_say():

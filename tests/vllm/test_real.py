@@ -7,6 +7,7 @@ import json
 import subprocess
 from contextlib import aclosing, closing
 
+import httpx
 import pytest
 import pytest_asyncio
 import torch
@@ -20,6 +21,8 @@ from agentrl.engines.vllm.server import VllmServer
 from agentrl.engines.vllm.shipments import Adapter, NcclGroup
 from agentrl.engines.vllm.transfer import Transfer
 from agentrl.errors import ConfigError
+from agentrl.runs.check import check
+from agentrl.runs.serving import serving
 from tests.distributed.kit import until
 from tests.engines.contract import EngineContract, Subject, assert_exact, request, save_model, under_way, variant
 from tests.runs.toy import toy_recipe
@@ -76,6 +79,18 @@ async def test_a_run_trains_on_a_server_that_it_attaches_to(server, model, tmp_p
     if not recipe.lora_rank:
         with pytest.raises(ConfigError, match="holds the weights of a training run"):
             await agentrl.aevaluate(recipe)
+
+
+async def test_check_and_serve_use_it_too(server, model, tmp_path, monkeypatch, capsys):
+    monkeypatch.setenv("AGENTRL_VLLM_KEY", server.address.key)
+    recipe = toy_recipe(model.name, engine="vllm", vllm_urls=server.address.url)
+    await check(recipe)
+    assert "logprob gap: 0.000" in capsys.readouterr().out
+    async with serving(recipe, tmp_path, train=True, port=0) as served, httpx.AsyncClient(trust_env=False) as http:
+        session = (await http.post(f"{served.url}/sessions", json={})).json()
+        body = {"model": "any", "messages": [{"role": "user", "content": "a b"}]}
+        reply = (await http.post(f"{session['base_url']}/chat/completions", json=body, timeout=60)).json()
+    assert reply["usage"]["completion_tokens"] > 0
 
 
 class TestVllm(EngineContract):

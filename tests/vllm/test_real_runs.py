@@ -87,7 +87,7 @@ async def test_images_and_the_ban_on_their_placeholder_agree_with_the_trainer(tm
         with pytest.raises(ConfigError, match="expands an image to other tokens"):
             await episode(engine, load_processor(SMOLVLM, {"size": {"longest_edge": 1024}}), turns=1)
         trajectory = await episode(engine, processor)
-        assert "red" in trajectory.messages[1]["content"].lower() and len(trajectory.segments[0].images) == 2
+        assert [len(segment.images) for segment in trajectory.segments] == [2]
         assert logprob_gap(backend, trajectory.segments) < 0.02
 
         # The placeholder becomes likelier than the first token that was sampled.

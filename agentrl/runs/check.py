@@ -18,15 +18,13 @@ from agentrl.runs.runtime import Runtime, Setup, plan
 from agentrl.store import Episodes, LocalStore
 from agentrl.terminal import printable
 from agentrl.trainers.offload import trainer_turn
-from agentrl.trainers.stages import logprob_gap
+from agentrl.trainers.stages import LARGEST_GAP, logprob_gap
 from agentrl.trainers.torch_backend import TorchBackend
 from agentrl.trajectory import Segment
 
 MEASURED_TASKS = 200
 MEASURING_SECONDS = 2
 TRIED_TASKS = 20
-LARGEST_GAP = 0.05
-"""Rounding in bfloat16 stays well below this. More means that the two sides compute different things."""
 
 
 async def check(recipe: Recipe) -> None:

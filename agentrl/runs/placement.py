@@ -12,6 +12,7 @@ from agentrl.models.hardware import ComputeThread, keep_freed_memory, pick_devic
 from agentrl.models.policy import Policy
 from agentrl.runs.layout import Places
 from agentrl.settings import Settings
+from agentrl.trainers.layers import load_frozen
 
 
 @contextmanager
@@ -47,6 +48,8 @@ def load_policy(model: str, settings: Settings) -> Policy:
     device = pick_device(settings.device)
     if device.type == "cpu":
         keep_freed_memory()
+    if settings.lora_rank and settings.engine == "vllm" and settings.critic != "separate":  # only adapters learn
+        return load_frozen(model, device, pick_dtype(device, settings.dtype), train_vision=settings.train_vision)
     return Policy.load(model, device, train_vision=settings.train_vision)
 
 

@@ -1,5 +1,6 @@
 """Taking a layout's GPUs from the Ray cluster, all at once."""
 
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -42,9 +43,14 @@ def reserve(settings: Settings, layout: Layout) -> Iterator[Places]:
     borrowed: list[str | None] = [None] * len(engines)
     with ExitStack() as stack:
         if layout.driver:
-            # Ray does not know of the driver's GPU. It hands out a node's GPUs in order, so this one is cuda:0.
+            # Ray does not know of the driver's GPU. It hands out a node's GPUs in order, so cuda:0 if that is free.
             here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-            stack.enter_context(_held({"num_gpus": 1, "scheduling_strategy": here}))
+            [given] = stack.enter_context(_held({"num_gpus": 1, "scheduling_strategy": here}))
+            if str(given) != (used := os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]):
+                raise ConfigError(
+                    f"this process computes on GPU {used}, but the first that Ray has free here is {given}: "
+                    f"set CUDA_VISIBLE_DEVICES={given}, or train with --ranks"
+                )
         shared = min(layout.ranks, layout.engine_gpus) if settings.colocate else 0
         if sizes := [layout.per_replica] * layout.replicas + [1] * (layout.ranks - shared):
             group = ray.util.placement_group([{"GPU": size} for size in sizes])
@@ -68,15 +74,12 @@ def reserve(settings: Settings, layout: Layout) -> Iterator[Places]:
 
 @contextmanager
 def _held(options: dict[str, Any]) -> Iterator[list[Any]]:
-    holder = ray.remote(num_cpus=0, **options)(_Holder).remote()
+    # The class goes by value. A process that imported this module, and so torch, might not answer in time.
+    holder = ray.remote(num_cpus=0, **options)(type("Holder", (), {})).remote()
     try:
         yield _wait(holder.__ray_call__.remote(lambda _: ray.get_gpu_ids()), options["num_gpus"])
     finally:
         ray.kill(holder)
-
-
-class _Holder:
-    pass
 
 
 def _wait(call: ray.ObjectRef, gpus: int) -> Any:

@@ -86,7 +86,9 @@ class Servers:
         self, rollouts: Rollouts, engines: Any, backend: Any, compute: ComputeThread, folder: Path | None
     ) -> AsyncIterator[Rollouts]:
         """The starting weights are sent at once. That replaces an earlier run's, and shows that the way works."""
-        with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="agentrl-") as path:
+        # Without a run folder, the working directory: other machines cannot see this one's temporary folder.
+        here = Path.cwd() if os.access(".", os.W_OK) else None
+        with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="agentrl-", dir=here) as path:
             transfer = Transfer(engines=engines, method=str(self.transfer), model=self.model.name, folder=Path(path))
             offload = partial(compute.run, backend.offload) if self.launch and self.launch.colocated else None
             with closing(transfer):

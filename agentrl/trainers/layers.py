@@ -51,6 +51,14 @@ def load_large(
         return Policy.adopt(model, train_vision=train_vision)
 
 
+def load_frozen(name: str, device: torch.device, dtype: torch.dtype, *, train_vision: bool = False) -> Policy:
+    """For weights that will not be trained. The device holds them in the compute type only."""
+    policy = load_large(name, device, stored_as=dtype if dtype == torch.float32 else "auto", train_vision=train_vision)
+    policy.cast(dtype)
+    policy.model.to(device)
+    return policy
+
+
 def freeze_lower_layers(model: Any, count: int) -> None:
     """The embeddings freeze too, and a head that is tied to them: or the backward pass would go all the way."""
     layers = decoder_layers(model)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
@@ -13,8 +14,10 @@ from agentrl.rollouts.group import Group, Rollouts
 from agentrl.rollouts.report import summarize
 from agentrl.trainers.offload import trainer_turn
 from agentrl.trainers.run_folder import Progress, RunFolder
-from agentrl.trainers.stages import Stages
+from agentrl.trainers.stages import LARGEST_GAP, Stages
 from agentrl.trajectory import Trajectory
+
+logger = logging.getLogger(__name__)
 
 CHECKPOINT_SECONDS = 900
 """Slow steps are checkpointed sooner than `checkpoint_every` says."""
@@ -135,6 +138,9 @@ class Trainer:
         self._mid_update = True
         async with trainer_turn(self.rollouts):
             row |= await self.stages.run(kept, self.progress.metrics)
+        # vLLM leaves out weights or adapters whose names it does not know. That shows only once they have changed.
+        if (gap := row["logprob_gap"] or 0) > LARGEST_GAP and not (row["lag"] or self.stages.settings.replay_steps):
+            logger.warning("step %d: logprob_gap is %.3f, so the engine may not hold the trainer's weights", step, gap)
         taken = [key for group in groups for key in group.episodes]
         await episodes.tag(taken, [{"taken": step, "step": step if key in trained else None} for key in taken])
         self.progress, self._mid_update = Progress(step=step, cursor=cursor, metrics=row), False

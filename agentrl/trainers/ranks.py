@@ -109,14 +109,15 @@ class RankGroup:
 
     def save(self, folder: Path) -> None:
         self.run(methodcaller("save", folder.absolute()))
-        _check_shared(state_files(folder, len(self._actors)))
+        _check_shared(folder, all(path.exists() for path in state_files(folder, len(self._actors))))
 
     def load(self, folder: Path) -> None:
         self.run(methodcaller("load", folder.absolute()))
 
     def export(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)  # if a rank made it, NFS could go on saying that it is not here
         self.run(methodcaller("export", folder.absolute()))
-        _check_shared([folder])
+        _check_shared(folder, any(folder.iterdir()))
 
     def offload(self) -> None:
         self.run(methodcaller("offload"))
@@ -194,6 +195,6 @@ def _select(batch: Batch, indices: Sequence[int], places: Tensor) -> Batch:
     return replace(batch, segments=[batch.segments[i] for i in indices], columns=columns, weights=batch.weights[places])
 
 
-def _check_shared(paths: Sequence[Path]) -> None:
-    if missing := [path for path in paths if not path.exists()]:
-        raise AgentRLError(f"a rank wrote {missing[0]}, but it is not here: every node must share the run folder")
+def _check_shared(folder: Path, arrived: bool) -> None:
+    if not arrived:
+        raise AgentRLError(f"what the ranks wrote to {folder} is not here: every node must share the run folder")

@@ -26,6 +26,9 @@ from agentrl.trainers.teachers import Teacher
 from agentrl.trainers.update import Update
 from agentrl.trajectory import Segment
 
+LARGEST_GAP = 0.05
+"""Rounding in bfloat16 stays well below this. More means that sampler and trainer compute different things."""
+
 Lengths = Mapping[str, int]
 """How many tokens each of some episodes sampled, by key."""
 

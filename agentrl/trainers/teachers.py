@@ -17,7 +17,7 @@ from agentrl.models.pretrained import load_processor
 from agentrl.models.scoring import end_to_end, score
 from agentrl.openai_client import client_options
 from agentrl.settings import Settings
-from agentrl.trainers.layers import load_large
+from agentrl.trainers.layers import load_frozen
 from agentrl.trainers.scorer import Scorer, load_scorer
 from agentrl.trajectory import Segment
 
@@ -57,11 +57,7 @@ class TeacherModel:
     @classmethod
     def load(cls, name: str, settings: Settings) -> Self:
         device = pick_device(settings.device)
-        dtype = pick_dtype(device, settings.dtype)
-        policy = load_large(name, device, stored_as="auto" if dtype != torch.float32 else dtype)
-        policy.cast(dtype)
-        policy.model.to(device)
-        return cls(policy, settings.token_budget)
+        return cls(load_frozen(name, device, pick_dtype(device, settings.dtype)), settings.token_budget)
 
     @torch.no_grad()
     def score(self, segments: Sequence[Segment]) -> Tensor:

@@ -277,6 +277,14 @@ def test_a_checkpoint_that_is_partial_newer_or_of_another_model_is_refused(both,
         alone.load(tmp_path)
 
 
+def test_files_that_the_driver_cannot_see_are_an_error(tmp_path):
+    elsewhere = RankGroup([None], BASE)
+    elsewhere.run = lambda job: None
+    for write in (elsewhere.save, elsewhere.export):
+        with pytest.raises(AgentRLError, match="every node must share the run folder"):
+            write(tmp_path)
+
+
 def held_bytes(backend):
     state = [value for each in backend.optimizer.state.values() for value in each.values()]
     parts = [backend.sharding.part(p) for trunk in backend._trunks() for p in trunk.model.parameters()]

@@ -4,10 +4,14 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 from agentrl.errors import ConfigError
 from agentrl.runs.layout import Layout, check_memory, plan_layout
+from agentrl.runs.placement import load_policy
 from agentrl.settings import Settings
+from agentrl.trainers.torch_backend import TorchBackend
+from tests.architectures import branching_segments, naive_sampled_logprobs, stock_model
 
 VLLM = {"engine": "vllm", "workers": 1}
 DISTILL = {"algorithm": "distill", "teacher": "large"}
@@ -71,9 +75,23 @@ def test_weights_that_cannot_fit_a_gpu_are_refused():
     check(40, ranks=4, lora_rank=8, tensor_parallel=2)
 
 
+@pytest.mark.parametrize(("critic", "loaded_as"), [("shared", torch.bfloat16), ("separate", torch.float32)])
+def test_a_base_under_adapters_loads_in_the_compute_type_and_masters_stay_float32(critic, loaded_as, tmp_path):
+    model, segments = stock_model().bfloat16(), branching_segments(0)
+    model.save_pretrained(tmp_path)
+    settings = Settings(engine="vllm", device="cpu", dtype="bfloat16", lora_rank=2, algorithm="ppo", critic=critic)
+    policy = load_policy(str(tmp_path), settings)
+    assert {parameter.dtype for parameter in policy.model.parameters()} == {loaded_as}
+    backend = TorchBackend.of(policy, torch.bfloat16, settings)
+    assert {master.dtype for master in backend.masters.values()} == {torch.float32}
+    assert (backend.logprobs(segments) - naive_sampled_logprobs(model.float(), segments)).abs().mean() < 0.05
+
+
 RESERVING = """
 import json, ray
 from agentrl.cluster import ray_cluster
+from agentrl.errors import ConfigError
+from agentrl.runs.layout import Layout
 from agentrl.runs.reservation import cluster_layout, reserve
 from agentrl.settings import Settings
 
@@ -83,6 +101,11 @@ class Actor:
 
 found = []
 with ray_cluster():
+    try:
+        with reserve(Settings(), Layout(driver=1)), reserve(Settings(), Layout(driver=1)):
+            found.append("two drivers have one GPU")
+    except ConfigError as error:
+        found.append(str(error))
     for options in ({"ranks": 1}, {"ranks": 5, "colocate": True}):
         settings = Settings(engine="vllm", workers=1, engines=2, tensor_parallel=2, **options)
         with reserve(settings, cluster_layout("unread", settings, train=True)) as places:
@@ -98,7 +121,8 @@ def test_ray_gives_separate_parts_other_gpus_and_colocated_parts_the_same():
     variables = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 5}'}
     variables.pop("CUDA_VISIBLE_DEVICES", None)
     output = subprocess.check_output([sys.executable, "-c", RESERVING], env=variables, text=True)
-    (separate, nothing), (colocated, borrowed) = json.loads(output.splitlines()[-1])
+    refusal, (separate, nothing), (colocated, borrowed) = json.loads(output.splitlines()[-1])
+    assert "computes on GPU 0, but the first that Ray has free here is 1" in refusal
     assert [len(ids) for ids in separate] == [1, 2, 2] and nothing == [None, None]
     assert len({each for ids in separate for each in ids}) == len({ids[0] for ids in colocated[:5]}) == 5
     assert [set(ids.split(",")) for ids in borrowed] == [{*colocated[n], *colocated[n + 1]} for n in (0, 2)]

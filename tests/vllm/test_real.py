@@ -139,7 +139,7 @@ from vllm.distributed.weight_transfer import nccl_common, nccl_engine
 init, rendezvous, update = json.load(sys.stdin)
 assert not nccl_common.NCCLWeightTransferInitInfo(**init).packed
 nccl_engine.NCCLWeightTransferUpdateInfo(**update)
-inspect.signature(PyNcclCommunicator.broadcast).bind("self", "tensor", src=0)
+inspect.signature(PyNcclCommunicator.broadcast).bind("self", "tensor", src=0, stream=None)
 nccl_common.torch.accelerator.current_device_index = lambda: 0
 nccl_common.stateless_init_process_group = print
 nccl_common.trainer_init(rendezvous)

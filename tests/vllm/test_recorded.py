@@ -3,7 +3,10 @@
 import base64
 import io
 import math
+from contextlib import closing
 from dataclasses import replace
+from pathlib import Path
+from types import SimpleNamespace
 
 import PIL.Image
 import pytest
@@ -19,6 +22,8 @@ from agentrl.engines.vllm.model import ModelFacts
 from agentrl.engines.vllm.shipments import Adapter, Checkpoint
 from agentrl.engines.vllm.transfer import Transfer
 from agentrl.errors import ConfigError, EngineError
+from agentrl.models.hardware import ComputeThread
+from agentrl.runs.vllm import Servers
 from agentrl.trajectory import Image, PlacedImage
 from tests.distributed.kit import until
 from tests.engines.contract import assert_exact, ids_of, save_model, under_way, variant
@@ -158,6 +163,18 @@ async def test_a_cache_that_was_not_cleared_or_a_folder_that_is_not_there_stops_
     with pytest.raises(EngineError, match="could not clear its prefix cache"):
         await engine.generate(ASKED)
     assert not server.bodies("reply")
+
+
+async def test_without_a_run_folder_weights_go_through_the_working_directory(
+    server, model, engine, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    servers = Servers(model=model, transfer="disk", attached=[], launch=None)
+    backend = SimpleNamespace(weights=lambda: dict(variant(0).named_parameters()))
+    with closing(ComputeThread()) as compute:
+        async with servers.fed(engine, engine, backend, compute, None):
+            assert Path(server.bodies("/collective_rpc")[0]["kwargs"]["weights_path"]).is_relative_to(tmp_path)
+    assert not any(tmp_path.iterdir())
 
 
 async def test_each_adapter_has_a_name_of_its_own_and_is_unloaded(server, engine, weights):

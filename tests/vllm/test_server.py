@@ -1,18 +1,23 @@
 """Starting and stopping a server. A shell script stands in for its Python."""
 
+import os
 import subprocess
 import sys
 import time
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 import torch
 from safetensors.torch import load_file
 
-from agentrl.engines.vllm import transfer
+from agentrl.engines.vllm import nccl, transfer
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.server import Launch, VllmServer
+from agentrl.engines.vllm.shipments import NcclGroup
 from agentrl.errors import ConfigError
 from agentrl.settings import Settings
+from tests.architectures import stock_model
 from tests.distributed.driver import wait_until
 from tests.vllm.kit import family
 
@@ -62,6 +67,11 @@ def test_a_server_is_private_whatever_flags_and_variables_are_given(monkeypatch)
     assert variables["VLLM_NO_USAGE_STATS"] == "1" and "secret" not in command
 
 
+def test_a_server_finds_the_programs_of_its_own_environment(tmp_path):
+    variables = Launch(model="m", python=program(tmp_path, "")).environment("secret")
+    assert os.get_exec_path(variables) == [*os.get_exec_path(), str(tmp_path)]
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
@@ -86,6 +96,15 @@ def test_what_cannot_work_is_refused(make, cause):
         make()
 
 
+@pytest.mark.parametrize(("name", "sent"), [("llama", True), ("gemma2, soft caps", False)])
+def test_a_tied_head_is_sent_by_name_only_where_vllm_has_one(name, sent, tmp_path):
+    model = stock_model(name)
+    model.save_pretrained(tmp_path)
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    sender = transfer.Transfer(engines=None, method="disk", model=str(tmp_path), folder=tmp_path)
+    assert ("lm_head.weight" in sender._send(dict(model.named_parameters()), dict)) == sent
+
+
 def test_shards_hold_every_tensor_once(tmp_path, monkeypatch):
     monkeypatch.setattr(transfer, "SHARD_BYTES", 100)
     whole = torch.arange(60.0).view(6, 10)
@@ -94,3 +113,18 @@ def test_shards_hold_every_tensor_once(tmp_path, monkeypatch):
     shards = [load_file(path) for path in sorted(tmp_path.iterdir())]
     assert [sorted(shard) for shard in shards] == [["large"], ["column", "row"], ["turned"]]
     torch.testing.assert_close({name: t for shard in shards for name, t in shard.items()}, tensors)
+
+
+def test_nccl_sends_on_the_stream_that_the_optimizer_ran_on(monkeypatch):
+    """There is no CUDA here. As vLLM's does, this communicator puts the thread on another stream when it starts."""
+    trainers, communicator = Mock(), Mock(device="cpu", disabled=False)
+    streams = [trainers]
+    common = SimpleNamespace(trainer_init=lambda _: streams.append(Mock()) or communicator)
+    monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams[-1])
+    monkeypatch.setattr(torch.cuda, "set_stream", streams.append)
+    monkeypatch.setattr(nccl, "import_extra", lambda *_: common)
+    monkeypatch.setattr(nccl, "_open", [])
+    for _ in range(2):
+        nccl.broadcast(NcclGroup(host="trainer", port=1, size=2, offsets={}), iter([("weight", torch.ones(2))]))
+    assert [call.kwargs["stream"] for call in communicator.broadcast.call_args_list] == [trainers] * 2
+    assert streams[-1] is trainers and trainers.synchronize.call_count == 2

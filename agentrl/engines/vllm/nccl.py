@@ -33,19 +33,22 @@ def describe(tensors: Iterator[tuple[str, Tensor]]) -> tuple[str, int, dict[str,
 
 
 def broadcast(group: NcclGroup, tensors: Iterator[tuple[str, Tensor]]) -> None:
+    stream = torch.cuda.current_stream()
     if not _open or _open[0][0] != group:
         close()
         if group.host == LOOPBACK:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         common = import_extra("vllm.distributed.weight_transfer.nccl_common", "vllm")
         _open.append((group, common.trainer_init(group.rendezvous)))
+        # Left to itself, vLLM moves a thread to a stream of its own, which would not wait for later optimizer steps.
+        torch.cuda.set_stream(stream)
     communicator = _open[0][1]
     watchdog = threading.Timer(SEND_SECONDS, communicator.destroy)
     watchdog.start()
     try:
         for _, tensor in tensors:
-            communicator.broadcast(tensor.to(communicator.device).contiguous(), src=0)
-        torch.cuda.synchronize(communicator.device)
+            communicator.broadcast(tensor.to(communicator.device).contiguous(), src=0, stream=stream)
+        stream.synchronize()
     finally:
         watchdog.cancel()
     if communicator.disabled:  # such a one sends nothing, without an error

@@ -84,6 +84,8 @@ class Launch:
         """The user's flags replace our defaults, but not what comes after them."""
         cache_gb, on_cpu = self.cache_gb or (2 if self.threads else None), bool(self.threads)
         defaults = {
+            # For Mistral's models, vLLM would prefer other files: another tokenizer, and for some other tensor names.
+            **dict.fromkeys(["--config-format", "--load-format", "--tokenizer-mode"], "hf"),
             "--dtype": self.dtype,
             "--max-model-len": self.max_tokens,
             "--max-logprobs": 21,
@@ -118,6 +120,9 @@ class Launch:
         private = dict.fromkeys(["VLLM_HOST_IP", "VLLM_LOOPBACK_IP"], LOOPBACK) | {"GLOO_SOCKET_IFNAME": "lo"}
         switches = dict.fromkeys(["VLLM_NO_USAGE_STATS", "DO_NOT_TRACK", "VLLM_SERVER_DEV_MODE"], "1")
         variables = inherited | private | switches | {"VLLM_API_KEY": key}
+        # FlashInfer builds its kernels with the `ninja` that is installed beside that Python.
+        beside = Path(str(shutil.which(self.python or sys.executable))).parent
+        variables["PATH"] = os.pathsep.join([*os.get_exec_path(), str(beside)])
         if self.transfer == "lora":
             variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if not self.nccl_between_nodes:

@@ -25,6 +25,8 @@ from agentrl.models.skeleton import model_skeleton
 SHARD_BYTES = 2 * 10**9
 """Writing holds this much in host memory."""
 PREFIX = "agentrl-weights-"
+HEADLESS = ("gemma2", "gemma3n_text")
+"""vLLM builds these without an output projection, and dies if it is sent one."""
 
 Tensors = Iterator[tuple[str, Tensor]]
 
@@ -101,6 +103,8 @@ class Transfer:
     @cached_property
     def _tied(self) -> dict[str, list[str]]:
         """The other names of each tensor that has several."""
+        if self._skeleton.config.get_text_config().model_type in HEADLESS:
+            return {}
         names = defaultdict(list)
         for name, parameter in self._skeleton.named_parameters(remove_duplicate=False):
             names[parameter].append(name)

@@ -8,15 +8,22 @@ import inspect
 import os
 import queue
 import threading
+import traceback
 import weakref
 from collections.abc import Awaitable, Callable
+from pathlib import Path
 from typing import Any
 
 _IDLE_SECONDS = 60.0
+_PACKAGE = f"{Path(__file__).parent}/"
 
 
 class DeadlineExceeded(TimeoutError):
     """The deadline passed. A TimeoutError that the function itself raises is never one of these."""
+
+
+class RemoteFailure(Exception):
+    """Something failed in a worker process. The message is already a full description."""
 
 
 class _Interrupt(BaseException):
@@ -25,6 +32,19 @@ class _Interrupt(BaseException):
 
 def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
+
+
+def describe(error: BaseException) -> str:
+    """The type, the message, and the first and last lines of the user's code that it passed through."""
+    if isinstance(error, RemoteFailure):
+        return str(error)
+    text = f"{type(error).__name__}: {error!s:.1000}"
+    frames = traceback.extract_tb(error.__traceback__)
+    if isinstance(error, DeadlineExceeded) or not frames:
+        return text
+    frames_shown = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)] or frames[-1:]
+    places = (f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in (frames_shown[-1], frames_shown[0]))
+    return f"{text} (at {', from '.join(dict.fromkeys(places))})"
 
 
 class OwnThread:

@@ -1,17 +1,19 @@
 """The `agentrl` command. Nothing heavy is imported until the arguments are known to be good."""
 
 import argparse
+import contextlib
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentrl.concurrency import Terminated, run_blocking
-from agentrl.errors import AgentRLError
-from agentrl.runs.serve_command import add_serve_arguments, run_serve
+from agentrl.errors import AgentRLError, ConfigError
+from agentrl.server.limits import Limits
 from agentrl.settings import Settings, value_type
 from agentrl.terminal import printable
 
@@ -43,7 +45,7 @@ def _check(recipe: "Recipe", out: None, overrides: dict[str, Any]) -> None:
     run_blocking(check(recipe.override(**overrides)))
 
 
-RECIPE_COMMANDS = {
+RECIPE_COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "train": (_train, "train a recipe; the same command on the same folder resumes"),
     "rollout": (_rollout, "store group-size episodes of each task, without training"),
     "eval": (_eval, "print the metrics of a pass over the held-out tasks"),
@@ -51,27 +53,58 @@ RECIPE_COMMANDS = {
 }
 
 
-def _run_recipe(command: str, recipe: str, out: str | None = None, **overrides: Any) -> None:
+def _run_recipe(run: Callable[..., None], recipe: str, out: str | None = None, **overrides: Any) -> None:
     from agentrl.recipe import Recipe
 
-    RECIPE_COMMANDS[command][0](Recipe.load(recipe), out, overrides)  # type: ignore[operator]
+    run(Recipe.load(recipe), out, overrides)
 
 
-def _export(command: str, folder: Path, file: Path) -> None:
+def _serve(out: str, recipe: str | None = None, **options: Any) -> None:
+    if recipe is None and "model" not in options:
+        raise ConfigError("serve needs a RECIPE or --model")
+    with contextlib.suppress(ImportError, OSError, ValueError):
+        import resource
+
+        # Each client takes a file descriptor, and the usual soft limit is 1,024.
+        resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
+
+    from agentrl.recipe import Recipe
+    from agentrl.runs.serving import serve
+
+    serve(Recipe.load(recipe) if recipe else options["model"], out, **options)
+
+
+def _export(folder: Path, file: Path) -> None:
     from agentrl.store import export_episodes
-    from agentrl.trainers.run_folder import read_identity
+    from agentrl.trainers.run_folder import RunFolder
 
-    read_identity(folder)
-    print(f"wrote {export_episodes(folder / 'store', file)} episodes to {file}")
+    print(f"wrote {export_episodes(RunFolder.open(folder).store, file)} episodes to {file}")
 
 
-def _view(command: str, **options: Any) -> None:
+def _view(**options: Any) -> None:
     from agentrl.viewer.app import view
 
     run_blocking(view(**options))
 
 
-def add_settings(parser: argparse.ArgumentParser) -> None:
+def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", nargs="?", help="a bundled recipe or a .py file")
+    parser.add_argument("--model", help="a hub name or a folder; needed if there is no recipe")
+    parser.add_argument("--out", metavar="DIR", required=True, help="where finished sessions are stored")
+    parser.add_argument("--port", type=int, help="0 picks a free one (8000)")
+    parser.add_argument("--host", help="any but a loopback address needs an API key (127.0.0.1)")
+    parser.add_argument("--api-key", help="better given as AGENTRL_API_KEY, which other users cannot see")
+    parser.add_argument("--train", action="store_true", help="learn from the sessions that clients finish")
+    group = parser.add_argument_group("limits")
+    for spec in fields(Limits):
+        about, flag = spec.metadata["about"], f"--{spec.name.replace('_', '-')}"
+        if spec.type is bool:
+            group.add_argument(flag, action="store_true", help=about)
+        else:
+            group.add_argument(flag, type=value_type(spec.type), metavar="N", help=f"{about} ({spec.default:g})")
+
+
+def _add_settings(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("settings", "Each overrides the recipe, which overrides the default shown.")
     for spec in fields(Settings):
         kind, about, choices = value_type(spec.type), spec.metadata["about"], spec.metadata["choices"]
@@ -85,7 +118,7 @@ def add_settings(parser: argparse.ArgumentParser) -> None:
 
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agentrl", description="Train tool-using agents with reinforcement learning.")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add_command(name: str, about: str) -> argparse.ArgumentParser:
         usage = f"%(prog)s RECIPE{' --out DIR' * (name in ('train', 'rollout'))} [options]"
@@ -97,9 +130,9 @@ def build_parser() -> argparse.ArgumentParser:
             argument_default=argparse.SUPPRESS,
         )
 
-    for name, (_, about) in RECIPE_COMMANDS.items():
+    for name, (run, about) in RECIPE_COMMANDS.items():
         command = add_command(name, about)
-        command.set_defaults(run=_run_recipe)
+        command.set_defaults(run=partial(_run_recipe, run))
         command.add_argument("recipe", metavar="RECIPE", help="calculator, vision, or a .py file that defines `recipe`")
         if name != "check":
             command.add_argument("--out", metavar="DIR", required=name != "eval", help="the run's folder")
@@ -109,11 +142,11 @@ def build_parser() -> argparse.ArgumentParser:
         if name == "train":
             command.add_argument("--data", help="conversations or texts to imitate: as for tasks, or a run folder")
             command.add_argument("--eval-data", metavar="DATA", help="held-out ones, for eval_loss")
-        add_settings(command)
+        _add_settings(command)
     command = add_command("serve", "serve a model over OpenAI's and Anthropic's APIs, and record or train on sessions")
-    command.set_defaults(run=run_serve)
-    add_serve_arguments(command)
-    add_settings(command)
+    command.set_defaults(run=_serve)
+    _add_serve_arguments(command)
+    _add_settings(command)
     command = add_command("export", "write a run's episodes to one file")
     command.set_defaults(run=_export)
     command.add_argument("folder", metavar="DIR", type=Path)

@@ -15,6 +15,8 @@ Task = dict[str, Any]
 ToolSchema = dict[str, Any]
 """`{"type": "function", "function": {"name", "description", "parameters"}}`."""
 
+ROLES = ("system", "developer", "user", "assistant", "tool")
+
 
 def text_of(message: Message) -> str:
     """What a message says, without its images, reasoning or tool calls."""

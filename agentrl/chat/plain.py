@@ -10,9 +10,8 @@ import PIL.Image
 
 from agentrl.chat.images import data_url
 from agentrl.errors import ConfigError, TaskError
-from agentrl.messages import Message, ToolSchema
+from agentrl.messages import ROLES, Message, ToolSchema
 
-ROLES = ("system", "developer", "user", "assistant", "tool")
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 
@@ -60,6 +59,11 @@ def tool_schemas(tools: Iterable[Any] | None) -> list[ToolSchema]:
         return json.loads(_text(json.dumps(schemas, ensure_ascii=False), "JSON")) if schemas else []
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"a tool's schema must be JSON: {error}") from error
+
+
+def chosen_tool(tool_choice: str | dict[str, Any]) -> Any:
+    """The name in a `tool_choice`: given alone, or in the form of either of OpenAI's APIs."""
+    return tool_choice.get("function", tool_choice).get("name") if isinstance(tool_choice, dict) else tool_choice
 
 
 def image_urls(messages: Iterable[Message]) -> list[str]:

@@ -104,9 +104,8 @@ def call_format(template: Template, closers: Closers, candidates: dict[str, Fiel
     expected = [(TOOL_NAME, arguments_of(call)) for call in reply["tool_calls"]]
     for name, fields in candidates.items():
         parsed = ReplyParser(rest | fields).parse(text, TOOLS)
-        if [
-            (call["name"], json.loads(call["arguments"])) for call in parsed.calls
-        ] == expected and not parsed.malformed:
+        found = [(call["name"], json.loads(call["arguments"])) for call in parsed.calls]
+        if found == expected and not parsed.malformed:
             return name
     return None
 

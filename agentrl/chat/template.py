@@ -38,9 +38,8 @@ class Template:
                 f"{error}. Pass another as `chat_template`, or its variables as `template_kwargs`"
             ) from None
         template = unless(template.shows([system, user], ANSWER, QUESTION), system_role=False)
-        knows_developer = "developer" in "".join(
-            sources.values()
-        )  # Others would print it as a role that no model knows.
+        # Other templates would print it as a role that no model knows.
+        knows_developer = "developer" in "".join(sources.values())
         developer = {**system, "role": "developer"}
         template = unless(knows_developer and template.shows([developer, user], ANSWER), developer_role=False)
         template = unless(template.shows([user, samples.user(ANSWER)], QUESTION, ANSWER), repeated_roles=False)

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from agentrl.errors import ConfigError, TaskError, import_extra
-from agentrl.messages import Task, text_of
+from agentrl.messages import Message, Task, text_of
 from agentrl.openai_client import client_options
 from agentrl.rewards.answers import reference_answer
 from agentrl.trajectory import Trajectory
@@ -98,16 +98,7 @@ class Judge:
             return self._connection.client
 
     def _record(self, trajectory: Trajectory, task: Task) -> str:
-        conversation = [
-            {"role": message["role"], "content": text_of(message)}
-            | (
-                {"tool_calls": [call["function"] for call in message["tool_calls"]]}
-                if message.get("tool_calls")
-                else {}
-            )
-            for message in trajectory.messages
-        ]
-        record = {"conversation": conversation, "final_answer": trajectory.final_answer}
+        record = {"conversation": [*map(_shown, trajectory.messages)], "final_answer": trajectory.final_answer}
         if (reference := reference_answer(task, self.column)) is not None:
             record["reference_answer"] = str(reference)
         elif self.column:
@@ -115,3 +106,8 @@ class Judge:
         # Escaped, so that no text can spell one of the judge's control tokens and open a turn of its own.
         text = json.dumps(record, ensure_ascii=False)
         return re.sub(r"<(?=[^\s\d=])|\[(?=/?[A-Z_]{3,}\])", lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def _shown(message: Message) -> Message:
+    calls = [call["function"] for call in message.get("tool_calls") or ()]
+    return {"role": message["role"], "content": text_of(message)} | ({"tool_calls": calls} if calls else {})

@@ -16,8 +16,7 @@ from typing import Any, Self
 
 import cloudpickle
 
-from agentrl.calling import DeadlineExceeded, call
-from agentrl.rewards.failures import RemoteFailure, describe
+from agentrl.calling import DeadlineExceeded, RemoteFailure, call, describe
 
 _MAX_WORKERS = min(os.cpu_count() or 1, 8)
 _START_SECONDS = 120.0

@@ -7,11 +7,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from agentrl.calling import call, is_async
+from agentrl.calling import call, describe, is_async
 from agentrl.messages import Task
-from agentrl.rewards.failures import SignalWatch, describe
 from agentrl.rewards.processes import ProcessPool
 from agentrl.rewards.reward import ENV_PART, Reward, named_rewards
+from agentrl.rewards.signals import SignalWatch
 from agentrl.trajectory import Trajectory
 
 _Outcome = float | str

@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 
 from agentrl.chat.continuation import Sampled
 from agentrl.chat.format import Encoded
-from agentrl.chat.plain import plain_message, tool_schemas
+from agentrl.chat.plain import chosen_tool, plain_message, tool_schemas
 from agentrl.chat.record import Context, Step
 from agentrl.chat.streaming import OnDelta
 from agentrl.errors import ConfigError, EngineError, TaskError, import_extra
@@ -62,8 +62,7 @@ class Endpoint:
             try:
                 await probe.complete(messages=[{"role": "user", "content": "Hello"}], max_completion_tokens=1)
             except EngineError as error:
-                # These may be about this very request: some reasoning models refuse a limit of one token.
-                if getattr(error.__cause__, "status_code", None) not in (400, 422, 429):
+                if not _is_about_the_probe(error.__cause__):
                     raise ConfigError(str(error)) from error
             yield replace(probe, client=client)
 
@@ -96,6 +95,12 @@ class Endpoint:
             )
         except (AttributeError, LookupError, TypeError, ValueError, TaskError) as error:
             raise EngineError(f"{self.url} did not answer with a chat completion: {answer!r:.300}") from error
+
+
+def _is_about_the_probe(refusal: BaseException | None) -> bool:
+    """Some reasoning models refuse a limit of one token. Gateways refuse an unknown model with the same status."""
+    status, said = getattr(refusal, "status_code", None), str(refusal).lower()
+    return status == 429 or (status in (400, 422) and ("token" in said or "model" not in said))
 
 
 def _checked(url: str) -> str:
@@ -212,5 +217,4 @@ def _standard(tool: ToolSchema) -> ToolSchema:
 def _tool_choice(choice: str | dict[str, Any]) -> str | dict[str, Any] | None:
     if choice in ("auto", "none", "required"):
         return choice if choice == "required" else None
-    name = choice.get("function", choice).get("name") if isinstance(choice, dict) else choice
-    return {"type": "function", "function": {"name": name}}
+    return {"type": "function", "function": {"name": chosen_tool(choice)}}

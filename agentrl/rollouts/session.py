@@ -14,13 +14,13 @@ from agentrl.chat.continuation import Sampled
 from agentrl.chat.dialect import short_id
 from agentrl.chat.history import History, Node, snapshot
 from agentrl.chat.parsing import Parsed
-from agentrl.chat.plain import plain_message, tool_schemas
+from agentrl.chat.plain import chosen_tool, plain_message, tool_schemas
 from agentrl.chat.record import Context, Step
 from agentrl.chat.streaming import OnDelta, ReplyStream, StopStringFound
-from agentrl.engines.protocol import Engine, Generation, Request, Token
+from agentrl.engines.protocol import Engine, Generation, Request
 from agentrl.errors import AgentRLError, ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema
-from agentrl.sampling import Sampling, derive_seed
+from agentrl.sampling import Sampling, Token, derive_seed
 from agentrl.trajectory import StopReason, Trajectory
 
 T = TypeVar("T")
@@ -259,7 +259,7 @@ class Session:
         names = [tool["function"]["name"] for tool in tools]
         if tool_choice == "required" and names:
             return self.chat_format.call_opening(names[0] if len(names) == 1 else None)
-        name = tool_choice.get("function", tool_choice).get("name") if isinstance(tool_choice, dict) else tool_choice
+        name = chosen_tool(tool_choice)
         if name not in names:
             raise ConfigError(f"tool_choice asks for {name!r:.80}, but the tools are {names}")
         return self.chat_format.call_opening(name)

@@ -10,13 +10,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
-from agentrl.calling import DeadlineExceeded, call, is_async
+from agentrl.calling import DeadlineExceeded, call, describe, is_async
 from agentrl.chat import ChatFormat
 from agentrl.concurrency import gather_or_cancel
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Task
 from agentrl.rewards import Rewards
-from agentrl.rewards.failures import describe
 from agentrl.rollouts.endpoint import Endpoint, EndpointSession
 from agentrl.rollouts.group import Group, Job, Tags, episode_tags
 from agentrl.rollouts.session import ContextFull, Session

@@ -57,10 +57,10 @@ def curve(values: list[float], width: int) -> str:
 class Display(logging.Handler):
     """While it is open, it also shows agentrl's warnings."""
 
-    def __init__(self, total: int | None, unit: str) -> None:
+    def __init__(self, total: int | None, unit: str, *, stderr: bool = False) -> None:
         super().__init__(logging.WARNING)
         self._total, self._unit = total, unit
-        self._console = Console(highlight=False, force_jupyter=False)
+        self._console = Console(highlight=False, force_jupyter=False, stderr=stderr)
         columns = unit, MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn()
         self._progress = Progress(*columns, console=self._console, speed_estimate_period=3600)
         self._bar = self._progress.add_task(unit, total=total)

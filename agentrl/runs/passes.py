@@ -62,7 +62,7 @@ async def _pass(
         folder = (
             stack.enter_context(RunFolder.claim(Path(out), identity(tasks.name, recipe, tasks.tasks))) if out else None
         )
-        display = stack.enter_context(Display(tasks.tasks.size, "task"))
+        display = stack.enter_context(Display(tasks.tasks.size, "task", stderr=True))  # stdout is for the metrics
         runtime = await stack.enter_async_context(Runtime.start(setup, folder, train=False))
         episodes = runtime.episodes
         unfinished, archived = await episodes.tags(), {}

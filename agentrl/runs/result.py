@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from agentrl import render
 from agentrl.errors import ConfigError, import_extra
 from agentrl.store import episode_rows
-from agentrl.trainers.run_folder import RunFolder, read_identity
+from agentrl.trainers.run_folder import RunFolder
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +22,7 @@ class Run:
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Self:
         """It takes no lock, so the run may still be going."""
-        found = _opened(folder)
+        found = RunFolder.open(folder)
         return cls(folder=found.path, model=found.model, metrics=list(found.metrics.rows()))
 
     def _repr_html_(self) -> str:
@@ -31,7 +31,7 @@ class Run:
 
 def dataframe(run: Run | str | PathLike[str], table: Literal["episodes", "metrics", "completions"] = "episodes") -> Any:
     """A pandas DataFrame with a row for each stored episode, each step, or each held-out episode."""
-    pandas, found = import_extra("pandas", "notebook"), _opened(run.folder if isinstance(run, Run) else run)
+    pandas, found = import_extra("pandas", "notebook"), RunFolder.open(run.folder if isinstance(run, Run) else run)
     readers = {
         "episodes": lambda: episode_rows(found.store),
         "metrics": found.metrics.rows,
@@ -40,7 +40,3 @@ def dataframe(run: Run | str | PathLike[str], table: Literal["episodes", "metric
     if table not in readers:
         raise ConfigError(f"table must be one of {', '.join(readers)}, not {table!r:.80}")
     return pandas.DataFrame(list(readers[table]()))
-
-
-def _opened(folder: str | PathLike[str]) -> RunFolder:
-    return RunFolder(Path(folder), read_identity(Path(folder)))

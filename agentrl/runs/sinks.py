@@ -12,11 +12,10 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from agentrl.calling import OwnThread, call
+from agentrl.calling import OwnThread, call, describe
 from agentrl.concurrency import cancel_all
 from agentrl.errors import import_extra
 from agentrl.recipe import Recipe
-from agentrl.rewards.failures import describe
 from agentrl.trainers.run_folder import read_identity
 
 logger = logging.getLogger(__name__)

@@ -10,11 +10,10 @@ from typing import Any
 from PIL.Image import Image
 
 from agentrl.errors import TaskError
-from agentrl.messages import Message, Task
+from agentrl.messages import ROLES, Message, Task
 from agentrl.tasks.pictures import PictureError, picture_part, place_pictures, read_picture_column
 
 PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "query")
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -164,8 +163,8 @@ def _parse_messages(column: str, text: str) -> Any:
 
 
 def _message(given: Any) -> Message:
-    if not isinstance(given, dict) or given.get("role") not in _ROLES:
-        raise TaskError(f"a message must be a dict whose `role` is one of {', '.join(_ROLES)}, not {given!r:.60}")
+    if not isinstance(given, dict) or given.get("role") not in ROLES:
+        raise TaskError(f"a message must be a dict whose `role` is one of {', '.join(ROLES)}, not {given!r:.60}")
     message = {key: value for key, value in given.items() if value is not None}
     if message.get("tool_calls"):
         message.setdefault("content", "")

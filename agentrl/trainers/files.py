@@ -11,7 +11,7 @@ from typing import Any
 
 from safetensors import SafetensorError
 
-from agentrl.errors import AgentRLError
+from agentrl.errors import AgentRLError, ConfigError
 from agentrl.store.log import fsync
 
 
@@ -24,8 +24,14 @@ class Journal:
     def rows(self) -> Iterator[dict[str, Any]]:
         """A last line without its newline was torn by a crash."""
         if self.path.exists():
-            with self.path.open() as file:
-                yield from (json.loads(line) for line in file if line.endswith("\n"))
+            with self.path.open("rb") as file:
+                for number, line in enumerate(file, 1):
+                    try:
+                        row = json.loads(line) if line.endswith(b"\n") else None
+                    except ValueError as error:
+                        raise ConfigError(f"{self.path} is damaged at line {number}; fix that line") from error
+                    if isinstance(row, dict):
+                        yield row
 
     def append(self, rows: Iterable[dict[str, Any]]) -> None:
         with _writing(self.path):

@@ -4,6 +4,7 @@ import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,10 +29,15 @@ class Progress:
 
 class RunFolder:
     def __init__(self, path: Path, identity: Mapping[str, Any]) -> None:
-        self.path, self._identity = path, identity
+        self.path, self.identity = path, identity
         self.store, self.model = path / "store", path / "model"
         self.metrics, self.completions = Journal(path / "metrics.jsonl"), Journal(path / "completions.jsonl")
         self._checkpoints = path / "checkpoints"
+
+    @classmethod
+    def open(cls, path: str | PathLike[str]) -> Self:
+        """For reading. It takes no lock, so the run may still be going."""
+        return cls(Path(path), read_identity(Path(path)))
 
     @classmethod
     @contextmanager
@@ -60,7 +66,7 @@ class RunFolder:
         before = read_identity(self.path)
         # A setting that only one side knows came with an upgrade.
         changes = [
-            _change(name, before[name], now) for name, now in self._identity.items() if before.get(name, now) != now
+            _change(name, before[name], now) for name, now in self.identity.items() if before.get(name, now) != now
         ]
         if changes:
             raise ConfigError(
@@ -70,7 +76,7 @@ class RunFolder:
     def begin(self) -> None:
         """Called once everything has loaded, so that a mistyped name does not tie the folder to itself."""
         if not (self.path / "run.json").exists():
-            text = json.dumps({"format": FORMAT, "recipe": self._identity}, indent=1)
+            text = json.dumps({"format": FORMAT, "recipe": self.identity}, indent=1)
             publish(self.path / "run.json", lambda draft: draft.write_text(text))
 
     def checkpoints(self) -> list[Path]:

@@ -17,6 +17,7 @@ from agentrl.rollouts.session import ContextFull, Session
 from agentrl.sampling import Sampling
 from agentrl.store import read_episodes
 from agentrl.tasks import TaskSet
+from agentrl.trainers.run_folder import RunFolder
 from agentrl.trajectory import ENDPOINT_REPLIES, Segment, StopReason
 
 logger = logging.getLogger(__name__)
@@ -28,7 +29,7 @@ MAX_SKIPPED = 100
 def load_supplied(spec: Any, seed: int) -> TaskSet:
     """As tasks load, or from a run folder: its episodes that ended well, with the best reward of their group."""
     if isinstance(spec, str | PathLike) and Path(spec, "run.json").is_file():
-        folder, spec = spec, _best_episodes(Path(spec, "store"))
+        folder, spec = spec, _best_episodes(RunFolder.open(spec).store)
         if not spec:
             raise ConfigError(
                 f"{folder} has no episode that ended `done` with a reward above 0; export it and pick rows yourself"

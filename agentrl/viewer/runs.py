@@ -8,8 +8,7 @@ from typing import Any
 
 from agentrl.errors import ConfigError
 from agentrl.store.catalog import Catalog
-from agentrl.trainers.files import Journal
-from agentrl.trainers.run_folder import read_identity
+from agentrl.trainers.run_folder import RunFolder, read_identity
 from agentrl.viewer.held_out import HeldOut
 from agentrl.viewer.listing import Listing
 
@@ -17,9 +16,10 @@ from agentrl.viewer.listing import Listing
 class ShownRun:
     def __init__(self, name: str, path: Path, tokenizer: Any = None) -> None:
         self.name, self.path, self._tokenizer = name, path, tokenizer
-        self.identity = read_identity(path)
-        self.stored = Listing(Catalog(path / "store"))
-        self.held_out = Listing(HeldOut(path / "completions.jsonl"))
+        self._folder = RunFolder.open(path)
+        self.identity = self._folder.identity
+        self.stored = Listing(Catalog(self._folder.store))
+        self.held_out = Listing(HeldOut(self._folder.completions.path))
 
     @property
     def model(self) -> str:
@@ -27,10 +27,7 @@ class ShownRun:
         return Path(model).name if Path(model).is_absolute() else model
 
     def metrics(self) -> list[dict[str, Any]]:
-        try:
-            return [row for row in Journal(self.path / "metrics.jsonl").rows() if isinstance(row, dict)]
-        except ValueError as error:
-            raise ConfigError(f"metrics.jsonl of {self.name} is damaged: {error}") from error
+        return list(self._folder.metrics.rows())
 
     def tokenizer(self) -> Any:
         """The run's own, or that of the model it began with if that is on this machine. Nothing is downloaded."""

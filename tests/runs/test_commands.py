@@ -10,7 +10,7 @@ import transformers
 
 import agentrl
 from agentrl import AgentLoop, AgentRLError, StopReason
-from agentrl.cli import main
+from agentrl.cli import build_parser, main
 from agentrl.rollouts.report import confidence_interval, pass_at
 from agentrl.runs.display import Display
 from agentrl.runs.passes import roll_out
@@ -62,6 +62,24 @@ def test_rollout_eval_and_check(recipe_file, tmp_path, capsys):
         assert expected in report
 
 
+def test_progress_and_warnings_leave_the_printed_metrics_valid_json(recipe_file, tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("agentrl.runs.display.SECONDS_BETWEEN_LINES", -1)
+    (tmp_path / "tasks.csv").write_text(f"question\na\n{'a ' * 70}\n")
+    assert main(["eval", recipe_file, "--tasks", str(tmp_path / "tasks.csv"), "--max-tokens", "64"]) == 0
+    printed = capsys.readouterr()
+    assert json.loads(printed.out)["skipped_tasks"] == 1
+    assert "task 2/2" in printed.err and "warning: skipped a task" in printed.err
+
+
+def test_a_damaged_metrics_file_gets_one_message_and_is_kept(recipe_file, tmp_path, capsys):
+    command, metrics = ["train", recipe_file, "--out", str(tmp_path / "run")], tmp_path / "run" / "metrics.jsonl"
+    assert main([*command, "--steps", "1"]) == 0
+    damaged = metrics.read_bytes().replace(b"\n", b"\n\xff\n", 1)
+    metrics.write_bytes(damaged)
+    assert main(command) == 1 and "metrics.jsonl is damaged at line 2" in capsys.readouterr().err
+    assert metrics.read_bytes() == damaged
+
+
 @pytest.mark.parametrize(
     ("source", "flags", "message"),
     [
@@ -83,6 +101,11 @@ def test_bad_input_gets_one_message_and_leaves_no_run(source, flags, message, to
     assert main(["train", str(tmp_path / "bad.py"), "--out", str(tmp_path / "run"), *flags]) == 1
     [line] = capsys.readouterr().err.splitlines()
     assert message in line and not (tmp_path / "run").exists()
+
+
+def test_serve_passes_on_only_the_flags_that_were_given():
+    given = vars(build_parser().parse_args(["serve", "--out", "run", "--max-queue", "3", "--allow-image-urls"]))
+    assert given == {"run": given["run"], "out": "run", "max_queue": 3, "allow_image_urls": True}
 
 
 def test_help_and_the_package_load_nothing_heavy():

@@ -183,6 +183,7 @@ def test_only_openais_own_address_counts_as_openai():
     [
         ((401, {}), endpoint.KEY),
         ((403, {}), "403"),
+        ((400, {"error": {"message": "no-such/model is not a valid model ID"}}), "not a valid model"),
         ((404, {}), "ends in /v1"),
         ((200, "<html>"), "did not answer with a chat completion"),
         ((200, {"choices": []}), "did not answer with a chat completion"),
@@ -193,6 +194,11 @@ def test_a_wrong_endpoint_is_found_before_a_folder_is_tied_to_it(answer, message
     with stub(answer) as (url, _), pytest.raises(ConfigError, match=message):
         agentrl.rollout(SUMS, tmp_path, endpoint=url)
     assert not (tmp_path / "run.json").exists()
+
+
+def test_a_model_may_refuse_the_probes_limit_of_one_token():
+    with stub((400, {"error": {"message": "this model needs a higher max_tokens"}}), says()) as (url, _):
+        assert agentrl.evaluate(SUMS, endpoint=url)["reward"] == 1
 
 
 def test_an_unusable_url_gets_one_error():

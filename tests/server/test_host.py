@@ -41,7 +41,7 @@ async def ask(session, messages=QUESTION, **options):
 
 
 def test_the_host_and_the_flags_load_no_web_stack():
-    code = "import sys, agentrl.runs.serve_command, agentrl.server.host; print(*sys.modules)"
+    code = "import sys, agentrl.cli, agentrl.server.host; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"fastapi", "starlette", "uvicorn", "prometheus_client"} & set(loaded)
 

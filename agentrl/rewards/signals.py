@@ -1,32 +1,10 @@
-"""Making a reward function's failures visible: saying where it raised, and noticing one that it would hide."""
+"""Noticing that a reward function failed to set a signal handler, even if it hides the failure."""
 
 import sys
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
-from agentrl.calling import DeadlineExceeded
-
-_PACKAGE = str(Path(__file__).parents[1]) + "/"
 _WATCHED_EVENTS = 2000
-
-
-class RemoteFailure(Exception):
-    """Something failed in a worker process. The message is already a full description."""
-
-
-def describe(error: BaseException) -> str:
-    """The type, the message, and the first and last lines of the user's code that it passed through."""
-    if isinstance(error, RemoteFailure):
-        return str(error)
-    text = f"{type(error).__name__}: {error!s:.1000}"
-    frames = traceback.extract_tb(error.__traceback__)
-    if isinstance(error, DeadlineExceeded) or not frames:
-        return text
-    frames_shown = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)] or frames[-1:]
-    places = (f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in (frames_shown[-1], frames_shown[0]))
-    return f"{text} (at {', from '.join(dict.fromkeys(places))})"
 
 
 class SignalWatch:

@@ -61,6 +61,7 @@ _HOMES = {
     "tools": ["ToolContext", "tool"],
     "trajectory": ["Segment", "StopReason", "Trajectory"],
 }
+_PACKAGES = ("chat", "envs", "rewards", "store", "tasks", "testing", "tools")
 __all__ = sorted(name for names in _HOMES.values() for name in names)
 
 
@@ -68,8 +69,8 @@ def __getattr__(name: str) -> Any:
     for module, names in _HOMES.items():
         if name in names:
             return getattr(importlib.import_module(f"agentrl.{module}"), name)
-    if name == "testing":
-        return importlib.import_module("agentrl.testing")
+    if name in _PACKAGES:
+        return importlib.import_module(f"agentrl.{name}")
     raise AttributeError(f"module 'agentrl' has no attribute {name!r}")
 
 

@@ -22,6 +22,17 @@ def test_type_checkers_see_the_names_that_load_lazily():
     assert typed == {name: f"agentrl.{home}" for home, names in agentrl._HOMES.items() for name in names}
 
 
+@pytest.mark.parametrize("name", ["rewards", "store", "testing", "tools"])
+def test_a_package_that_the_manual_names_needs_no_import_of_its_own(name, monkeypatch):
+    monkeypatch.delitem(vars(agentrl), name, raising=False)
+    assert getattr(agentrl, name).__name__ == f"agentrl.{name}"
+
+
+def test_the_manual_lists_every_extra():
+    listed = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/install.md").read_text(), re.MULTILINE)
+    assert sorted(listed) == sorted(metadata.metadata("agentrl").get_all("Provides-Extra"))
+
+
 def test_every_extra_that_the_code_names_is_declared():
     code = "".join(path.read_text() for path in (ROOT / "agentrl").rglob("*.py"))
     named = re.findall(r'(?:import_extra[(,] ?|needs_extra: ClassVar = \()[\w".]+, "([\w-]+)"\)', code)

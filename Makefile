@@ -40,7 +40,7 @@ bench-gpu: .venv/test
 bench-store:
 	$(PYTHON) -m venv .venv/store-peer
 	.venv/store-peer/bin/pip install --quiet --constraint constraints.txt --editable '.[ray]' TransferQueue==0.1.11
-	.venv/store-peer/bin/python -m benchmarks.store
+	.venv/store-peer/bin/python -m benchmarks.store --images
 
 .venv/core: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

@@ -10,7 +10,7 @@ import sys
 
 from openai import AsyncOpenAI
 
-from agentrl.recipes.calculator import HELD_OUT, TASKS, calculator
+from agentrl.recipes.calculator import calculator, recipe
 
 GROUPS, GROUP_SIZE = 8, 8  # the server's --groups-per-step and --group-size
 PARAMETERS = {"type": "object", "properties": {"expression": {"type": "string"}}, "required": ["expression"]}
@@ -46,13 +46,18 @@ async def episode(server: AsyncOpenAI, group: int, task: dict) -> float:
     return reward
 
 
+def task_of(group: int) -> dict:
+    """Each step mixes the three operations, since one that is seldom seen gets unlearned."""
+    tasks = recipe.tasks[group % GROUPS % 3].tasks
+    return tasks[group % len(tasks)]
+
+
 async def main(url: str) -> None:
-    tasks = TASKS[HELD_OUT:]
     async with AsyncOpenAI(base_url=url, api_key="none") as server:
         first = GROUPS * (await server.get("/health", cast_to=object))["step"]
         while (await server.get("/health", cast_to=object))["training"]:
             groups = [group for group in range(first, first + GROUPS) for _ in range(GROUP_SIZE)]
-            rewards = await asyncio.gather(*(episode(server, group, tasks[group % len(tasks)]) for group in groups))
+            rewards = await asyncio.gather(*(episode(server, group, task_of(group)) for group in groups))
             print(f"reward {sum(rewards) / len(rewards):.2f}", flush=True)
             first += GROUPS
 

@@ -1,7 +1,8 @@
 """Generation beside vLLM's CPU build: 4 random prompts of 300 tokens x 8 samples, 64 new tokens each, temperature 1.
 
 Stop tokens are ignored and prefill is included. Each round has new prompts, so the prefix cache is cold, and the two
-engines take turns. vLLM is spared logprobs and streaming, and gets tcmalloc if it is installed.
+engines take turns. vLLM is asked over HTTP, and ours in this process. It is spared logprobs and streaming, and gets
+tcmalloc if that is installed.
 """
 
 import argparse
@@ -19,7 +20,7 @@ import torch
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Request
 from agentrl.engines.vllm.server import Launch, VllmServer
-from agentrl.models.hardware import keep_freed_memory
+from agentrl.models.hardware import KERNEL_CACHES, keep_freed_memory
 from agentrl.models.policy import Policy
 from agentrl.sampling import Sampling
 from benchmarks.limits import Machine, count_parameters
@@ -54,6 +55,7 @@ async def compare(machine: Machine, python: Path, rounds: int) -> None:
     dtype = str(machine.dtype).removeprefix("torch.")
     launch = Launch(model=MODEL, python=str(python.absolute()), max_tokens=2048, threads=threads, dtype=dtype)
     tuned = {"LD_PRELOAD": find_library("tcmalloc_minimal") or "", "VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}"}
+    tuned |= dict.fromkeys(KERNEL_CACHES, "1024")  # their defaults
     rng, rates = random.Random(0), {ours: [], theirs: []}
     with patch.dict(os.environ, tuned):
         async with VllmServer.start(launch) as server:

@@ -130,7 +130,8 @@ def compare(workload: str, arguments: argparse.Namespace) -> None:
         result = json.loads(done.stdout.splitlines()[-1])
         seconds, tokens = mean(result["seconds"]), result["tokens"] / arguments.steps
         ratio = f": agentrl is {seconds / mean(own['seconds']):.1f}x" if side == "trl" else ""
-        print(f"{workload}, {name}: {seconds:.1f} s a step, {tokens:.0f} tokens, {result['peak_gb']:.1f} GB{ratio}")
+        each, peak = ", ".join(f"{step:.1f}" for step in result["seconds"]), result["peak_gb"]
+        print(f"{workload}, {name}: {seconds:.1f} s a step ({each}), {tokens:.0f} tokens, {peak:.2f} GB{ratio}")
         return result
 
     own, machine = run("agentrl", "agentrl", {}), Machine.measure(torch.device(arguments.device))

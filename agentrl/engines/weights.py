@@ -55,7 +55,7 @@ class EngineWeights:
         return []
 
     def _probe(self) -> Tensor:
-        return self._policy.logits([self._policy.probe([11, 12, 13, 14])], [3])
+        return self._policy.logits([self._policy.probe(list(range(11, 19)))], range(4, 8))
 
     def check(self, weights: Mapping[str, Tensor]) -> None:
         for name, shape in self._shapes.items():

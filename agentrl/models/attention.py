@@ -17,7 +17,7 @@ from agentrl.models.layout import GATHER_COST, Blocks, Layout, Paths, lay_out
 
 TREE_ATTENTION = "agentrl_tree"
 
-KEPT_PAIRS = 2**20
+KEPT_PAIRS = 2**18
 """With more pairs of query and key, the backward pass computes their scores again, so that memory stays linear."""
 
 LARGE_SCORE = 64

@@ -17,6 +17,9 @@ from agentrl.models.tree import Run
 from agentrl.models.vision import FeatureCache, encoder_inputs, placeholder_ids, token_positions
 from agentrl.trajectory import PlacedImage
 
+ORDINARY_IDS = 1000
+"""Lower ids are often special tokens, on which bfloat16 is too noisy to compare two ways of computing."""
+
 
 class Policy:
     """Always in eval mode: dropout would make the sampler and the trainer disagree."""
@@ -158,6 +161,8 @@ class Policy:
 
     def probe(self, ids: list[int], path: Sequence[int] | None = None, start: int = 0) -> Run:
         """A run of made-up text, for checking how the model behaves."""
+        if self.model.config.get_text_config().vocab_size > 2 * ORDINARY_IDS:
+            ids = [ORDINARY_IDS + each for each in ids]
         slots = np.array(path) if path else np.arange(len(ids))
         return Run(ids=ids, images=(), positions=self.positions(ids, ()), path=slots, start=start)
 

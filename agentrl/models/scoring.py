@@ -12,8 +12,9 @@ from agentrl.models.policy import Policy
 from agentrl.models.tree import Run, node_keys, pack_trees
 from agentrl.trajectory import Segment
 
-TREE_TOKENS, LOGITS_AT_ONCE = 1024, 2**27
-"""On a CPU. A GPU takes eight times as many of each."""
+TREE_TOKENS = {"cpu": 1024, "cuda": 8192}
+LOGITS_AT_ONCE = 2**27
+"""On a CPU. A GPU takes eight times as many."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,14 +41,14 @@ def score(
     policy: Policy, segments: Sequence[Segment], token_budget: int | None, value_head: torch.nn.Module | None = None
 ) -> Iterator[Scores]:
     """One tree at a time, so that the caller can run its backward pass before the next is built."""
-    scale = 8 if policy.device.type == "cuda" else 1
+    usual, scale = TREE_TOKENS[policy.device.type], 8 if policy.device.type == "cuda" else 1
     sampled = [np.flatnonzero(segment.mask) for segment in segments]
     offsets = np.cumsum([0, *map(len, sampled)])
     scored = [index for index, depths in enumerate(sampled) if len(depths)]
     # The last sampled token is only a target, and whatever follows it predicts nothing that is trained.
     keys = [node_keys(segments[index].ids, segments[index].images)[: sampled[index][-1]] for index in scored]
     # The longest sequence has to fit in any case, and with a little more room its siblings share its prefix.
-    token_budget = token_budget or max(TREE_TOKENS * scale, max(map(len, keys), default=0) + TREE_TOKENS * scale // 2)
+    token_budget = token_budget or max(usual, max(map(len, keys), default=0) + usual // 2)
     for tree in pack_trees(keys, token_budget if policy.shares_prefixes else 0):
         runs, pairs = [], []
         for branch in tree:

@@ -1,5 +1,6 @@
 """Putting a model on its share of the hardware, in the driver or in an engine's own process."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -30,9 +31,31 @@ def placed(model: str, settings: Settings, *, train: bool, built_in: bool) -> It
             yield places
 
 
-def share_threads(settings: Settings, *, train: bool) -> tuple[int, int]:
+_loop = threading.local()
+
+
+@contextmanager
+def serial_loop() -> Iterator[int]:
+    """Yields torch's number of threads, and leaves this thread one. Runs on one loop may overlap.
+
+    A single parallel operation here would start a second OpenMP team, and with more threads than cores, those of the
+    busy team go to sleep after every operation.
+    """
+    if not getattr(_loop, "runs", 0):
+        _loop.runs, _loop.threads = 0, torch.get_num_threads()
+    _loop.runs += 1
+    torch.set_num_threads(1)
+    try:
+        yield _loop.threads
+    finally:
+        _loop.runs -= 1
+        if not _loop.runs:
+            torch.set_num_threads(_loop.threads)
+
+
+def share_threads(threads: int, settings: Settings, *, train: bool) -> tuple[int, int]:
     """The trainer's, and each engine's. Only asynchronous training has both at work together, each on half."""
-    threads, together = torch.get_num_threads(), train and settings.max_lag > 0
+    together = train and settings.max_lag > 0
     trainer = max(1, threads // 2) if together else threads
     return trainer, max(1, (threads - trainer * together) // settings.engines)
 

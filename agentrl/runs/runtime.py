@@ -6,8 +6,6 @@ from dataclasses import dataclass, fields, replace
 from functools import partial
 from typing import Any, Self
 
-import torch
-
 from agentrl.chat import ChatFormat
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
@@ -21,7 +19,7 @@ from agentrl.rollouts.parcel import Parcel
 from agentrl.rollouts.schedule import Plan
 from agentrl.rollouts.worker import AgentLoopWorker, Program
 from agentrl.runs.engines import Engines
-from agentrl.runs.placement import compute_thread, load_policy, placed, share_threads
+from agentrl.runs.placement import compute_thread, load_policy, placed, serial_loop, share_threads
 from agentrl.sampling import Sampling
 from agentrl.server.host import SessionHost
 from agentrl.settings import Settings
@@ -117,14 +115,14 @@ class Runtime:
         if settings.ranks and setup.recipe.backend:
             raise ConfigError("ranks runs the built-in backend, so the recipe cannot have its own")
         async with AsyncExitStack() as stack:
-            stack.callback(torch.set_num_threads, torch.get_num_threads())
+            cores = stack.enter_context(serial_loop())
             engines = await stack.enter_async_context(
                 Engines.prepare(setup.recipe, settings, setup.processor, train=train)
             )
             host = await stack.enter_async_context(aclosing(SessionHost()))
             parcel = Parcel.of((setup.chat_format, setup.programs, host)) if settings.workers else None
             places = stack.enter_context(placed(setup.model, settings, train=train, built_in=not setup.recipe.backend))
-            threads, engine_threads = share_threads(settings, train=train)
+            threads, engine_threads = share_threads(cores, settings, train=train)
             compute = stack.enter_context(closing(await compute_thread(threads)))
 
             in_driver = train and not (settings.ranks or setup.recipe.backend)

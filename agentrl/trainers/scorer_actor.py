@@ -1,5 +1,6 @@
 """A teacher or a reward model in a Ray actor. It has no state, so after a death its work is simply repeated."""
 
+import asyncio
 import pickle
 from dataclasses import dataclass
 from typing import Any, Self
@@ -35,7 +36,7 @@ class RemoteScorer:
     @classmethod
     async def start(cls, name: str, job: bytes, gpus: int) -> Self:
         """`job` is a pickled loader and its arguments. Returns once the model has loaded."""
-        supervisor, threads = Supervisor(), torch.get_num_threads()
+        supervisor, threads = Supervisor(), await asyncio.to_thread(torch.get_num_threads)  # the loop has one
         actor = supervisor.spawn(name, ScorerActor, lambda handle: handle.start.remote(job, threads), gpus)
         try:
             await supervisor.persist(actor, lambda _: answer(actor.handle.ready.remote()))

@@ -237,4 +237,10 @@ def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     """Micro-batches add up in float32, and each working gradient is freed as soon as it exists."""
     gradient, parameter.grad = parameter.grad, None
     assert gradient is not None
-    master.grad = gradient.float() if master.grad is None else master.grad.add_(gradient)
+    if master.grad is None:
+        master.grad = gradient.float()
+    elif gradient.is_cpu and gradient.ndim > 1:  # adding converts to a temporary, which should fit the cache
+        for total, part in zip(master.grad.split(512), gradient.split(512), strict=True):
+            total.add_(part)
+    else:
+        master.grad.add_(gradient)

@@ -14,6 +14,7 @@ from agentrl.errors import EngineError
 from agentrl.models.scoring import score
 from agentrl.sampling import Sampling
 from tests.architectures import ARCHITECTURES, ROWS, VOCABULARY, naive_logprobs, policy_of, segment, stock_model
+from tests.conftest import SMOLLM2
 
 BYTES_PER_TOKEN = 2 * 2 * 2 * 8 * 4  # layers, key and value, heads, width, float32
 
@@ -98,6 +99,12 @@ def test_a_state_that_is_ignored_is_noticed_under_a_large_offset_in_the_logits()
     model.register_forward_pre_hook(forget, with_kwargs=True)
     model.lm_head.register_forward_hook(lambda _, __, logits: logits + 40)
     assert not EmbeddedEngine.of(policy_of(model).copy(torch.bfloat16)).decoder._resumes
+
+
+@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs native bfloat16")
+def test_rounding_does_not_keep_a_real_model_from_being_fused():
+    engine = EmbeddedEngine.load(SMOLLM2, device="cpu", dtype="bfloat16")
+    assert isinstance(engine.policy.model.model.layers[0].forward, FusedLayer)
 
 
 async def test_a_layer_that_does_more_than_its_name_says_is_not_fused():

@@ -6,6 +6,7 @@ import sys
 from itertools import combinations
 
 import pytest
+import torch
 import transformers
 
 import agentrl
@@ -14,6 +15,7 @@ from agentrl.cli import build_parser, main
 from agentrl.rollouts.report import confidence_interval, pass_at
 from agentrl.runs.display import Display
 from agentrl.runs.passes import roll_out
+from agentrl.runs.placement import serial_loop
 from tests.runs.toy import toy_recipe
 
 
@@ -185,3 +187,17 @@ def test_pass_at_k_counts_subsets_and_the_interval_is_wilsons():
         assert pass_at(k, 6, passed) == pytest.approx(sum(min(each) < passed for each in subsets) / len(subsets))
     assert confidence_interval([1.0] * 8 + [0.0] * 2) == pytest.approx((0.490, 0.943), abs=1e-3)
     assert confidence_interval([2.0, 4.0]) == pytest.approx((1.04, 4.96))
+
+
+async def test_overlapping_runs_each_get_every_thread_and_give_them_back():
+    before = torch.get_num_threads()
+    torch.set_num_threads(3)
+    try:
+        first, second = serial_loop(), serial_loop()
+        assert (first.__enter__(), second.__enter__(), torch.get_num_threads()) == (3, 3, 1)
+        first.__exit__(None, None, None)
+        assert torch.get_num_threads() == 1
+        second.__exit__(None, None, None)
+        assert torch.get_num_threads() == 3
+    finally:
+        torch.set_num_threads(before)

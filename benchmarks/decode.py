@@ -1,8 +1,8 @@
 """Generation beside vLLM's CPU build: 4 random prompts of 300 tokens x 8 samples, 64 new tokens each, temperature 1.
 
-Stop tokens are ignored and prefill is included. Each round has new prompts, so the prefix cache is cold, and the two
-engines take turns. vLLM is asked over HTTP, and ours in this process. It is spared logprobs and streaming, and gets
-tcmalloc if that is installed.
+Stop tokens are ignored and prefill is included. Each round has new prompts, so the prefix cache is cold. An idle vLLM
+polls, so half of our rounds run before it starts and half after it ends. vLLM is asked over HTTP, and ours in this
+process. It is spared logprobs and streaming, and gets tcmalloc if that is installed.
 """
 
 import argparse
@@ -11,6 +11,7 @@ import os
 import random
 import statistics
 import time
+from concurrent.futures import ThreadPoolExecutor
 from ctypes.util import find_library
 from pathlib import Path
 from unittest.mock import patch
@@ -20,8 +21,7 @@ import torch
 from agentrl.engines.embedded import EmbeddedEngine
 from agentrl.engines.protocol import Request
 from agentrl.engines.vllm.server import Launch, VllmServer
-from agentrl.models.hardware import KERNEL_CACHES, keep_freed_memory
-from agentrl.models.policy import Policy
+from agentrl.models.hardware import KERNEL_CACHES
 from agentrl.sampling import Sampling
 from benchmarks.limits import Machine, count_parameters
 from benchmarks.workloads import GROUP_SIZE, GROUPS, MODEL
@@ -40,10 +40,11 @@ async def tokens_per_second(generate, rng: random.Random) -> float:
 
 
 async def compare(machine: Machine, python: Path, rounds: int) -> None:
-    policy = Policy.load(MODEL, torch.device("cpu"))
-    policy.cast(machine.dtype)
-    policy.model.generation_config.eos_token_id = None
-    engine, threads = EmbeddedEngine.of(policy), torch.get_num_threads()
+    engine, threads, rng = EmbeddedEngine.load(MODEL, device="cpu"), torch.get_num_threads(), random.Random(0)
+    engine._end_ids = frozenset()
+
+    async def rates(generate, count: int) -> list[float]:
+        return [await tokens_per_second(generate, rng) for _ in range(count + 1)][1:]  # the first warms up
 
     async def ours(prompt: list[int]) -> int:
         return len((await engine.generate(Request(prompt=prompt, sampling=Sampling(max_new_tokens=NEW_TOKENS)))).tokens)
@@ -56,14 +57,11 @@ async def compare(machine: Machine, python: Path, rounds: int) -> None:
     launch = Launch(model=MODEL, python=str(python.absolute()), max_tokens=2048, threads=threads, dtype=dtype)
     tuned = {"LD_PRELOAD": find_library("tcmalloc_minimal") or "", "VLLM_CPU_OMP_THREADS_BIND": f"0-{threads - 1}"}
     tuned |= dict.fromkeys(KERNEL_CACHES, "1024")  # their defaults
-    rng, rates = random.Random(0), {ours: [], theirs: []}
+    before = await rates(ours, rounds // 2)
     with patch.dict(os.environ, tuned):
         async with VllmServer.start(launch) as server:
-            for _ in range(rounds + 1):  # the first warms up
-                for side, found in rates.items():
-                    found.append(await tokens_per_second(side, rng))
-                    await asyncio.sleep(1)  # idle threads spin for a while
-    own, peer = (statistics.median(found[1:]) for found in rates.values())
+            peer = statistics.median(await rates(theirs, rounds))
+    own = statistics.median(before + await rates(ours, rounds - len(before)))
     sampled = GROUPS * GROUP_SIZE * NEW_TOKENS
     phases = (GROUPS * PROMPT_TOKENS, 1), (sampled, NEW_TOKENS)
     least = sum(machine.generation_seconds(*phase, count_parameters(MODEL)) for phase in phases)
@@ -73,10 +71,10 @@ async def compare(machine: Machine, python: Path, rounds: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--vllm-python", type=Path, default=VLLM_PYTHON, help="`make bench` installs it here")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=6)
     arguments = parser.parse_args()
-    keep_freed_memory()
-    machine = Machine.measure(torch.device("cpu"))
+    with ThreadPoolExecutor(1) as thread:  # its OpenMP team ends with it; an idle one would slow the engine's
+        machine = thread.submit(Machine.measure, torch.device("cpu")).result()
     print(machine)
     asyncio.run(compare(machine, arguments.vllm_python, arguments.rounds))
 

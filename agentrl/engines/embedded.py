@@ -45,9 +45,13 @@ class EmbeddedEngine:
 
     @classmethod
     def load(cls, model: str, *, device: str = "auto", dtype: str = "auto", cache_gb: float | None = None) -> Self:
-        policy = Policy.load(model, pick_device(device))
-        policy.cast(pick_dtype(policy.device, dtype))
-        return cls.of(policy, cache_gb=cache_gb)
+        def load() -> Self:
+            policy = Policy.load(model, pick_device(device))
+            policy.cast(pick_dtype(policy.device, dtype))
+            return cls.of(policy, cache_gb=cache_gb, compute=compute)
+
+        compute = ComputeThread()
+        return compute.call(load)
 
     @classmethod
     @torch.no_grad()

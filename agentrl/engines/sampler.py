@@ -21,9 +21,9 @@ def sample(logits: Tensor, rows: dict[Decoding, int], banned_ids: Sequence[int],
     places = {setting: place for place, setting in enumerate(distinct)}
     indices = partial(logits.new_tensor, dtype=torch.long)
     temperatures = logits.new_tensor([s.logprob_temperature for s in distinct.values()], dtype=torch.float32)
-    logprobs = log_distribution(
-        logits.index_select(0, indices([row for row, *_ in distinct])), temperatures, banned_ids
-    )
+    if (read := [row for row, *_ in distinct]) != list(range(len(logits))):
+        logits = logits.index_select(0, indices(read))
+    logprobs = log_distribution(logits, temperatures, banned_ids)
     weights = probabilities(logprobs)
     for row, sampling in enumerate(distinct.values()):
         if not sampling.is_trainable:
@@ -31,7 +31,9 @@ def sample(logits: Tensor, rows: dict[Decoding, int], banned_ids: Sequence[int],
 
     # Two levels, so that only one block per sequence needs a running sum.
     block = 256
-    weights = torch.nn.functional.pad(weights, (0, -weights.shape[1] % block)).unflatten(1, (-1, block))
+    if missing := -weights.shape[1] % block:
+        weights = torch.nn.functional.pad(weights, (0, missing))
+    weights = weights.unflatten(1, (-1, block))
     place = indices([places[setting] for setting in settings])
     draws = logits.new_tensor([[s.random.random(), s.random.random()] for s in rows], dtype=torch.float64)
     blocks = _draw(weights.sum(2)[place], draws[:, :1])

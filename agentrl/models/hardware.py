@@ -79,5 +79,8 @@ class ComputeThread:
     async def run(self, job: Callable[..., T], *args: object) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._executor, job, *args)
 
+    def call(self, job: Callable[[], T]) -> T:
+        return self._executor.submit(job).result()
+
     def close(self) -> None:
         self._executor.shutdown()

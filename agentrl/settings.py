@@ -50,6 +50,7 @@ class Settings:
     temperature: float = setting(1.0, "for training and rollouts", at_least=0)
     top_p: float = setting(1.0, "for rollouts and evaluation; training needs 1", above=0, at_most=1)
     episode_timeout: float = setting(1800.0, "seconds until an episode is stopped and scored", above=0, free=True)
+    episodes_at_once: int = setting(256, "in rollouts and evaluation, as whole groups", at_least=1, free=True)
     keep_reasoning: bool = setting(False, "keep old reasoning in the context, even if the template drops it")
 
     algorithm: str = setting("grpo", "how experience becomes updates", choices=(*RL, "distill", "sft"))

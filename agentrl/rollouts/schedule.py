@@ -14,8 +14,6 @@ from agentrl.tasks import Draw, TaskSet
 
 logger = logging.getLogger(__name__)
 
-EPISODES_AT_ONCE = 256
-
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -147,7 +145,7 @@ class TaskFeed:
 
 
 async def one_pass(
-    plan: Plan, rollouts: Rollouts, stored: Mapping[str, Tags] | None = None, done: Collection[str] = ()
+    plan: Plan, rollouts: Rollouts, at_once: int, stored: Mapping[str, Tags] | None = None, done: Collection[str] = ()
 ) -> AsyncGenerator[Group, None]:
     """Every task once, except the groups named in `done`. Groups come as they finish."""
     stored_groups, watch = by_group(stored or {}), FailureWatch()
@@ -163,7 +161,7 @@ async def one_pass(
     running: set[asyncio.Task[Group]] = set()
     try:
         while True:
-            while len(running) * plan.size < EPISODES_AT_ONCE and (following := next(waiting, None)):
+            while len(running) * plan.size < at_once and (following := next(waiting, None)):
                 running.add(asyncio.create_task(run(*following)))
             if not running:
                 return

@@ -74,7 +74,7 @@ async def _pass(
         done = by_group(archived)
         groups = [Group(episodes=tags) for tags in done.values()]
         async for group in await stack.enter_async_context(
-            aclosing(one_pass(tasks, runtime.rollouts, unfinished, done))
+            aclosing(one_pass(tasks, runtime.rollouts, recipe.episodes_at_once, unfinished, done))
         ):
             groups.append(group)
             finished = {each.key: each.trajectory for each in await episodes.get(group.episodes)}

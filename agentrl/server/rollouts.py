@@ -14,7 +14,6 @@ from agentrl.concurrency import cancel_all
 from agentrl.errors import AgentRLError
 from agentrl.messages import opening_messages
 from agentrl.rollouts.group import Job
-from agentrl.rollouts.schedule import EPISODES_AT_ONCE
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.sampling import derive_seed
 from agentrl.server.conversation import check_length
@@ -57,7 +56,9 @@ class RolloutRoute:
 
     async def _lines(self, job: Job, body: NewRollouts) -> AsyncGenerator[str, None]:
         core, seed = self.sessions.core, job.group if body.seed is None else body.seed
-        width = min(len(body.tasks), max(1, min(EPISODES_AT_ONCE, core.limits.max_queue) // job.size))
+        width = min(
+            len(body.tasks), max(1, min(self.worker.settings.episodes_at_once, core.limits.max_queue) // job.size)
+        )
 
         def start(index: int) -> asyncio.Task[list[Json]]:
             sampling = replace(job.sampling, seed=derive_seed(seed, index))

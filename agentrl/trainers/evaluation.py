@@ -56,7 +56,7 @@ class Evaluator:
         completions, gains = [], []
         episodes = self.stages.episodes
         try:
-            async with aclosing(one_pass(tasks, self.rollouts)) as finishing:
+            async with aclosing(one_pass(tasks, self.rollouts, self.stages.settings.episodes_at_once)) as finishing:
                 async for group in finishing:
                     groups.append(group)
                     completions += [_completion(episode, step) for episode in await episodes.get(group.episodes)]

@@ -201,3 +201,16 @@ async def test_overlapping_runs_each_get_every_thread_and_give_them_back():
         assert torch.get_num_threads() == 3
     finally:
         torch.set_num_threads(before)
+
+
+def test_a_pass_runs_no_more_episodes_at_once_than_it_is_told(toy):
+    running, most = set(), []
+
+    async def agent(session, task):
+        running.add(session)
+        most.append(len(running))
+        await session.chat([{"role": "user", "content": task["prompt"]}])
+        running.remove(session)
+
+    agentrl.rollout(toy_recipe(toy, agent=agent), group_size=2, episodes_at_once=4)
+    assert len(most) == 32 and max(most) == 4

@@ -7,8 +7,9 @@ INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 demo: .venv/core
 	$(BIN)/agentrl train calculator --out runs/demo
 
+# One torch thread in each process: threads that outnumber the cores spin against each other.
 test: lint
-	$(BIN)/pytest
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/test
 	$(BIN)/ruff check .

@@ -2,6 +2,7 @@ import pytest
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
 
+pytest.register_assert_rewrite("tests.engines.contract", "tests.vllm.recording")
 pytest_plugins = ["tests.ray_fixture"]
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"

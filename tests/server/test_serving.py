@@ -111,7 +111,7 @@ async def test_the_openai_example_runs_until_training_ends(tiny_model, tmp_path)
         await asyncio.wait_for(example["main"](server.url), 200)
     before, row = metrics(tmp_path)
     assert "eval_reward" in before and "eval_reward" in row
-    assert (row["episodes"], row["failed_episodes"], row["lag"]) == (32, 0, 0)
+    assert (row["episodes"], row["failed_episodes"], row["lag"]) == (64, 0, 0)
     trained = Counter(each.tags["group"] for each in read_episodes(tmp_path / "store") if each.tags.get("step"))
     assert trained == dict.fromkeys("0123", 8)
 

@@ -113,7 +113,7 @@ async def test_the_openai_example_runs_until_training_ends(tiny_model, tmp_path)
     assert "eval_reward" in before and "eval_reward" in row
     assert (row["episodes"], row["failed_episodes"], row["lag"]) == (64, 0, 0)
     trained = Counter(each.tags["group"] for each in read_episodes(tmp_path / "store") if each.tags.get("step"))
-    assert trained == dict.fromkeys("0123", 8)
+    assert trained == dict.fromkeys("01234567", 8)
 
 
 @pytest.mark.parametrize(

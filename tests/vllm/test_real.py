@@ -24,7 +24,16 @@ from agentrl.errors import ConfigError
 from agentrl.runs.check import check
 from agentrl.runs.serving import serving
 from tests.distributed.kit import until
-from tests.engines.contract import EngineContract, Subject, assert_exact, request, save_model, under_way, variant
+from tests.engines.contract import (
+    CONTEXT,
+    EngineContract,
+    Subject,
+    assert_exact,
+    request,
+    save_model,
+    under_way,
+    variant,
+)
 from tests.runs.toy import toy_recipe
 from tests.vllm import recording
 from tests.vllm.kit import PYTHON, family, launch, requests_held
@@ -58,6 +67,12 @@ async def subject(server, model, tmp_path):
 
 async def test_the_recorded_replies_are_still_what_it_says(server, model, tmp_path):
     recording.assert_same(await recording.record(server.address, model, tmp_path), recording.load())
+
+
+async def test_more_seeded_prompt_tokens_than_one_pass_takes(subject):
+    prompts = [[3 + number, *[5] * (CONTEXT - 500)] for number in range(8)]
+    replies = await asyncio.gather(*(subject.engine.generate(request(prompt, tokens=2)) for prompt in prompts))
+    assert all(reply.tokens for reply in replies)
 
 
 async def test_it_listens_on_loopback_only(server):

@@ -91,6 +91,7 @@ class Launch:
             "--max-logprobs": 21,
             "--generation-config": "vllm",
             "--enforce-eager": on_cpu,
+            "--no-enable-chunked-prefill": on_cpu,  # 0.32 dies there when it splits the prompt of a seeded request
             "--kv-cache-memory-bytes": cache_gb and int(cache_gb * 1e9),
             "--mm-processor-kwargs": self.processor_kwargs and json.dumps(self.processor_kwargs),
             "--enable-lora": self.transfer == "lora",

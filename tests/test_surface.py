@@ -41,7 +41,7 @@ def test_every_extra_that_the_code_names_is_declared():
 
 def test_a_missing_extra_never_sends_the_user_to_the_name_on_pypi(monkeypatch):
     monkeypatch.setitem(sys.modules, "httpx", None)
-    with pytest.raises(agentrl.ConfigError, match=r"run: pip install 'httpx>=[^']*' 'ray[^']*'$"):
+    with pytest.raises(agentrl.ConfigError, match=r"run: pip install 'httpx>=[^']*' 'ray[^']*' 'zlib-ng[^']*'$"):
         import_extra("httpx", "vllm-client")
     monkeypatch.setattr(metadata, "requires", lambda name: metadata.distribution("is not installed"))
     with pytest.raises(agentrl.ConfigError, match=re.escape("checkout: pip install '.[vllm-client]'")):

@@ -69,12 +69,6 @@ async def test_the_recorded_replies_are_still_what_it_says(server, model, tmp_pa
     recording.assert_same(await recording.record(server.address, model, tmp_path), recording.load())
 
 
-async def test_more_seeded_prompt_tokens_than_one_pass_takes(subject):
-    prompts = [[3 + number, *[5] * (CONTEXT - 500)] for number in range(8)]
-    replies = await asyncio.gather(*(subject.engine.generate(request(prompt, tokens=2)) for prompt in prompts))
-    assert all(reply.tokens for reply in replies)
-
-
 async def test_it_listens_on_loopback_only(server):
     sockets = [each for process in family(server.process.pid) for each in process.net_connections("inet")]
     listening = {each.laddr.ip for each in sockets if each.status == "LISTEN"}
@@ -167,6 +161,12 @@ async def test_vllm_can_read_what_nccl_would_be_told(subject, ray_session):
     group = NcclGroup(host=host, port=port, size=1 + ranks, offsets={engine: 1})
     told = json.dumps([group.init_info(engine), group.rendezvous, update])
     assert f"127.0.0.1 {port} 0 2 0" in subprocess.check_output([PYTHON, "-c", NCCL_READER], input=told, text=True)
+
+
+async def test_more_seeded_prompt_tokens_than_one_pass_takes(subject):
+    prompts = [[3 + number, *[5] * (CONTEXT - 500)] for number in range(8)]
+    replies = await asyncio.gather(*(subject.engine.generate(request(prompt, tokens=2)) for prompt in prompts))
+    assert all(reply.tokens for reply in replies)
 
 
 async def test_a_killed_server_is_an_error_within_a_bound_and_leaves_no_process(subject, server):

@@ -13,6 +13,7 @@ if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
     from agentrl.envs import Step as Step
     from agentrl.errors import AgentRLError as AgentRLError
     from agentrl.errors import ConfigError as ConfigError
+    from agentrl.errors import OutageError as OutageError
     from agentrl.errors import TaskError as TaskError
     from agentrl.messages import Message as Message
     from agentrl.messages import Task as Task
@@ -45,7 +46,7 @@ _HOMES = {
     "chat": ["ChatFormat"],
     "engines.embedded": ["EmbeddedEngine"],
     "envs": ["Env", "Step"],
-    "errors": ["AgentRLError", "ConfigError", "TaskError"],
+    "errors": ["AgentRLError", "ConfigError", "OutageError", "TaskError"],
     "messages": ["Message", "Task"],
     "recipe": ["Recipe"],
     "rewards": ["Reward"],

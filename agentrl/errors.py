@@ -17,6 +17,13 @@ class TaskError(AgentRLError, ValueError):
     """One task cannot be run. A run counts it, takes another and goes on."""
 
 
+class OutageError(AgentRLError):
+    """Something that the policy cannot affect is down, such as a judge, a database or a sandbox service.
+
+    Raise it from an agent, a tool, an env or a reward. The work is tried again, and never counts against the policy.
+    """
+
+
 class EngineError(AgentRLError):
     """The engine could not finish a request."""
 

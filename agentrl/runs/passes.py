@@ -8,13 +8,14 @@ from typing import Any
 from agentrl.concurrency import run_blocking
 from agentrl.errors import AgentRLError
 from agentrl.recipe import Recipe
-from agentrl.rollouts.group import Group
+from agentrl.rollouts.group import Group, Tags
 from agentrl.rollouts.report import held_out_summary, summarize
 from agentrl.rollouts.schedule import Plan, by_group, launch_order, one_pass
 from agentrl.runs.display import Display
 from agentrl.runs.identity import identity
 from agentrl.runs.runtime import Runtime, Setup, plan
-from agentrl.store import read_episodes
+from agentrl.store import Episodes, read_episodes
+from agentrl.store.archive import repair_archives
 from agentrl.trainers.run_folder import RunFolder
 from agentrl.trajectory import StopReason, Trajectory
 
@@ -65,13 +66,8 @@ async def _pass(
         display = stack.enter_context(Display(tasks.tasks.size, "task", stderr=True))  # stdout is for the metrics
         runtime = await stack.enter_async_context(Runtime.start(setup, folder, train=False))
         episodes = runtime.episodes
-        unfinished, archived = await episodes.tags(), {}
-        for episode in read_episodes(folder.store) if folder else ():
-            if episode.key not in unfinished:
-                archived[episode.key] = episode.tags
-                if found is not None:
-                    found[episode.key] = episode.trajectory
-        done = by_group(archived)
+        done = await _finished_groups(folder.store, episodes, tasks.size, found) if folder else {}
+        unfinished = await episodes.tags()
         groups = [Group(episodes=tags) for tags in done.values()]
         async for group in await stack.enter_async_context(
             aclosing(one_pass(tasks, runtime.rollouts, recipe.episodes_at_once, unfinished, done))
@@ -89,3 +85,23 @@ async def _pass(
         for trajectory in (found or {}).values():
             trajectory.read_by(setup.processor)
         return groups
+
+
+async def _finished_groups(
+    store: Path, episodes: Episodes, size: int, found: dict[str, Trajectory] | None
+) -> dict[str, dict[str, Tags]]:
+    """The groups that an earlier pass archived whole. A group that has lost episodes is opened again."""
+    repair_archives(store)
+    live = await episodes.tags()
+    archived = {}
+    for episode in read_episodes(store):
+        if episode.key not in live:
+            archived[episode.key] = episode.tags
+            if found is not None:
+                found[episode.key] = episode.trajectory
+    finished = {name: tags for name, tags in by_group(archived).items() if len(tags) == size}
+    if survivors := {key for key, tags in archived.items() if tags["group"] not in finished}:
+        for episode in read_episodes(store):
+            if episode.key in survivors:
+                await episodes.put(episode.key, episode.trajectory, episode.task, episode.tags)
+    return finished

@@ -148,8 +148,10 @@ class Runtime:
                 folder.begin()
             sharded = settings.workers or settings.shards or settings.ranks
             opener = partial(ShardedStore.open, shards=settings.shards or 1) if sharded else LocalStore.open
-            store = await opener(folder.store if folder else None, retention=int(settings.retention_gb * 1e9))
+            retention = int(settings.retention_gb * 1e9) if train else None  # otherwise the episodes are the output
+            store = await opener(folder.store if folder else None, retention=retention)
             episodes = Episodes(await stack.enter_async_context(store))
+            await episodes.drop_incomplete()
             path = folder.path.absolute() if folder else None
             engine = await stack.enter_async_context(engines.start(parcel, episodes, places, engine_threads, path))
             worker = None

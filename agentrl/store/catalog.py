@@ -1,6 +1,7 @@
-"""An index of the episodes in a store's folder. It reads headers only, takes no lock, and follows a running job."""
+"""Reading the episodes in a store's folder. It indexes their headers, takes no lock, and follows a running job."""
 
 import json
+import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -12,18 +13,21 @@ from typing import Any
 import numpy as np
 
 from agentrl.store.archive import archive_logs
-from agentrl.store.cells import Tags, view
-from agentrl.store.episode import BLOBS, EPISODES, Episode
-from agentrl.store.episodes import logged_episode
+from agentrl.store.cells import StoreError, Tags, view
+from agentrl.store.episode import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, Episode, EpisodeRow
 from agentrl.store.folder import live_logs, shard_count
-from agentrl.store.log import MAGIC, DamagedRecord, headers, load, record_within, scan
-from agentrl.store.table import Row, Table
+from agentrl.store.log import MAGIC, Damage, Record, load, next_record, records, synced_size, verified
+from agentrl.store.repair import lost_end, summary
+from agentrl.store.table import Change, Row, Table
+from agentrl.trajectory import Image
 
 LISTED = ("group", "step", "taken", "ended", "reward", "stop_reason", "turns", "tokens", "sampled_tokens")
 """The tags that stay in memory, beside `tool_errors`."""
 _MAIN_CELL = {EPISODES: "record", BLOBS: "data"}
 _PREVIEW_WINDOWS = (2**19, 2**21, 2**23, 2**25)
 _PREVIEW_EPISODES = 64
+
+logger = logging.getLogger(__name__)
 
 
 class OpenFile(FileIO):
@@ -56,41 +60,30 @@ class Entry:
         if "counters" in tags:
             self.tags["tool_errors"] = tags["counters"].get("tool_errors", 0)
 
-    def row(self, partition: str) -> Row:
-        """Checked against its checksums. The cells point into the file."""
-        table = Table()
-        for start in self.records:
-            for change, _, _ in scan(self.file, start=start):
-                table.apply(change)
-                break
-        return table.rows(partition)[self.key]
-
 
 class _Log:
-    """The rows that one file holds, as far as it has been read."""
+    """Where the rows of one file are, as far as it has been read."""
 
-    def __init__(self, file: FileIO, position: int = len(MAGIC)) -> None:
+    def __init__(self, file: FileIO, position: int = 0) -> None:
         self.file, self.position = file, position
         self.rows: dict[str, dict[str, Entry]] = {EPISODES: {}, BLOBS: {}}
         self.puts = 0
-        self.damage: str | None = None
+        self.damage: list[str] = []
 
     def is_current(self, status: os.stat_result) -> bool:
         return os.path.samestat(status, os.fstat(self.file.fileno())) and status.st_size >= self.position
 
     def read_on(self) -> Iterator[None]:
-        self.damage = None
-        try:
-            for header, _, start, payload, end in headers(self.file, self.position):
-                if header["partition"] in self.rows:
-                    self._apply(header, start, payload)
-                self.position = end
-                yield
-        except DamagedRecord as error:
-            self.damage = str(error)
+        for found in records(self.file, self.position):
+            if isinstance(found, Damage):
+                self.damage.append(found.report(self.file))
+            elif found.header["partition"] in self.rows:
+                self._index(found)
+            self.position = found.end
+            yield
 
-    def _apply(self, header: dict[str, Any], start: int, position: int) -> None:
-        """As `Table.apply`, at a fraction of its time and memory."""
+    def _index(self, record: Record) -> None:
+        header, position = record.header, record.payload
         partition = header["partition"]
         rows = self.rows[partition]
         for index, key in enumerate(header["keys"]):
@@ -102,7 +95,7 @@ class _Log:
                     self.puts += partition == EPISODES
                 position += size
             if entry := rows.get(key):
-                entry.records += (start,)
+                entry.records += (record.start,)
                 if header["tags"]:
                     entry.note(header["tags"][index])
 
@@ -112,29 +105,56 @@ class Catalog:
         self.folder = folder
         self.entries: dict[str, Entry] = {}
         """A new dict whenever anything has changed."""
-        self.problems: list[str] = []
         self._logs: dict[Path, _Log] = {}
         self._seen: list[tuple[_Log, int]] = []
+        self._losses: list[str] = []
+        self._bad_payloads: dict[str, None] = {}
+        self._batches: dict[tuple[FileIO, int], dict[str, Change]] = {}
+        """Records that change many rows, so that each is checked once."""
+
+    @property
+    def problems(self) -> list[str]:
+        """What has been found lost. Damage within a payload is found only when its episode is read."""
+        return [*self._losses, *self._bad_payloads]
 
     def update(self) -> Iterator[None]:
         """Read what is new, yielding after each record so that the caller can do other things meanwhile."""
-        if not (self.folder / "store.json").exists():  # the run is starting
+        if not any(self.folder.glob("*.log")) and not (self.folder / "store.json").exists():  # the run is starting
             return
         logs = {}
-        for path in self._paths():
-            with suppress(FileNotFoundError):
+        losses = []
+        stale = []
+        shards = shard_count(self.folder)
+        for path in self._paths(shards):
+            is_live = path.name.startswith("live-")
+            try:
                 log = self._logs.get(path)
                 logs[path] = log = log if log and log.is_current(path.stat()) else _Log(OpenFile(path))
-                yield from log.read_on()
+            except FileNotFoundError:
+                if shard_count(self.folder) != shards:  # a job has just laid the folder out anew
+                    yield from self.update()
+                    return
+                if is_live or synced_size(path) is not None:  # the retention removes an archive's note first
+                    losses.append(f"{path} is missing")
+                continue
+            yield from log.read_on()
+            lost = log.damage + lost_end(log.file, log.position or len(MAGIC))
+            losses += lost
+            if lost and is_live:
+                stale.append(log)
         self._logs = logs
-        self.problems = [f"{log.damage}; the rest of that file is left out" for log in logs.values() if log.damage]
-        if (seen := [(log, log.position) for log in logs.values()]) != self._seen:
-            self.entries, self._seen = _merged(list(logs.values())), seen
+        self._losses = losses
+        self._batches.clear()
+        # A damaged live log may have missed the later changes of a row, so the archive's copy comes first.
+        trusted_first = sorted(logs.values(), key=lambda log: log in stale)
+        if (seen := [(log, log.position) for log in trusted_first]) != self._seen:
+            self.entries, self._seen = _merged(trusted_first), seen
 
     def preview(self) -> dict[str, Entry]:
         """The episodes at the ends of the newest files, in a time that does not depend on the store's size."""
         tails = []
-        for path in list(self._paths())[: 3 * shard_count(self.folder)]:
+        shards = shard_count(self.folder)
+        for path in list(self._paths(shards))[: 3 * shards]:
             with suppress(FileNotFoundError):
                 tails.append(_tail(OpenFile(path)))
         return _merged(tails)
@@ -143,28 +163,87 @@ class Catalog:
         """With the advantage of each sampled token, if they are stored. None if there is no such episode."""
         if key not in self.entries:
             return None
-
-        def blob(name: str) -> Any:
-            for log in self._logs.values():
-                if entry := log.rows[BLOBS].get(name):
-                    return entry.row(BLOBS).cells
-            raise KeyError(name)
-
-        row, advantages = self.entries[key].row(EPISODES), []
+        row = self._row(self.entries[key], EPISODES)
+        if row is None:
+            raise StoreError(f"the episode {key} is damaged in {self.entries[key].file.name}")
+        advantages = []
         if cell := row.cells.get("advantages"):
             advantages = np.frombuffer(view(load({"": cell})[""]), cell[0][0]).tolist()
-        episode = logged_episode(key, row.cells, row.tags, blob)
+        episode = self._episode(key, row)
         return (episode, advantages) if episode else None
+
+    def episodes(self) -> Iterator[Episode]:
+        """Every whole episode, once. Afterwards, `problems` has all that is lost."""
+        shard_count(self.folder)  # refuses a folder that holds no store
+        list(self.update())
+        entries = self.entries
+        list(self.update())  # an episode's blobs are stored before it, so a second reading has them all
+        for key, entry in entries.items():
+            row = self._row(entry, EPISODES)
+            if row and (episode := self._episode(key, row)):
+                yield episode
 
     @staticmethod
     def outline(text: str) -> dict[str, Any]:
         """The `messages` and `error` in an entry's text. Data URLs are references there."""
         return json.loads(text)["trajectory"]
 
-    def _paths(self) -> Iterator[Path]:
+    def _paths(self, shards: int) -> Iterator[Path]:
         """Newest first. A row enters the archive before it leaves the live log, so this order cannot miss it."""
-        yield from live_logs(self.folder, shard_count(self.folder))
+        yield from live_logs(self.folder, shards)
         yield from reversed(archive_logs(self.folder))
+
+    def _row(self, entry: Entry, partition: str) -> Row | None:
+        """Replay an entry's whole records. The cells point into the file. None if its first record is damaged."""
+        table = Table()
+        for start in entry.records:
+            if change := self._changes(entry.file, start).get(entry.key):
+                table.apply(change)
+        row = table.rows(partition).get(entry.key)
+        return row if row and _MAIN_CELL[partition] in row.cells else None
+
+    def _changes(self, file: FileIO, start: int) -> dict[str, Change]:
+        """What one record does to each of its keys, if it is whole."""
+        if (file, start) in self._batches:
+            return self._batches[file, start]
+        found = verified(file, next(records(file, start), Damage(start, start)))
+        if isinstance(found, Damage):
+            self._bad_payloads[found.report(file)] = None
+            return {}
+        whole = found.change(file)
+        changes = {
+            key: whole._replace(keys=[key], rows=whole.rows[at : at + 1], tags=whole.tags[at : at + 1])
+            for at, key in enumerate(whole.keys)
+        }
+        if len(changes) > 1:
+            self._batches[file, start] = changes
+        return changes
+
+    def _episode(self, key: str, row: Row) -> Episode | None:
+        """None if damage or the retention has taken a blob of it."""
+        stored = EpisodeRow.stored(load({name: row.cells[name] for name in EPISODE_FIELDS}))
+        blobs = {}
+        for digest, name in stored.shared_keys(BLOBS).items():
+            copies = (log.rows[BLOBS][name] for log in self._logs.values() if name in log.rows[BLOBS])
+            blob = next(filter(None, (self._row(entry, BLOBS) for entry in copies)), None)
+            if blob is None:
+                return None
+            blobs[digest] = bytes(view(load(blob.cells)["data"]))
+        images = {digest: Image(digest=digest, inputs={}) for digest in stored.shared_keys(PIXELS)}
+        return stored.episode(key, row.tags, images, blobs)
+
+
+def read_episodes(folder: str | Path) -> Iterator[Episode]:
+    """Every whole episode of a store's folder, once, then a warning of any loss. Their images have no `inputs`."""
+    catalog = Catalog(Path(folder))
+    yield from catalog.episodes()
+    if catalog.problems:
+        logger.warning("only the whole episodes were read: %s", summary(catalog.problems))
+
+
+def episode_rows(folder: str | Path) -> Iterator[dict[str, Any]]:
+    """Every episode of a store's folder as one flat row of a table."""
+    return (episode.table_row() for episode in read_episodes(folder))
 
 
 def _merged(newest_first: list[_Log]) -> dict[str, Entry]:
@@ -177,7 +256,7 @@ def _merged(newest_first: list[_Log]) -> dict[str, Entry]:
 def _tail(file: FileIO) -> _Log:
     size = os.fstat(file.fileno()).st_size
     for window in _PREVIEW_WINDOWS:
-        log = _Log(file, record_within(file, max(0, size - window), size) or size)
+        log = _Log(file, next_record(file, max(0, size - window)))
         for _ in log.read_on():
             pass
         if log.puts >= _PREVIEW_EPISODES or window >= size:

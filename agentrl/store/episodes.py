@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from pathlib import Path
+import asyncio
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agentrl.messages import Task
 from agentrl.store.cells import Cells, StoreError, Tags, bytes_cell, view
 from agentrl.store.episode import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, SEGMENT_FIELDS, Episode, EpisodeRow
-from agentrl.store.log import load
-from agentrl.store.snapshot import Snapshot
 from agentrl.store.store import Store
 from agentrl.store.tensors import cell_tensor, tensor_cell
 from agentrl.store.values import Encoder
@@ -23,6 +21,12 @@ if TYPE_CHECKING:
 class Episodes:
     def __init__(self, store: Store) -> None:
         self.store = store
+        # An episode that is being put relies on its group's shared rows, so they must not be retired meanwhile.
+        self._retiring = asyncio.Lock()
+        self._being_put: list[str] = []
+
+    def __reduce__(self) -> Any:
+        return Episodes, (self.store,)
 
     async def put(self, key: str, trajectory: Trajectory, task: Task, tags: Tags) -> None:
         """Store an episode, in place of any under this key. Its row goes in last, so it is whole or absent."""
@@ -35,15 +39,22 @@ class Episodes:
             PIXELS: {d: {name: tensor_cell(t) for name, t in image.inputs.items()} for d, image in images.items()},
             BLOBS: {digest: {"data": bytes_cell(data)} for digest, data in encoder.blobs.items()},
         }
-        for partition, contents in shared.items():
-            rows = {key: contents[digest] for digest, key in row.shared_keys(partition).items()}
-            for new in rows.keys() - await self.store.tags(partition, rows):
-                await self.store.put_cells(
-                    [new], [rows[new]], partition=partition, tags=[{"group": group}], mode="keep"
-                )
-        if images or encoder.blobs:
+        if not (images or encoder.blobs):
+            await self.store.put_cells([key], [row.cells], partition=EPISODES, tags=[tags], mode="replace")
+            return
+        async with self._retiring:
+            self._being_put.append(group)
+        try:
+            for partition, contents in shared.items():
+                rows = {key: contents[digest] for digest, key in row.shared_keys(partition).items()}
+                for new in rows.keys() - await self.store.tags(partition, rows):
+                    await self.store.put_cells(
+                        [new], [rows[new]], partition=partition, tags=[{"group": group}], mode="keep"
+                    )
             await self._barrier()
-        await self.store.put_cells([key], [row.cells], partition=EPISODES, tags=[tags], mode="replace")
+            await self.store.put_cells([key], [row.cells], partition=EPISODES, tags=[tags], mode="replace")
+        finally:
+            self._being_put.remove(group)
 
     async def get(self, keys: Iterable[str]) -> list[Episode]:
         keys = list(keys)
@@ -79,13 +90,28 @@ class Episodes:
         return await self.store.tags(EPISODES)
 
     async def archive(self, keys: Iterable[str]) -> None:
-        await self._retire(list(keys), archive=True)
+        async with self._retiring:
+            await self._retire(list(keys), archive=True)
 
     async def delete(self, keys: Iterable[str]) -> None:
-        await self._retire(list(keys), archive=False)
+        async with self._retiring:
+            await self._retire(list(keys), archive=False)
+
+    async def drop_incomplete(self) -> None:
+        """Delete the episodes of which damage to a log has left only a part, so that they are run again."""
+        stored = await self.tags()
+        keys = [key for key, tags in stored.items() if "group" in tags]
+        shared = {partition: await self.store.tags(partition) for partition in (PIXELS, BLOBS)}
+        whole = [
+            key
+            for key, row in zip(keys, await self._rows(keys, ["layout"]), strict=True)
+            if all(name in shared[partition] for partition in shared for name in row.shared_keys(partition).values())
+        ]
+        await self.store.delete(stored.keys() - whole, partition=EPISODES)
 
     async def _retire(self, keys: list[str], archive: bool) -> None:
         """Shared rows follow their group's last episode. They are marked first, so a later call ends a crashed one."""
+        being_put = set(self._being_put)
         shared = {partition: await self.store.tags(partition) for partition in (PIXELS, BLOBS)}
         if any(shared.values()):
             groups = {tags["group"] for tags in (await self.store.tags(EPISODES, keys)).values()}
@@ -97,7 +123,7 @@ class Episodes:
         await (self.store.archive if archive else self.store.delete)(keys, partition=EPISODES)
         if any(shared.values()):
             await self._barrier()
-            live = {tags["group"] for tags in (await self.tags()).values()}
+            live = being_put | {tags["group"] for tags in (await self.tags()).values()}
             for partition, rows in shared.items():
                 fates = {key: tags.get("archive") for key, tags in rows.items() if tags["group"] not in live}
                 await self.store.archive([key for key in fates if fates[key] is True], partition=partition)
@@ -120,29 +146,3 @@ class Episodes:
             digest: Image(digest=digest, inputs={name: cell_tensor(cell) for name, cell in cells.items()})
             for digest, cells in (await self._shared(rows, PIXELS)).items()
         }
-
-
-def read_episodes(folder: str | Path) -> Iterator[Episode]:
-    """Every live and archived episode of a store's folder, once. Their images have a digest, but no `inputs`."""
-    # An episode's blobs are stored before it, so a later snapshot has them.
-    with Snapshot.open(Path(folder), EPISODES) as episodes, Snapshot.open(Path(folder), BLOBS) as shared:
-        for key in episodes:
-            if episode := logged_episode(key, *episodes[key], lambda blob: shared[blob][0]):
-                yield episode
-
-
-def logged_episode(key: str, cells: Cells, tags: Tags, blob: Callable[[str], Cells]) -> Episode | None:
-    """From cells that point into logs. None if the retention has begun to drop its group."""
-    row = EpisodeRow.stored(load({name: cells[name] for name in EPISODE_FIELDS}))
-    try:
-        blobs = {digest: bytes(view(load(blob(k))["data"])) for digest, k in row.shared_keys(BLOBS).items()}
-    except KeyError:
-        return None
-    return row.episode(
-        key, tags, {digest: Image(digest=digest, inputs={}) for digest in row.shared_keys(PIXELS)}, blobs
-    )
-
-
-def episode_rows(folder: str | Path) -> Iterator[dict[str, Any]]:
-    """Every episode of a store's folder as one flat row of a table."""
-    return (episode.table_row() for episode in read_episodes(folder))

@@ -6,8 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.errors import ConfigError
-from agentrl.store.episodes import read_episodes
+from agentrl.store.catalog import Catalog
+from agentrl.store.cells import StoreError
 from agentrl.store.log import replacing
+from agentrl.store.repair import summary
 
 _ROW_GROUP_BYTES = 8 * 2**20
 _JSON_COLUMNS = ("task", "messages", "counters", "rewards")
@@ -15,16 +17,25 @@ _JSON_COLUMNS = ("task", "messages", "counters", "rewards")
 
 
 def export_episodes(folder: str | Path, file: str | Path) -> int:
-    """Write every episode of the store in `folder` to a new file, and return how many there were."""
+    """Write every episode of the store in `folder` to a new file, and return how many there were.
+
+    If the store is damaged, the file gets every whole episode, and a StoreError then says what is lost.
+    """
     file = Path(file)
     write = {".jsonl": _write_jsonl, ".parquet": _write_parquet}.get(file.suffix)
     if write is None:
         raise ConfigError(f"cannot export to {file}: the name must end in .jsonl or .parquet")
     if file.exists():
         raise ConfigError(f"{file} already exists; remove it or choose another name")
+    catalog = Catalog(Path(folder))
     with replacing(file) as draft:
         file.parent.mkdir(parents=True, exist_ok=True)
-        return write((episode.exported() for episode in read_episodes(folder)), draft)
+        count = write((episode.exported() for episode in catalog.episodes()), draft)
+    if catalog.problems:
+        raise StoreError(
+            f"wrote the {count} whole episodes to {file}, but the store has losses: {summary(catalog.problems)}"
+        )
+    return count
 
 
 def _write_jsonl(rows: Iterable[dict[str, Any]], path: Path) -> int:

@@ -2,11 +2,7 @@
 
 import json
 import logging
-import os
-import shutil
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, suppress
 from io import FileIO
 from pathlib import Path
 from zlib import crc32
@@ -14,7 +10,8 @@ from zlib import crc32
 from filelock import BaseFileLock, FileLock, Timeout
 
 from agentrl.errors import ConfigError
-from agentrl.store.log import MAGIC, DamagedRecord, fsync, load, replacing, scan, write_log, writing_to
+from agentrl.store.log import MAGIC, Record, forget_synced, fsync, load, records, replacing, write_log, writing_to
+from agentrl.store.repair import repair
 from agentrl.store.table import Table
 
 FORMAT = 1
@@ -34,12 +31,18 @@ def live_logs(folder: Path, shards: int) -> list[Path]:
 
 
 def shard_count(folder: Path) -> int:
-    try:
-        manifest = json.loads((folder / _MANIFEST).read_bytes())
-    except (OSError, ValueError) as error:
-        raise ConfigError(f"{folder} holds no store: {error}") from error
-    if manifest.get("format") != FORMAT:
-        raise ConfigError(f"{folder} has store format {manifest.get('format')}; this agentrl reads format {FORMAT}")
+    """The names of the live logs say it. Only while logs of two layouts are there does the manifest decide."""
+    path = folder / _MANIFEST
+    manifest = {}
+    with suppress(OSError, ValueError, TypeError):
+        manifest = dict(json.loads(path.read_bytes()))
+    if (version := manifest.get("format", FORMAT)) != FORMAT:
+        raise ConfigError(f"{path} has store format {version}; this agentrl reads format {FORMAT}")
+    counts = {log.stem.rpartition("-")[2] for log in folder.glob("live-*-of-*.log")}
+    if len(counts := {int(count) for count in counts if count.isdecimal()}) == 1:
+        return counts.pop()
+    if "shards" not in manifest:
+        raise ConfigError(f"{folder} holds no store: {path} is missing or damaged")
     return manifest["shards"]
 
 
@@ -60,44 +63,41 @@ def claim(folder: Path, shards: int) -> BaseFileLock:
         on_error.callback(held.release)
         used = (folder / _MANIFEST).exists() or any(log.stat().st_size > len(MAGIC) for log in folder.glob("*.log"))
         before = shard_count(folder) if used else 0
+        for path in live_logs(folder, before):
+            if not path.exists():  # a shard cannot tell this from a folder that its node does not see
+                logger.warning("%s", *repair(path))
         if before != shards:
             _reshard(folder, before, shards)
+        # The manifest changes after the new logs and before the old ones go, so a crash leaves one layout whole.
+        manifest = json.dumps({"format": FORMAT, "shards": shards}).encode()
+        if not (folder / _MANIFEST).exists() or (folder / _MANIFEST).read_bytes() != manifest:
+            with replacing(folder / _MANIFEST) as draft:
+                draft.write_bytes(manifest)
+            fsync(folder)
+            fsync(folder.parent)
         for stale in {*folder.glob("live-*-of-*.log")} - {*live_logs(folder, shards)}:
+            forget_synced(stale)
             stale.unlink()
         on_error.pop_all()
     return held
 
 
-@contextmanager
-def recovered(path: Path, table: Table) -> Iterator[None]:
-    """Replay a log into `table` and cut off its torn tail. Inside the block, the cells can be loaded from the file."""
-    with writing_to(path), FileIO(path, "r+") as file:
-        whole = len(MAGIC)
-        try:
-            for change, _, whole in scan(file):  # noqa: B007
-                table.apply(change)
-        except DamagedRecord as error:
-            # A power loss can leave this in the part that was never synced. So can a failing disk, anywhere.
-            copy = shutil.copyfile(path, path.with_suffix(f".damaged-{time.time_ns()}"))
-            fsync(copy)
-            logger.warning("%s. The store goes on without it and what follows; %s keeps it all", error, copy)
-        file.truncate(whole)
-        os.pwrite(file.fileno(), MAGIC, 0)
-        yield
+def replay(file: FileIO, table: Table) -> None:
+    """Apply a repaired log to `table`. The cells point into the file."""
+    for found in records(file):
+        if isinstance(found, Record):
+            table.apply(found.change(file))
 
 
 def _reshard(folder: Path, before: int, after: int) -> None:
-    """The manifest changes last, so a crash leaves the old layout whole."""
     table = Table()
     with ExitStack() as stack:
         for path in live_logs(folder, before):
             stack.callback(lock(path).release)
-            stack.enter_context(recovered(path, table))
+            for loss in repair(path):
+                logger.warning("%s", loss)
+            replay(stack.enter_context(FileIO(path)), table)
         for index, path in enumerate(live_logs(folder, after)):
             own = (change for change in table.changes() if shard_of(change.keys[0], after) == index)
             write_log(path, (change._replace(rows=[load(change.rows[0])]) for change in own))
         fsync(folder)
-        with replacing(folder / _MANIFEST) as draft:
-            draft.write_text(json.dumps({"format": FORMAT, "shards": after}))
-        fsync(folder)
-        fsync(folder.parent)

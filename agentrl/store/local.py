@@ -1,11 +1,12 @@
-"""The store inside one process: a single shard, called directly."""
+"""The store inside one process: a single shard, on a thread of its own, so that no event loop waits for the disk."""
 
 import asyncio
-import threading
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, Self
 
+from agentrl.concurrency import uninterrupted
 from agentrl.store.cells import StoreError
 from agentrl.store.folder import claim
 from agentrl.store.shard import Settings, Shard
@@ -15,38 +16,44 @@ from agentrl.store.store import RETENTION, Store
 class LocalStore(Store):
     shards = 1
 
-    def __init__(self, shard: Shard, resources: ExitStack) -> None:
-        self._shard, self._resources = shard, resources
-        self._mutex = threading.Lock()  # event loops on several threads may share one store
-        self._closed = False
+    def __init__(self, settings: Settings) -> None:
+        self._shard = Shard(settings, 0)
+        self._resources = ExitStack()
+        self._thread = ThreadPoolExecutor(1, "agentrl-store")  # one thread, so requests run in their order
+        self._closing: Future[None] | None = None
 
     @classmethod
     async def open(
-        cls, folder: str | Path | None = None, capacity: int | None = None, retention: int = RETENTION
+        cls, folder: str | Path | None = None, capacity: int | None = None, retention: int | None = RETENTION
     ) -> Self:
         """Open the store in `folder`, or create it. Without a folder, nothing is logged."""
         path = None if folder is None else Path(folder).absolute()
-        shard = Shard(Settings(folder=path, shards=1, capacity=capacity, retention=retention), 0)
-        with ExitStack() as resources:
-            if path:
-                resources.callback(claim(path, 1).release)
-            resources.callback(shard.close)
-            shard.replay()
-            return cls(shard, resources.pop_all())
+        store = cls(Settings(folder=path, shards=1, capacity=capacity, retention=retention))
+        try:
+            await asyncio.wrap_future(store._thread.submit(store._start, path))
+            await store.report_losses()
+        except BaseException:
+            await store.close()
+            raise
+        return store
 
     async def call(self, shard: int, method: str, *args: Any) -> Any:
-        with self._mutex:
-            if self._closed:
-                raise StoreError("the store is closed")
-            if method != "sync":
-                return getattr(self._shard, method)(*args)
-        return await asyncio.to_thread(self._shard.sync)
+        if self._closing:
+            raise StoreError("the store is closed")
+        return await asyncio.wrap_future(self._thread.submit(getattr(self._shard, method), *args))
 
     async def close(self) -> None:
-        with self._mutex, self._resources:
-            if not self._closed:
-                self._closed = True
-                self._shard.sync()
+        if not self._closing:
+            self._closing = self._thread.submit(self._resources.close)
+            self._thread.shutdown(wait=False)
+            await uninterrupted(asyncio.wrap_future(self._closing))
+
+    def _start(self, folder: Path | None) -> None:
+        if folder:
+            self._resources.callback(claim(folder, 1).release)
+        self._resources.callback(self._shard.close)
+        self._shard.replay()
+        self._resources.callback(self._shard.sync)
 
     def __reduce__(self) -> Any:
         raise TypeError("a LocalStore cannot leave its process; use a ShardedStore")

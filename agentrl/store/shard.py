@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass
+from io import FileIO
 from itertools import islice
 from pathlib import Path
 from typing import Any, Literal
@@ -15,8 +16,9 @@ from typing import Any, Literal
 from agentrl.errors import ConfigError
 from agentrl.store.archive import Archive
 from agentrl.store.cells import Cells, StoreError, Tags, flatten, laid_out, length_of
-from agentrl.store.folder import live_logs, lock, recovered
-from agentrl.store.log import LogWriter, fsync, load, write_log, writing_to
+from agentrl.store.folder import live_logs, lock, replay
+from agentrl.store.log import LogWriter, load, write_log
+from agentrl.store.repair import repair
 from agentrl.store.table import Change, Row, Table
 
 COMPACTION_SLACK = 16 * 2**20
@@ -35,7 +37,7 @@ class Settings:
     folder: Path | None
     shards: int
     capacity: int | None
-    retention: int
+    retention: int | None
 
     def __post_init__(self) -> None:
         for name in ("shards", "capacity", "retention"):
@@ -52,6 +54,7 @@ class Shard:
         self._log: LogWriter | None = None
         self._archive: Archive | None = None
         self._log_overhead = 0
+        self._losses: list[str] = []
         self._resources = ExitStack()
 
     def replay(self) -> None:
@@ -64,7 +67,9 @@ class Shard:
         table = Table()
         with ExitStack() as resources:
             resources.callback(lock(path).release)
-            with recovered(path, table):
+            self._losses += repair(path)
+            with FileIO(path) as file:
+                replay(file, table)
                 for row in (row for rows in table.partitions.values() for row in rows.values()):
                     [row.cells] = laid_out([row.cells], self._hold(flatten([load(row.cells)])))
             self._table, self._log, self._resources = table, LogWriter.open(path), resources.pop_all()
@@ -113,6 +118,7 @@ class Shard:
         rows = self._table.rows(partition)
         if self._archive:
             self._archive.add(self._readable(rows[key].as_change(partition, key) for key in keys if key in rows))
+            self._losses += self._archive.prune()
         self.delete(partition, keys)
 
     def ready(self, partition: str, subscription: Subscription, limit: int) -> list[tuple[int, str, int]]:
@@ -136,12 +142,15 @@ class Shard:
     def stats(self) -> tuple[int, int]:
         return sum(map(len, self._table.partitions.values())), self._table.bytes
 
+    def losses(self) -> list[str]:
+        """What damage or the retention has taken since the last call. The user does not see a shard's own output."""
+        losses = self._losses
+        self._losses = []
+        return losses
+
     def sync(self) -> None:
-        """Goes by path and changes nothing, so it may run on another thread."""
-        if log := self._log:
-            with writing_to(log.path):
-                fsync(log.path)
-                fsync(log.path.parent)
+        if self._log:
+            self._log.sync()
 
     def close(self) -> None:
         with self._resources:

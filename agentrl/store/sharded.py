@@ -64,7 +64,11 @@ class ShardedStore(Store):
 
     @classmethod
     async def open(
-        cls, folder: str | Path | None = None, shards: int = 2, capacity: int | None = None, retention: int = RETENTION
+        cls,
+        folder: str | Path | None = None,
+        shards: int = 2,
+        capacity: int | None = None,
+        retention: int | None = RETENTION,
     ) -> Self:
         """Start the shards on the connected Ray cluster, or on a private one if there is none."""
         path = None if folder is None else Path(folder).absolute()
@@ -79,7 +83,7 @@ class ShardedStore(Store):
             actors = [remote.remote(settings, index) for index in range(shards)]
             for actor in actors:
                 resources.callback(_ray().kill, actor)
-            await cls(actors, bool(path)).call_all("start")
+            await cls(actors, bool(path)).report_losses()  # a shard's first request starts it
             return cls(actors, bool(path), resources.pop_all())
 
     async def call(self, shard: int, method: str, *args: Any) -> Any:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Iterable, Sequence
@@ -24,6 +25,8 @@ MAX_TAG_BYTES = 2**20
 POLL_SECONDS = 0.02
 
 T = TypeVar("T")
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -71,7 +74,8 @@ class Store(ABC):
 
     async def archive(self, keys: Iterable[str], *, partition: str = PARTITION) -> None:
         """Move live rows out of memory. They stay on disk, for export, until the retention drops them."""
-        await self.call_owners("archive", partition, keys)
+        if await self.call_owners("archive", partition, keys):
+            await self.report_losses()
 
     async def clear(self, partition: str = PARTITION) -> None:
         await self.call_all("delete", partition)
@@ -95,6 +99,11 @@ class Store(ABC):
         await self.close()
 
     # What follows serves the other modules of this package.
+
+    async def report_losses(self) -> None:
+        for losses in await self.call_all("losses"):
+            for loss in losses:
+                logger.warning("%s", loss)
 
     async def put_cells(
         self, keys: list[str], rows: list[Cells], *, partition: str, tags: Sequence[Tags] | None, mode: Mode = "merge"

@@ -46,8 +46,8 @@ class Table:
         for index, key in enumerate(change.keys):
             if change.drop:
                 self.bytes -= size_of(rows.pop(key, Row()).cells)
-                if not change.rows:
-                    continue
+            if key not in rows and not change.rows:  # it was removed, or damage took the record that made it
+                continue
             row = rows.get(key) or rows.setdefault(key, Row())
             for name, cell in change.rows[index].items() if change.rows else ():
                 if old := row.cells.get(name):

@@ -91,6 +91,17 @@ async def test_concurrent_puts_log_a_shared_picture_once(logged, tmp_path):
     assert disk_use(tmp_path / "store") < 1.5 * len(URL)
 
 
+@pytest.mark.parametrize("head_start", range(12))
+async def test_an_episode_keeps_its_blobs_while_the_rest_of_its_group_leaves(logged, head_start):
+    await logged.put("a", trajectory(url=URL[:99]), {}, GROUP)
+    leaving = asyncio.create_task(logged.archive(["a"]))
+    for _ in range(head_start):
+        await logged.tags()
+    await logged.put("b", trajectory(url=URL[:99]), {}, GROUP)
+    await leaving
+    assert len(await logged.get(["b"])) == 1
+
+
 async def test_a_crash_at_any_point_of_a_put_leaves_it_whole_or_absent(logged, tmp_path):
     await logged.put("a", trajectory(image=picture(0, side=4), url=URL[:99]), {}, GROUP)
     log, found = (tmp_path / "store/live-0-of-1.log").read_bytes(), []

@@ -1,22 +1,27 @@
 """Durability: the store against a plain dict, through reopenings, cut and damaged logs, and a full disk."""
 
+import asyncio
 import json
+import os
 import random
 import resource
 import shutil
 import subprocess
 import sys
+import threading
 import tracemalloc
 from contextlib import contextmanager
 from copy import deepcopy
+from io import FileIO
 
 import pytest
 import torch
 
 from agentrl.errors import ConfigError
-from agentrl.store import LocalStore, StoreError, shard
-from agentrl.store.log import load, write_log
-from agentrl.store.snapshot import Snapshot
+from agentrl.store import LocalStore, StoreError, read_episodes, shard
+from agentrl.store.archive import archive_logs
+from agentrl.store.log import load, records, write_log
+from agentrl.store.table import Table
 from agentrl.store.tensors import cell_tensor
 from tests.store.samples import dense, disk_use, names
 
@@ -30,10 +35,21 @@ async def contents(store):
     }
 
 
+def logged_rows(folder):
+    """The tensors and tags of each row, from the files. A live row stands in for an archived one of its key."""
+    found = {}
+    for path in [*archive_logs(folder), *folder.glob("live-*.log")]:
+        table = Table()
+        with FileIO(path) as file:
+            for record in records(file):
+                table.apply(record.change(file)._replace(drop=True) if "archive" in path.name else record.change(file))
+            for key, row in table.rows("default").items():
+                found[key] = {name: cell_tensor(cell) for name, cell in load(row.cells).items()}, row.tags
+    return found
+
+
 def on_disk(folder):
-    with Snapshot.open(folder, "default") as snapshot:
-        rows = {key: snapshot[key] for key in snapshot}
-        return {k: ({n: cell_tensor(c).tolist() for n, c in load(cells).items()}, t) for k, (cells, t) in rows.items()}
+    return {key: ({n: t.tolist() for n, t in row.items()}, tags) for key, (row, tags) in logged_rows(folder).items()}
 
 
 async def random_step(rng, store, live, archived):
@@ -114,7 +130,7 @@ async def test_a_damaged_record_is_never_served_and_never_thrown_away(tmp_path, 
     damaged[ends[offset < 0] + offset] ^= 1
     (tmp_path / LOG).write_bytes(damaged)
     async with await LocalStore.open(tmp_path) as store:
-        assert list(await store.tags()) == ["a"]
+        assert list(await store.tags()) == ["a", "c"]
     [copy] = tmp_path.glob("*.damaged-*")
     assert copy.read_bytes() == damaged
     assert copy.name in caplog.text
@@ -177,16 +193,13 @@ async def test_large_tensors_beside_small_ones_are_copied_and_logged(long_lived_
     rows.zero_()
     got = await store.get(names(3))
     assert torch.equal(got["big"], big) and got["small"].tolist() == [1, 2, 3] and got["empty"].shape == (3, 0)
-    with Snapshot.open(long_lived_store[1], "default") as snapshot:
-        for index, key in enumerate(names(3)):
-            logged = {name: cell_tensor(cell) for name, cell in load(snapshot[key][0]).items()}
-            assert torch.equal(logged["big"], big[index]) and logged["small"] == index + 1
     await store.archive(names(3)[:1])
-    with Snapshot.open(long_lived_store[1], "default") as snapshot:
-        assert torch.equal(cell_tensor(load(snapshot["k0"][0])["big"]), big[0])
+    logged = logged_rows(long_lived_store[1])
+    for index, key in enumerate(names(3)):
+        assert torch.equal(logged[key][0]["big"], big[index]) and logged[key][0]["small"] == index + 1
 
 
-async def test_retention_drops_the_oldest_archived_rows_and_no_live_one(open_store, tmp_path):
+async def test_retention_drops_the_oldest_archived_rows_and_no_live_one(open_store, tmp_path, caplog):
     retention, row = 2**20, dense(x=torch.ones(1, 5000))
     async with await open_store(tmp_path, retention=retention) as store:
         for key in names(100, "live"):
@@ -198,6 +211,26 @@ async def test_retention_drops_the_oldest_archived_rows_and_no_live_one(open_sto
     assert 0.8 * retention < disk_use(tmp_path, "archive*") <= retention
     assert kept >= {*names(100, "live"), *names(150)[-35:]}
     assert not kept & set(names(90))
+    assert "deleted the oldest stored episodes" in caplog.text
+    assert list(read_episodes(tmp_path)) == [] and "missing" not in caplog.text
+
+
+@pytest.mark.parametrize("action", ["archive", "sync", "close"])
+async def test_the_event_loop_goes_on_while_the_disk_is_slow(tmp_path, monkeypatch, action):
+    waiting, released = threading.Event(), threading.Event()
+
+    def slow_fsync(_):
+        waiting.set()
+        assert released.wait(5), "only the event loop can release this"
+
+    async with await LocalStore.open(tmp_path) as store:
+        await store.put(["a"], dense(x=[1]))
+        monkeypatch.setattr(os, "fsync", slow_fsync)
+        work = asyncio.create_task(store.archive(["a"]) if action == "archive" else getattr(store, action)())
+        await asyncio.to_thread(waiting.wait, 5)
+        released.set()
+        await work
+    assert waiting.is_set()
 
 
 async def test_deleted_rows_free_the_disk(tmp_path):

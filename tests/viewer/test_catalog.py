@@ -50,6 +50,7 @@ async def test_a_record_that_is_being_written_appears_once_it_is_whole(tmp_path)
         for key in ("g/0", "g/1"):
             await put(Episodes(store), key, said())
     [log] = tmp_path.glob("live-*.log")
+    log.with_suffix(".size").unlink()  # as before the first sync
     whole = log.read_bytes()
     log.write_bytes(whole[:-10])
     catalog = updated(Catalog(tmp_path))

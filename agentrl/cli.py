@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from agentrl.concurrency import Terminated, run_blocking
+from agentrl.concurrency import Abandoned, Terminated, run_blocking
 from agentrl.errors import AgentRLError, ConfigError
 from agentrl.server.limits import Limits
 from agentrl.settings import Settings, value_type
@@ -169,6 +169,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"agentrl: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
-        print("agentrl: stopped" + "; the same command resumes" * ("out" in arguments), file=sys.stderr)
+        print("agentrl: stopped" + "; the same command resumes" * ("out" in arguments), file=sys.stderr, flush=True)
+        if isinstance(interrupt, Abandoned):
+            sys.stdout.flush()
+            os._exit(130)  # an orderly exit would wait for the work's threads, or abort if one is inside torch
         return 143 if isinstance(interrupt, Terminated) else 130
     return 0

@@ -4,10 +4,15 @@ import asyncio
 import concurrent.futures
 import signal
 import threading
-from collections.abc import Awaitable, Collection, Coroutine, Iterable
+import time
+from collections.abc import Awaitable, Collection, Coroutine, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 T = TypeVar("T")
+
+ECHO_SECONDS = 1.0
+"""A Ctrl-C this soon after the first signal is the same one again: `timeout` signals the process, then its group."""
 
 
 async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
@@ -41,10 +46,35 @@ class Terminated(KeyboardInterrupt):
     """SIGTERM, which stops a run as Ctrl-C does."""
 
 
+class Abandoned(KeyboardInterrupt):
+    """A second Ctrl-C, which stopped the waiting. The work is still running on its thread."""
+
+
+@contextmanager
+def _stop_signals() -> Iterator[None]:
+    """Within the block, the first SIGINT or SIGTERM raises. After it, only a deliberate second Ctrl-C does."""
+    first: float | None = None
+
+    def handle(number: int, _: object) -> None:
+        nonlocal first
+        if first is None:
+            first = time.monotonic()
+            raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
+        if number == signal.SIGINT and time.monotonic() - first > ECHO_SECONDS:
+            raise Abandoned
+
+    with ExitStack() as stack:
+        if threading.current_thread() is threading.main_thread():
+            stack.callback(signal.signal, signal.SIGTERM, signal.signal(signal.SIGTERM, handle) or signal.SIG_DFL)
+            if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a program's own handler stays
+                stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handle))
+        yield
+
+
 def run_blocking(work: Coroutine[Any, Any, T]) -> T:
     """Run `work` on a loop of its own, so that it does not matter whether the caller, such as a notebook, has one.
 
-    Ctrl-C or SIGTERM cancels it and waits while it saves. A second one stops the waiting.
+    Ctrl-C or SIGTERM cancels it and waits while it saves. A later Ctrl-C stops the waiting.
     """
     started: concurrent.futures.Future[asyncio.Task[T]] = concurrent.futures.Future()
     ended = threading.Event()
@@ -60,23 +90,16 @@ def run_blocking(work: Coroutine[Any, Any, T]) -> T:
         finally:
             ended.set()
 
-    def terminate(*_: object) -> None:
-        raise Terminated
-
-    on_main = threading.current_thread() is threading.main_thread()
-    previous = signal.signal(signal.SIGTERM, terminate) if on_main else None
     threading.Thread(target=serve, name="agentrl", daemon=True).start()
-    task = started.result()
-    try:
-        ended.wait()
-    except KeyboardInterrupt:
-        if not task.done():
-            task.get_loop().call_soon_threadsafe(task.cancel)
-        ended.wait()
-        if not task.cancelled():
-            task.result()  # a failure to save matters more than the interrupt
-        raise
-    finally:
-        if previous is not None:
-            signal.signal(signal.SIGTERM, previous)
-    return task.result()
+    with _stop_signals():
+        try:
+            ended.wait()
+        except KeyboardInterrupt:
+            task = started.result()
+            if not task.done():
+                task.get_loop().call_soon_threadsafe(task.cancel)
+            ended.wait()
+            if not task.cancelled():
+                task.result()  # a failure to save matters more than the interrupt
+            raise
+    return started.result().result()

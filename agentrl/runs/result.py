@@ -1,6 +1,7 @@
 """A run that is on disk, finished or not, as a notebook wants it: an object that shows itself, or a DataFrame."""
 
 from dataclasses import dataclass, field
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any, Literal, Self
@@ -8,14 +9,12 @@ from typing import Any, Literal, Self
 from agentrl import render
 from agentrl.errors import ConfigError, import_extra
 from agentrl.store import episode_rows
-from agentrl.trainers.run_folder import RunFolder
+from agentrl.trainers.run_folder import RunFolder, verify_model
 
 
 @dataclass(frozen=True, kw_only=True)
 class Run:
     folder: Path
-    model: Path
-    """The trained model and its tokenizer, for `from_pretrained`. It is there once training has finished."""
     metrics: list[dict[str, Any]] = field(repr=False)
     """The rows of metrics.jsonl."""
 
@@ -23,7 +22,16 @@ class Run:
     def load(cls, folder: str | PathLike[str]) -> Self:
         """It takes no lock, so the run may still be going."""
         found = RunFolder.open(folder)
-        return cls(folder=found.path, model=found.model, metrics=list(found.metrics.rows()))
+        return cls(folder=found.path, metrics=list(found.metrics.rows()))
+
+    @cached_property
+    def model(self) -> Path:
+        """The trained model and its tokenizer, for `from_pretrained`. It is there once training has finished.
+
+        Its files are checked against their checksums when this is first read."""
+        folder = RunFolder.open(self.folder).model
+        verify_model(folder)
+        return folder
 
     def _repr_html_(self) -> str:
         return render.standalone(f"The run in {self.folder}", render.curves_html({self.folder.name: self.metrics}))

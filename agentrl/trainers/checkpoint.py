@@ -14,8 +14,10 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from agentrl.errors import ConfigError
+from agentrl.trainers.checksums import DamagedFile
 
 FORMAT = "1"
+PARTS = ("weight", "step", "exp_avg", "exp_avg_sq")
 
 
 def state_files(folder: Path, ranks: int) -> list[Path]:
@@ -25,6 +27,18 @@ def state_files(folder: Path, ranks: int) -> list[Path]:
 def write_state(folder: Path, rank: int, ranks: int, tensors: dict[str, Tensor], first_rows: Mapping[str, int]) -> None:
     metadata = {"version": FORMAT, "ranks": str(ranks), "first_rows": json.dumps(first_rows)}
     save_file(tensors, state_files(folder, ranks)[rank], metadata)
+
+
+def check_state(folder: Path) -> None:
+    """For a checkpoint without checksums: notice a file that is cut short, or a rank's that is missing."""
+    files = state_files(folder, 1) if any(folder.glob("backend*.safetensors")) else []  # a user's backend has others
+    for file in files:
+        try:
+            with safe_open(file, "pt") as stored:
+                ranks = int((stored.metadata() or {}).get("ranks", 1))
+        except (FileNotFoundError, SafetensorError, ValueError) as error:
+            raise DamagedFile(f"{file} is damaged or missing: {error}") from error
+        files += state_files(folder, ranks)[len(files) :]
 
 
 def read_state(folder: Path, first_rows: Mapping[str, int], target: Callable[[str, str, bool], Tensor]) -> None:
@@ -41,6 +55,8 @@ def read_state(folder: Path, first_rows: Mapping[str, int], target: Callable[[st
                 starts = json.loads((stored.metadata() or {}).get("first_rows", "{}"))
                 for key in stored.keys():  # noqa: SIM118 (it is not iterable)
                     (part, name), rows = key.split("/", 1), stored.get_slice(key)
+                    if part not in PARTS:
+                        raise ConfigError(f"{file} is damaged: it holds the unknown tensor {key}")
                     if name not in first_rows:
                         raise ConfigError(f"{file} is of another model: this one does not train {name}")
                     into = target(part, name, not rows.get_shape())
@@ -53,7 +69,9 @@ def read_state(folder: Path, first_rows: Mapping[str, int], target: Callable[[st
                     if begin < end:
                         into[begin:end] = rows[begin - shift : end - shift]
                         filled[key] += end - begin
-    except (OSError, SafetensorError) as error:
+    except ConfigError:
+        raise
+    except (OSError, SafetensorError, ValueError) as error:
         raise ConfigError(f"cannot read the checkpoint {folder}: {error}") from error
     needed = {f"weight/{name}" for name in first_rows if target("weight", name, False).ndim}
     if lacking := sorted(key for key in needed | wanted.keys() if filled[key] != wanted.get(key)):

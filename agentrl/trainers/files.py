@@ -1,58 +1,95 @@
 """Writing a run's files so that a crash or a full disk never leaves half of one."""
 
-import json
+import logging
 import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from safetensors import SafetensorError
 
-from agentrl.errors import AgentRLError, ConfigError
+from agentrl.errors import AgentRLError
 from agentrl.store.log import fsync
+from agentrl.trainers.checksums import checked_json, parse_checked
+
+logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Journal:
-    """A JSONL file that grows step by step."""
+    """A JSONL file that grows step by step. Each row carries its own checksum, so damage costs only that row."""
 
     path: Path
+    problem: str | None = field(default=None, init=False)
+    """What the last reading found damaged."""
 
     def rows(self) -> Iterator[dict[str, Any]]:
-        """A last line without its newline was torn by a crash."""
-        if self.path.exists():
-            with self.path.open("rb") as file:
-                for number, line in enumerate(file, 1):
-                    try:
-                        row = json.loads(line) if line.endswith(b"\n") else None
-                    except ValueError as error:
-                        raise ConfigError(f"{self.path} is damaged at line {number}; fix that line") from error
-                    if isinstance(row, dict):
-                        yield row
+        """The whole rows, and then a warning if any other line was met."""
+        damaged = []
+        for number, line in enumerate(self._lines(), 1):
+            if row := _row(line):
+                yield row
+            elif line.strip():
+                damaged.append(number)
+        before, self.problem = self.problem, None
+        if damaged:
+            self.problem = f"{self.path} is damaged at line {damaged[0]}; lines left out: {len(damaged)}"
+            if self.problem != before:
+                logger.warning("%s", self.problem)
 
     def append(self, rows: Iterable[dict[str, Any]]) -> None:
-        with _writing(self.path):
-            _append(self.path, rows)
+        with _writing(self.path), self.path.open("a") as file:
+            for row in rows:
+                finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}
+                file.write(checked_json(finite) + "\n")  # JSON has no NaN
+
+    def check(self, saved_size: int) -> None:
+        """Warn of damaged lines, and if the file has less than when a checkpoint noted its size."""
+        for _ in self.rows():
+            pass
+        if (size := sum(map(len, self._lines()))) < saved_size:
+            logger.warning(
+                "%s has lost rows: it had %d bytes at the checkpoint, and has %d", self.path, saved_size, size
+            )
 
     def rewind(self, step: int) -> None:
-        """Drop the rows of this step and later ones."""
+        """Drop the rows of this step and later ones. Damaged lines stay, since a person may still read them."""
+
+        def write(draft: Path) -> None:
+            with draft.open("wb") as file:
+                for line in self._lines():
+                    row = _row(line)
+                    if row is None or row["step"] < step:
+                        file.write(line)
+
         if self.path.exists():
-            publish(self.path, lambda draft: _append(draft, (row for row in self.rows() if row["step"] < step)))
+            publish(self.path, write)
 
-    def sync(self) -> None:
+    def sync(self) -> int:
+        """Flush the file to the disk, and return its size."""
+        if not self.path.exists():
+            return 0
+        with _writing(self.path):
+            fsync(self.path)
+        return self.path.stat().st_size
+
+    def _lines(self) -> Iterator[bytes]:
+        """A last line without its newline is being written, or was torn by a crash."""
         if self.path.exists():
-            with _writing(self.path):
-                fsync(self.path)
+            with self.path.open("rb") as file:
+                yield from (line for line in file if line.endswith(b"\n"))
 
 
-def _append(path: Path, rows: Iterable[dict[str, Any]]) -> None:
-    with path.open("a") as file:
-        for row in rows:
-            finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}
-            file.write(json.dumps(finite) + "\n")  # JSON has no NaN
+def _row(line: bytes) -> dict[str, Any] | None:
+    """None if the line is damaged. Rows from before there were checksums have none."""
+    try:
+        row, _ = parse_checked(line)
+    except ValueError:
+        return None
+    return row if isinstance(row.get("step"), int) else None
 
 
 @contextmanager
@@ -68,6 +105,7 @@ def _writing(path: Path) -> Iterator[None]:
 def publish(target: Path, write: Callable[[Path], object]) -> None:
     """A file or folder appears whole, and on disk, or not at all."""
     draft = target.with_name(".draft")
+    replaced = target.with_name(".replaced")
     with _writing(target):
         try:
             discard(draft)
@@ -75,9 +113,11 @@ def publish(target: Path, write: Callable[[Path], object]) -> None:
             for path in (*draft.rglob("*"), draft):
                 fsync(path)
             if target.is_dir():
-                discard(target)
+                discard(replaced)
+                target.rename(replaced)  # deleting takes long, so that waits until the new one is in place
             draft.replace(target)
             fsync(target.parent)
+            discard(replaced)
         finally:
             discard(draft)
 

@@ -4,15 +4,17 @@ import asyncio
 import contextlib
 import logging
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 from agentrl.concurrency import uninterrupted
-from agentrl.errors import AgentRLError
+from agentrl.errors import AgentRLError, ConfigError
 from agentrl.rollouts.group import Group, Rollouts
 from agentrl.rollouts.report import summarize
 from agentrl.trainers.offload import trainer_turn
+from agentrl.trainers.recall import recall
 from agentrl.trainers.run_folder import Progress, RunFolder
 from agentrl.trainers.stages import LARGEST_GAP, Stages
 from agentrl.trajectory import Trajectory
@@ -70,21 +72,60 @@ class Trainer:
     _mid_update: bool = False
 
     async def restore(self) -> None:
-        """Go back to the last checkpoint. Steps after it are trained again, on the episodes that they left stored."""
+        """Go back to the last whole checkpoint. Later steps are trained again, on the episodes that they stored."""
         stages = self.stages
         self.progress = self.folder.progress()
-        self._saved = self.progress.step, time.monotonic()
-        if self.progress.step:
-            async with trainer_turn(self.rollouts):
-                await stages.compute.run(stages.backend.load, self.folder.checkpoints()[-1])
-            await self._publish_weights()
         step, row = self.progress.step, self.progress.metrics
-        row.update(next((written for written in self.folder.metrics.rows() if written["step"] == step), {}))
+        self._saved = step, time.monotonic()
+        await stages.compute.run(self.folder.check_outputs, stages.settings.steps)
+        written = {each["step"]: each for each in self.folder.metrics.rows()}
+        await self._recover_episodes(written)
+        if step:
+            async with trainer_turn(self.rollouts):
+                await stages.compute.run(stages.backend.load, self.folder.checkpoint(step))
+            await self._publish_weights()
+        # Only an evaluation can be newer than the checkpoint. What steers training must come from the checkpoint.
+        row.update({name: value for name, value in written.get(step, {}).items() if name.startswith("eval_")})
         self.folder.metrics.rewind(step)
         self.folder.completions.rewind(step + (EVALUATED in row))
         await self._archive()
         undone = [key for key, tags in (await stages.episodes.tags()).items() if (tags.get("taken") or 0) > step]
         await stages.episodes.tag(undone, [{"step": None, "taken": None}] * len(undone))
+
+    async def _recover_episodes(self, written: dict[int, dict[str, Any]]) -> None:
+        """Read back the episodes that were archived under a checkpoint that is lost. `written` has the metrics."""
+        step, settings, folder = self.progress.step, self.stages.settings, self.folder
+        after = max(0, step - settings.replay_steps)
+        needed = Counter({at: row.get("episodes", 0) for at, row in written.items() if at > after})
+        lost_step = max([*await self._absent(needed), *folder.damaged], default=0)
+        # The start serves as the checkpoint before the first. From further on, it would cost the run and the memory.
+        if not step and lost_step > settings.checkpoint_every:
+            cause = "; ".join(folder.damaged.values()) or f"{folder.checkpoint(lost_step)} is missing"
+            raise ConfigError(
+                f"{cause}. No whole checkpoint is left of a run that had trained {lost_step} steps. "
+                "Put one back, or choose another folder"
+            )
+        if (reached := max([lost_step, *written])) > step:
+            logger.warning(
+                "the run had reached step %d, and goes back to step %d, as it has no later whole checkpoint",
+                reached,
+                step,
+            )
+        if lost_step:
+            await recall(self.stages.episodes.store, folder.store, after)
+            if absent := await self._absent(needed):
+                logger.warning(
+                    "%s has lost %d episodes of steps %d to %d, so the run may not repeat those steps exactly",
+                    folder.store,
+                    absent.total(),
+                    min(absent),
+                    max(absent),
+                )
+
+    async def _absent(self, needed: Counter[int]) -> Counter[int]:
+        """How many of the episodes that each step took are not live in the store."""
+        stored = await self.stages.episodes.tags()
+        return needed - Counter(tags.get("taken") or 0 for tags in stored.values())
 
     async def run(self, feed: Feed) -> None:
         settings = self.stages.settings

@@ -1,6 +1,9 @@
 """The folder that a run writes: what it is a run of, its metrics, its checkpoints and its final model."""
 
 import json
+import logging
+import re
+import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -11,10 +14,17 @@ from typing import Any, Self
 import filelock
 
 from agentrl.errors import ConfigError
+from agentrl.trainers.checksums import DamagedFile, read_record, seal, verify, write_record
 from agentrl.trainers.files import Journal, discard, publish
 
-FORMAT = 1
+logger = logging.getLogger(__name__)
+
 OUTPUTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "best", "store")
+RUN_COPY = "run.copy.json"
+MODEL_RECORD = "agentrl-checksums.json"
+
+_PROGRESS_SHAPE = {"progress": {"step": int, "cursor": int, "metrics": {"step": int}}}
+_BEST_SHAPE = {"step": int, "merit": int | float, "measure": str}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,6 +43,11 @@ class RunFolder:
         self.store, self.model = path / "store", path / "model"
         self.metrics, self.completions = Journal(path / "metrics.jsonl"), Journal(path / "completions.jsonl")
         self._checkpoints = path / "checkpoints"
+        self._best = path / "best" / "best.json"
+        self._progress: Progress | None = None
+        self._journal_sizes: dict[str, int] = {}
+        self.damaged: dict[int, str] = {}
+        """What is wrong with each checkpoint that `progress` passed over, by its step."""
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> Self:
@@ -61,7 +76,10 @@ class RunFolder:
     def _check_identity(self) -> None:
         if not (self.path / "run.json").exists():
             if taken := [name for name in OUTPUTS if (self.path / name).exists()]:
-                raise ConfigError(f"{self.path} is not a run folder, yet holds {taken[0]}; choose another folder")
+                raise ConfigError(
+                    f"{self.path} is not a run folder: it has no run.json, yet holds {taken[0]}; "
+                    f"choose another folder{_copy_advice(self.path)}"
+                )
             return
         before = read_identity(self.path)
         # A setting that only one side knows came with an upgrade.
@@ -76,61 +94,150 @@ class RunFolder:
     def begin(self) -> None:
         """Called once everything has loaded, so that a mistyped name does not tie the folder to itself."""
         if not (self.path / "run.json").exists():
-            text = json.dumps({"format": FORMAT, "recipe": self.identity}, indent=1)
-            publish(self.path / "run.json", lambda draft: draft.write_text(text))
+            publish(self.path / "run.json", self._write_identity)
 
-    def checkpoints(self) -> list[Path]:
-        """Oldest first."""
-        return sorted(self._checkpoints.glob("step-*"), key=lambda path: int(path.name.removeprefix("step-")))
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step}"
 
     def progress(self) -> Progress:
-        checkpoints = self.checkpoints()
-        return Progress(**_read_versioned(checkpoints[-1] / "progress.json")["progress"]) if checkpoints else Progress()
+        """That of the newest whole checkpoint. The first call reads all of its files, to check them."""
+        if self._progress is None:
+            self._progress = self._newest_whole()
+            if not self._progress.step and not self.damaged and self.model.exists():
+                raise ConfigError(
+                    f"{self.path} holds a finished model, but {self._checkpoints} has no checkpoint to go on from. "
+                    f"Put it back, or train a new run from {self.model} in another folder"
+                )
+        return self._progress
+
+    def check_outputs(self, steps: int) -> None:
+        """Before resuming: report damaged outputs, and refuse to replace the model with one of fewer `steps`."""
+        for journal in (self.metrics, self.completions):
+            journal.check(self._journal_sizes.get(journal.path.name, 0))
+        if self.model.exists() and (finished := self._model_step()) > steps:
+            raise ConfigError(
+                f"{self.model} has trained {finished} steps already, more than steps={steps}. "
+                "Move it away if it is to be replaced"
+            )
+        if self._best.parent.exists():
+            try:
+                verify(self._best, _BEST_SHAPE)
+            except DamagedFile as damage:
+                self._set_best_aside(damage)
 
     def save_checkpoint(self, progress: Progress, save: Callable[[Path], None], keep: int) -> None:
+        sizes = {journal.path.name: journal.sync() for journal in (self.metrics, self.completions)}
+
         def write(draft: Path) -> None:
             draft.mkdir(parents=True)
             save(draft)
-            (draft / "progress.json").write_text(json.dumps({"format": FORMAT, "progress": asdict(progress)}))
+            self._write_identity(draft / RUN_COPY)
+            seal(draft / "progress.json", {"progress": asdict(progress), "sizes": sizes})
 
-        self.metrics.sync()
-        self.completions.sync()
-        publish(self._checkpoints / f"step-{progress.step}", write)
-        for old in self.checkpoints()[:-keep]:
-            discard(old)
+        publish(self.checkpoint(progress.step), write)
+        self._progress = progress
+        # The damaged ones go first, so that none of them counts among those that are kept.
+        for step in self.damaged.keys() - {progress.step}:
+            discard(self.checkpoint(step))
+        self.damaged.clear()
+        for step in self._checkpoint_steps()[:-keep]:
+            discard(self.checkpoint(step))
 
     def save_model(self, export: Callable[[Path], None]) -> None:
-        publish(self.model, export)
+        def write(draft: Path) -> None:
+            export(draft)
+            seal(draft / MODEL_RECORD, {"step": self.progress().step})
+
+        publish(self.model, write)
 
     def offer_best(self, step: int, merit: float, measure: str, export: Callable[[Path], None]) -> None:
         """Keep this step's model, unless an earlier one was as good by the same measure."""
-        record = self.path / "best" / "best.json"
 
         def write(draft: Path) -> None:
             export(draft)
-            content = {"format": FORMAT, "step": step, "merit": merit, "measure": measure}
-            (draft / record.name).write_text(json.dumps(content))
+            seal(draft / self._best.name, {"step": step, "merit": merit, "measure": measure})
 
-        best = _read_versioned(record) if record.exists() else {}
+        try:
+            best = read_record(self._best, _BEST_SHAPE) if self._best.parent.exists() else {}
+        except DamagedFile as damage:
+            self._set_best_aside(damage)
+            best = {}
         if best.get("measure") != measure or merit > best["merit"]:
-            publish(record.parent, write)
+            publish(self._best.parent, write)
+
+    def _write_identity(self, file: Path) -> None:
+        write_record(file, {"recipe": self.identity})
+
+    def _checkpoint_steps(self) -> list[int]:
+        """Oldest first. Anything with another name, such as a person's `step-6.bak`, is not ours."""
+        names = (re.fullmatch("step-([1-9][0-9]*)", path.name) for path in self._checkpoints.glob("*/"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def _newest_whole(self) -> Progress:
+        for step in reversed(self._checkpoint_steps()):
+            try:
+                record = _verify_checkpoint(self.checkpoint(step), step)
+            except DamagedFile as damage:
+                logger.warning("%s. That checkpoint is passed over", damage)
+                self.damaged[step] = str(damage)
+            else:
+                self._journal_sizes = record.get("sizes", {})
+                return Progress(**{name: record["progress"][name] for name in _PROGRESS_SHAPE["progress"]})
+        return Progress()
+
+    def _model_step(self) -> int:
+        """The step of the finished model, or at worst the last step that the run reached."""
+        record = self.model / MODEL_RECORD
+        try:
+            if record.exists():
+                return verify(record, {"step": int})["step"]
+        except DamagedFile as damage:
+            logger.warning("%s. The model is written again when training ends", damage)
+        return max((row["step"] for row in self.metrics.rows()), default=0)
+
+    def _set_best_aside(self, damage: DamagedFile) -> None:
+        aside = self._best.parent.rename(self.path / f"best.damaged-{time.time_ns()}")
+        logger.warning("%s. The folder is now %s, and best/ starts again at the next evaluation", damage, aside)
 
 
 def read_identity(path: Path) -> dict[str, Any]:
     if not (path / "run.json").is_file():
-        raise ConfigError(f"{path} is not a run folder: it has no run.json")
-    return _read_versioned(path / "run.json")["recipe"]
-
-
-def _read_versioned(file: Path) -> dict[str, Any]:
+        raise ConfigError(f"{path} is not a run folder: it has no run.json{_copy_advice(path)}")
     try:
-        content = json.loads(file.read_text())
-        version = content["format"]
-    except (OSError, ValueError, KeyError, TypeError) as error:
-        raise ConfigError(f"cannot read {file}: {error!r}") from error
-    if version != FORMAT:
-        raise ConfigError(f"{file} has format {version}, and this agentrl reads format {FORMAT}; upgrade it")
-    return content
+        return read_record(path / "run.json", {"recipe": dict})["recipe"]
+    except DamagedFile as damage:
+        raise DamagedFile(f"{damage}{_copy_advice(path)}") from damage
+
+
+def verify_model(folder: Path) -> None:
+    """Raise if a model that a run wrote, as its `model/` or `best/`, has changed since. Other folders pass."""
+    for record in (folder / MODEL_RECORD, folder / "best.json"):
+        try:
+            if record.is_file():
+                verify(record, {"step": int})
+        except DamagedFile as damage:
+            raise DamagedFile(
+                f"{damage}. The run's own command writes model/ again. If the change was meant, delete {record}"
+            ) from damage
+
+
+def _verify_checkpoint(folder: Path, step: int) -> dict[str, Any]:
+    file = folder / "progress.json"
+    record = verify(file, _PROGRESS_SHAPE)
+    if not record["progress"]["step"] == record["progress"]["metrics"]["step"] == step:
+        raise DamagedFile(f"{file} is damaged: it is not of step {step}")
+    if record["format"] == 1:
+        from agentrl.trainers.checkpoint import check_state  # it loads torch, which those who only read do not need
+
+        if list(folder.iterdir()) == [file]:
+            raise DamagedFile(f"{folder} has no file but {file.name}")
+        check_state(folder)
+    return record
+
+
+def _copy_advice(path: Path) -> str:
+    copy = next(path.glob(f"checkpoints/step-*/{RUN_COPY}"), None)
+    return f". To repair the run, copy {copy} to {path / 'run.json'}" if copy else ""
 
 
 def _change(name: str, before: Any, now: Any) -> str:

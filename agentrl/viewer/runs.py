@@ -29,6 +29,10 @@ class ShownRun:
     def metrics(self) -> list[dict[str, Any]]:
         return list(self._folder.metrics.rows())
 
+    @property
+    def metrics_problem(self) -> str | None:
+        return self._folder.metrics.problem
+
     def tokenizer(self) -> Any:
         """The run's own, or that of the model it began with if that is on this machine. Nothing is downloaded."""
         if self._tokenizer is None:

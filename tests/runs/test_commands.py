@@ -73,12 +73,13 @@ def test_progress_and_warnings_leave_the_printed_metrics_valid_json(recipe_file,
     assert "task 2/2" in printed.err and "warning: skipped a task" in printed.err
 
 
-def test_a_damaged_metrics_file_gets_one_message_and_is_kept(recipe_file, tmp_path, capsys):
+def test_a_damaged_line_of_metrics_is_reported_and_kept(recipe_file, tmp_path, capsys):
     command, metrics = ["train", recipe_file, "--out", str(tmp_path / "run")], tmp_path / "run" / "metrics.jsonl"
     assert main([*command, "--steps", "1"]) == 0
     damaged = metrics.read_bytes().replace(b"\n", b"\n\xff\n", 1)
     metrics.write_bytes(damaged)
-    assert main(command) == 1 and "metrics.jsonl is damaged at line 2" in capsys.readouterr().err
+    assert main([*command, "--steps", "1"]) == 0
+    assert "metrics.jsonl is damaged at line 2" in capsys.readouterr().out
     assert metrics.read_bytes() == damaged
 
 

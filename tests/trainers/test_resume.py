@@ -117,7 +117,9 @@ async def test_cancelling_finishes_the_step_and_saves_it(recipe, straight, tmp_p
 def test_a_crash_while_saving_leaves_the_previous_checkpoint_whole(tmp_path):
     folder = RunFolder(tmp_path / "run", {})
     folder.path.mkdir()
-    folder.save_checkpoint(Progress(step=1), lambda draft: (draft / "state").write_text("one"), keep=1)
+    folder.save_checkpoint(
+        Progress(step=1, metrics={"step": 1}), lambda draft: (draft / "state").write_text("one"), keep=1
+    )
 
     def save(draft):
         (draft / "state").write_text("tw")
@@ -125,7 +127,7 @@ def test_a_crash_while_saving_leaves_the_previous_checkpoint_whole(tmp_path):
 
     folder.save_checkpoint(Progress(step=2), save, keep=1)
     crashed = RunFolder(tmp_path / "as-a-kill-leaves-it", {})
-    assert (crashed.progress().step, (crashed.checkpoints()[-1] / "state").read_text()) == (1, "one")
+    assert (crashed.progress().step, (crashed.checkpoint(1) / "state").read_text()) == (1, "one")
     crashed.save_checkpoint(Progress(step=2), lambda draft: (draft / "state").write_text("two"), keep=1)
     assert [path.name for path in (crashed.path / "checkpoints").iterdir()] == ["step-2"]
 

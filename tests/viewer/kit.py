@@ -1,6 +1,5 @@
 """A viewer as a user starts it, a browser that contacts nothing else, and stores with chosen contents."""
 
-import json
 import os
 import re
 import shutil
@@ -10,7 +9,7 @@ import sys
 from contextlib import contextmanager
 
 from agentrl.rollouts.group import episode_tags
-from agentrl.trainers.run_folder import FORMAT
+from agentrl.trainers.checksums import write_record
 from agentrl.trajectory import Segment, StopReason, Trajectory, Turn
 
 HOSTILE = "\"'><img class=injected src=x onerror=document.title=1><script class=injected>&amp;"
@@ -57,7 +56,7 @@ def viewing(*arguments):
 def new_run(folder, **identity):
     folder.mkdir(parents=True)
     recipe = {"command": "train", "model": "/nowhere/model"} | identity
-    (folder / "run.json").write_text(json.dumps({"format": FORMAT, "recipe": recipe}))
+    write_record(folder / "run.json", {"recipe": recipe})
     return folder
 
 

@@ -1,8 +1,10 @@
-"""From a row, as users, verl and TRL lay them out, to a task with `prompt` or `messages`."""
+"""From a row, as users and other frameworks lay them out, to a task with `prompt` or `messages`."""
 
 import contextlib
-import functools
 import json
+import mimetypes
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +13,13 @@ from PIL.Image import Image
 
 from agentrl.errors import TaskError
 from agentrl.messages import ROLES, Message, Task
+from agentrl.tasks import frameworks
 from agentrl.tasks.pictures import PictureError, picture_part, place_pictures, read_picture_column
+from agentrl.tasks.values import cell, columns_named
 
-PROMPT_COLUMNS = ("messages", "prompt", "question", "problem", "query")
+USUAL_COLUMNS = ("messages", "prompt", "question", "problem", "query")
+PROMPT_COLUMNS = (frameworks.NEMO_GYM, *USUAL_COLUMNS, *frameworks.SHAREGPT, frameworks.ALPACA)
+_MESSAGES = re.compile(r"""\[\s*\{?\s*["'](role|content)["']""")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,64 +27,72 @@ class Layout:
     column: str | None
     needs_prompt: bool
     folder: Path
-    """Relative image paths start here."""
+    """Relative image paths start here, unless the row comes with a folder."""
     answered: bool = False
     """Rows are things to imitate: a conversation with its replies, a prompt with its completion, or a text."""
+    vet: Callable[[Task], None] | None = None
+    """Raises TaskError for a task that asks for something that the recipe does not give."""
 
     def prompt_columns(self, keys: tuple[Any, ...]) -> tuple[str, ...]:
         """The keys that could hold the prompt, best first."""
-        return _find_columns(keys, self.column)[0]
+        if self.column in keys:
+            return (str(self.column),)
+        return columns_named(keys, (self.column,) if self.column else PROMPT_COLUMNS)
 
-    def check(self, row: Any) -> None:
+    def is_header(self, cells: list[str]) -> bool:
+        """Whether a table's row names a column that could hold the prompt, or the text to imitate."""
+        keys = tuple(cells)
+        return bool(self.prompt_columns(keys) or (self.answered and columns_named(keys, ("text",))))
+
+    def check(self, row: Any, folder: Path | None = None) -> None:
         with contextlib.suppress(PictureError):
-            self.to_task(row)
+            self.to_task(row, folder)
 
-    def to_task(self, row: Any) -> Task:
+    def to_task(self, row: Any, folder: Path | None = None) -> Task:
         if not isinstance(row, dict):
             raise TaskError(f"a task must be a dict, not {type(row).__name__} {row!r:.60}")
+        folder = folder or self.folder
+        self._refuse_other_media(row)
         task = dict(row)
-        prompt_columns, picture_columns = _find_columns(tuple(row), self.column)
-        pictures = read_picture_column(task, picture_columns, self.folder) if picture_columns else []
-        if self.answered:
-            return self._demonstration(task, prompt_columns, pictures)
+        pictures = read_picture_column(task, columns_named(tuple(row), ("images", "image")), folder)
+        task = self._demonstration(task, pictures, folder) if self.answered else self._task(task, pictures, folder)
+        if self.vet:
+            self.vet(task)
+        return task
+
+    def _task(self, task: Task, pictures: list[Any], folder: Path) -> Task:
         try:
-            column, opening = self._opening(row, prompt_columns)
+            column, opening, reply = self._opening(task)
         except TaskError:
             if self.needs_prompt or self.column:
                 raise
             return task  # the env decides what these columns mean
+        frameworks.add_reference(task, reply)
         if column != "messages" and "messages" in task:
             _set_aside(task, "messages")
+        if column != "prompt" and "prompt" in task and (isinstance(opening, str) or column not in USUAL_COLUMNS):
+            _set_aside(task, "prompt")
         if isinstance(opening, str):
-            if column != "prompt" and "prompt" in task:
-                _set_aside(task, "prompt")
             task["prompt"] = opening
-            if pictures:
-                task["messages"] = place_pictures([{"role": "user", "content": opening}], pictures)
-        else:
-            if column == "prompt":
-                del task["prompt"]
-            task["messages"] = place_pictures([self._with_parts(message) for message in opening], pictures)
+            if not pictures and not _system_prompt(task):
+                return task
+            opening = [{"role": "user", "content": opening}]
+        elif column == "prompt":
+            del task["prompt"]
+        task["messages"] = place_pictures(_with_system(task, _with_parts(opening, folder)), pictures)
         return task
 
-    def _demonstration(self, row: Task, prompt_columns: tuple[str, ...], pictures: list[Any]) -> Task:
-        def messages(value: Any, role: str) -> list[Message]:
-            if isinstance(value, str):
-                is_json = value[:1] == "[" and _looks_like_messages(value)
-                value = _parse_messages(role, value) if is_json else [{"role": role, "content": value}]
-            if not isinstance(value, list):
-                raise TaskError(f"a prompt or completion must be text or a list of messages, not {value!r:.60}")
-            return [self._with_parts(_message(message)) for message in value]
-
-        lowered = {str(key).strip().lower(): value for key, value in row.items()}
-        column = next((column for column in prompt_columns if row[column]), None)
-        if column is None and isinstance(lowered.get("text"), str) and lowered["text"]:
-            return {"text": lowered["text"]}
-        conversation = messages(row[column], "user") if column else []
-        if conversation and lowered.get("completion"):
+    def _demonstration(self, row: Task, pictures: list[Any], folder: Path) -> Task:
+        column = next((column for column in self.prompt_columns(tuple(row)) if row[column]), None)
+        if column is None and isinstance(text := cell(row, "text"), str):
+            return {"text": text}
+        prompt, reply = self._read(row, column) if column else ([], None)
+        conversation = _with_system(row, _as_messages(prompt, "user"))
+        if conversation and (completion := cell(row, "completion") or reply):
             if conversation[-1]["role"] != "assistant":
-                row["first_trained"] = len(conversation)
-                conversation += messages(lowered["completion"], "assistant")
+                # The earlier replies of a ShareGPT or Alpaca conversation are there to be learned too.
+                row["first_trained"] = 1 if reply else len(conversation)
+                conversation += _as_messages(completion, "assistant")
             elif str(column).lower() != "messages":
                 raise TaskError(f"`{column}` ends with an assistant message, so `completion` cannot follow it")
         is_exported = "stop_reason" in row  # such an episode may end anywhere
@@ -86,19 +100,30 @@ class Layout:
             raise TaskError(
                 "a row to imitate needs `messages` that end with the assistant's, `prompt` and `completion`, or `text`"
             )
-        return row | {"messages": place_pictures(conversation, pictures)}
+        return row | {"messages": place_pictures(_with_parts(conversation, folder), pictures)}
 
-    def _opening(self, row: dict[str, Any], columns: tuple[str, ...]) -> tuple[str, str | list[Message]]:
+    def _read(self, row: Task, column: str) -> tuple[Any, Any]:
+        """The prompt in a column, and the reply to it, where the layout has a place for one."""
+        name = column.strip().lower()
+        if name == frameworks.NEMO_GYM:
+            return frameworks.nemo_gym(row[column]), None
+        if name == frameworks.ALPACA and not self.column:
+            return frameworks.alpaca(row)
+        if name in frameworks.SHAREGPT and not self.column:
+            return frameworks.sharegpt(row[column], split_reply=not self.answered)
+        return row[column], None
+
+    def _opening(self, row: Task) -> tuple[str, str | list[Message], Any]:
+        """The column that holds the prompt, the prompt, and any reply that was split from it."""
         answered = None
+        columns = self.prompt_columns(tuple(row))
         for column in columns:
-            value = row[column]
-            if not value and value != 0:
+            if (not row[column] and row[column] != 0) or (isinstance(row[column], str) and row[column].isspace()):
                 continue
+            value, reply = self._read(row, column)
             if isinstance(value, str):
-                if value.isspace():
-                    continue
-                if column.lower() != "messages" and not (value[0] == "[" and _looks_like_messages(value)):
-                    return column, value
+                if column.lower() != "messages" and not _looks_like_messages(value):
+                    return column, value, reply
                 value = _parse_messages(column, value)
             if not isinstance(value, list):
                 raise TaskError(f"`{column}` must be text or a list of messages, not {value!r:.60}")
@@ -106,7 +131,7 @@ class Layout:
             if messages and messages[-1]["role"] == "assistant":
                 answered = column
             elif messages:
-                return column, messages
+                return column, messages, reply
         if answered:
             raise TaskError(f"`{answered}` ends with an assistant message, so the model would be shown the answer")
         if columns:
@@ -114,34 +139,69 @@ class Layout:
         if self.column:
             raise TaskError(f"no column `{self.column}` among {list(row)}")
         raise TaskError(
-            f"no prompt among the columns {list(row)}: call one {', '.join(PROMPT_COLUMNS)}, "
+            f"no prompt among the columns {list(row)}: call one {', '.join(USUAL_COLUMNS)}, "
             "or name it with Source(..., prompt_column=)"
         )
 
-    def _with_parts(self, message: Message) -> Message:
+    def _refuse_other_media(self, row: Task) -> None:
+        """An env or an agent may have its own use for such a column, unless the prompt has a place for it."""
+        for column in columns_named(tuple(row), ("videos", "video", "audios", "audio")):
+            value, kind = row[column], column.strip().lower().removesuffix("s")
+            if not value or value == "[]":
+                continue
+            is_marked = any(f"<{kind}>" in str(row[name]) for name in self.prompt_columns(tuple(row)))
+            is_text = isinstance(value, str) and not value.startswith("[")
+            is_media = not is_text or (mimetypes.guess_type(value)[0] or "").startswith(("video", "audio"))
+            if is_marked or (is_media and (self.needs_prompt or self.answered)):
+                raise TaskError(
+                    f"`{column}` holds {kind}, but a model can be shown only text and images. "
+                    "If the column is only for your tools or reward, rename it"
+                )
+
+
+def _system_prompt(row: Task) -> str | None:
+    system = cell(row, "system", "system_prompt")
+    return system if isinstance(system, str) and system.strip() else None
+
+
+def _with_system(row: Task, messages: list[Message]) -> list[Message]:
+    """Open the messages with the row's `system`. Many templates allow one system message, so two are joined."""
+    system = _system_prompt(row)
+    if not system or not messages:
+        return messages
+    first = messages[0]
+    if first["role"] != "system" or not isinstance(first["content"], str):
+        return [{"role": "system", "content": system}, *messages]
+    if system not in first["content"]:
+        first["content"] = f"{system}\n\n{first['content']}"
+    return messages
+
+
+def _with_parts(messages: list[Message], folder: Path) -> list[Message]:
+    for message in messages:
         if isinstance(message["content"], list):
-            message["content"] = [self._part(part) for part in message["content"]]
-        return message
-
-    def _part(self, part: Any) -> dict[str, Any]:
-        if isinstance(part, Image):
-            return picture_part(part, self.folder)
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind == "text" and isinstance(part.get("text"), str):
-            return {"type": "text", "text": part["text"]}
-        if kind in ("image", "image_url"):
-            picture = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None)
-            return {"type": "image"} if picture is None else picture_part(picture, self.folder)
-        raise TaskError(f"a message's parts must be text or images, not {part!r:.60}")
+            message["content"] = [_part(part, folder) for part in message["content"]]
+    return messages
 
 
-@functools.lru_cache(maxsize=256)
-def _find_columns(keys: tuple[Any, ...], named: str | None) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    def matching(names: tuple[str, ...]) -> tuple[str, ...]:
-        return tuple(key for name in names for key in keys if str(key).strip().lower() == name.lower())
+def _part(part: Any, folder: Path) -> dict[str, Any]:
+    if isinstance(part, Image):
+        return picture_part(part, folder)
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
+        return {"type": "text", "text": part["text"]}
+    if kind in ("image", "image_url", "input_image"):
+        picture = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None)
+        return {"type": "image"} if picture is None else picture_part(picture, folder)
+    raise TaskError(f"a message's parts must be text or images, not {part!r:.60}")
 
-    prompts = (named,) if named and named in keys else matching((named,) if named else PROMPT_COLUMNS)
-    return prompts, matching(("images", "image"))
+
+def _as_messages(value: Any, role: str) -> list[Message]:
+    if isinstance(value, str):
+        value = _parse_messages(role, value) if _looks_like_messages(value) else [{"role": role, "content": value}]
+    if not isinstance(value, list):
+        raise TaskError(f"a prompt or completion must be text or a list of messages, not {value!r:.60}")
+    return [_message(message) for message in value]
 
 
 def _set_aside(task: Task, key: str) -> None:
@@ -151,7 +211,7 @@ def _set_aside(task: Task, key: str) -> None:
 
 
 def _looks_like_messages(text: str) -> bool:
-    return text[1:40].lstrip().removeprefix("{").lstrip().startswith(('"role"', '"content"', "'role'", "'content'"))
+    return _MESSAGES.match(text) is not None
 
 
 def _parse_messages(column: str, text: str) -> Any:

@@ -1,10 +1,8 @@
-"""Splitting JSONL, JSON, CSV and TSV files into rows, each with its line number, in bounded memory."""
+"""Splitting JSONL and JSON files into rows, each with its line number, in bounded memory."""
 
-import csv
 import functools
 import itertools
 import json
-import marshal
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -14,6 +12,7 @@ from pydantic_core import from_json
 
 from agentrl.tasks.values import parse_float
 
+UTF8 = "utf-8-sig"
 MAX_ROW_CHARACTERS = 64 << 20
 _CHUNK = 1 << 18
 _TOO_LONG = f"a task may have at most {MAX_ROW_CHARACTERS:,} characters"
@@ -27,7 +26,7 @@ class BadLine(Exception):
     """A line number and a cause."""
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs):
         seen: set[str] = set()
@@ -38,7 +37,7 @@ def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return row
 
 
-_EXACT = json.JSONDecoder(parse_float=parse_float, object_pairs_hook=_without_repeats)
+_EXACT = json.JSONDecoder(parse_float=parse_float, object_pairs_hook=without_repeats)
 _QUICK = json.JSONDecoder()
 
 
@@ -46,16 +45,16 @@ def decode_json(record: bytes) -> Any:
     return _EXACT.decode(record.decode("utf-8-sig"))
 
 
-def json_records(path: Path) -> Iterator[Record]:
+def json_records(path: Path, encoding: str) -> Iterator[Record]:
     """Either suffix may hold either form: `datasets` writes one task a line into `.json` files."""
     with path.open("rb", buffering=_CHUNK) as file:
         lines = iter(functools.partial(file.readline, MAX_ROW_CHARACTERS + 1), b"")
         head = list(itertools.islice(lines, 2))
-        if len(head) == 2 and all(_is_object(line) for line in head):
+        if encoding == UTF8 and len(head) == 2 and all(_is_object(line) for line in head):
             yield from _line_records(itertools.chain(head, lines))
             return
     del head
-    with path.open(encoding="utf-8-sig") as text:
+    with path.open(encoding=encoding) as text:
         yield from _JsonScanner(text).records(lone_object=path.suffix.lower() != ".json")
 
 
@@ -160,53 +159,3 @@ class _JsonScanner:
         self._line += self._text.count("\n", self._counted, position)
         self._counted = position
         return self._line
-
-
-def decode_csv(record: bytes) -> Any:
-    return marshal.loads(record)
-
-
-def csv_records(path: Path) -> Iterator[Record]:
-    """Every cell stays text, so `007` and `1e3` are not taken for numbers."""
-    rows = _csv_cells(path)
-    line, header = next(rows, (1, []))
-    names = [cell.strip() for cell in header]
-    cells: list[str] = []
-    try:
-        _without_repeats([(name, None) for name in names if name])
-    except ValueError as error:
-        raise BadLine(line, f"the column {error}") from error
-    unnamed = [index for index, name in enumerate(names) if index and not name]  # the first is a data frame's index
-    for line, cells in rows:
-        if len(cells) != len(names):
-            raise BadLine(line, f"{len(cells)} cells, but the header has {len(names)}: {names}")
-        if cells == header:
-            raise BadLine(line, "the header appears again")
-        if unnamed and any(cells[index].strip() for index in unnamed):
-            raise BadLine(line, f"a value in a column that has no name; the header is {names}")
-        row = dict(zip(names, cells))  # noqa: B905 (checked above, and the keyword is slow)
-        row.pop("", None)
-        yield line, row, marshal.dumps(row, 2)  # later versions depend on reference counts, which a digest must not
-    if "" in cells and cells[0].strip().lower() in ("total", "totals", "grand total"):
-        raise BadLine(line, "this is a spreadsheet's row of totals, not a task: delete it")
-
-
-def _csv_cells(path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The rows that are not blank, split in the way that the header is."""
-    with path.open(encoding="utf-8-sig") as file:
-        starts = ((n, text) for n, text in enumerate(file, 1) if text.strip() and not re.fullmatch(r"sep=.\n", text))
-        first, header = next(starts, (1, ""))
-        bare = re.sub(r'"[^"]*"', "x", header)
-        delimiter = "\t" if path.suffix.lower() == ".tsv" else max(",;\t|", key=bare.count)
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-        reader = csv.reader(
-            itertools.chain([header], file), delimiter=delimiter, skipinitialspace=f"{delimiter} " in bare, strict=True
-        )
-        line = first
-        try:
-            for cells in reader:
-                if cells and (cells[0].strip() or any(map(str.strip, cells))):
-                    yield line, cells
-                line = first + reader.line_num
-        except csv.Error as error:
-            raise BadLine(line, f"not valid CSV, look for a stray quote: {error}") from error

@@ -1,16 +1,15 @@
-"""Rows by index, whatever holds them; and those that come from Python lists and generators."""
+"""Rows by index, whatever holds them: a list, several files, or some of the rows of another source."""
 
+import bisect
 import itertools
-import pickle
 import tempfile
 import threading
 import weakref
 from abc import ABC, abstractmethod
 from array import array
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Self
-
-import cloudpickle
 
 from agentrl.errors import ConfigError, TaskError
 from agentrl.tasks.layout import Layout
@@ -25,6 +24,9 @@ class Rows(ABC):
     label: str
     size: int | None
     """None for a stream, even after it has ended, so that nothing depends on how far it has been read."""
+    columns: set[Any]
+    """The keys that any row has. Of a stream, those of its first rows."""
+    _folder: Path | None = None
 
     @abstractmethod
     def row(self, index: int) -> Any:
@@ -32,6 +34,18 @@ class Rows(ABC):
 
     @abstractmethod
     def digest(self) -> str: ...
+
+    def former_digest(self) -> str:
+        """The digest that version 0.1 gave this source. Its runs hold that one, and must still resume."""
+        return self.digest()
+
+    def folder(self, index: int) -> Path | None:
+        """Where this row's relative image paths start. None is the working folder."""
+        return self._folder
+
+    def in_folder(self, folder: Path) -> Self:
+        self._folder = folder
+        return self
 
     def count(self, limit: int) -> int:
         """How many rows there are, counting no further than `limit`."""
@@ -43,7 +57,7 @@ class Rows(ABC):
     def check(self, indices: Iterable[int], layout: Layout) -> Self:
         for index in indices:
             try:
-                layout.check(self.row(index))
+                layout.check(self.row(index), self.folder(index))
             except PictureError:
                 continue
             except (TaskError, RecursionError) as error:
@@ -81,6 +95,7 @@ class Spool:
 class ListedRows(Rows):
     def __init__(self, rows: list[Any], label: str) -> None:
         self._rows, self.label, self.size = rows, label, len(rows)
+        self.columns = {key for row in rows if isinstance(row, Mapping) for key in row}
 
     @classmethod
     def read(cls, tasks: Iterable[Any], label: str, layout: Layout) -> Self:
@@ -95,42 +110,56 @@ class ListedRows(Rows):
         return content_hash([content_hash(self._rows[start : start + 1000]) for start in starts])
 
 
-class StreamedRows(Rows):
-    """Takes from an iterator only as far as it is asked, and spools what it took, so any row can be asked again."""
+class JoinedRows(Rows):
+    """The rows of several files, one file after another."""
 
-    _HEAD = 8
-    """This many rows are checked at the start, and identify the stream."""
-
-    def __init__(self, iterator: Iterator[Any], label: str, padded: bool) -> None:
-        self._iterator, self.label, self._padded, self.size = iterator, label, padded, None
-        self._spool, self._lock = Spool(), threading.Lock()
-        self._failure: Exception | None = None
-
-    @classmethod
-    def read(cls, tasks: Iterable[Any], label: str, layout: Layout, *, padded: bool) -> "StreamedRows":
-        rows = cls(iter(tasks), label, padded)
-        if rows._iterator is tasks:
-            rows = _started.setdefault(id(tasks), rows)
-        return rows.check(range(rows.count(cls._HEAD)), layout)
-
-    def count(self, limit: int) -> int:
-        with self._lock:
-            try:
-                if self._failure is None:
-                    for row in itertools.islice(self._iterator, max(0, limit - len(self._spool))):
-                        self._spool.extend([cloudpickle.dumps(plain(row, padded=self._padded))])
-            except Exception as error:
-                self._failure = error  # kept, because a generator that has raised looks like one that has ended
-            if self._failure is not None and len(self._spool) < limit:
-                raise ConfigError(f"{self.where(len(self._spool))}: {self._failure!r}") from self._failure
-            return min(limit, len(self._spool))
+    def __init__(self, parts: list[Rows], label: str, former_digest: Callable[[], str] | None = None) -> None:
+        self._parts, self.label, self._former_digest = parts, label, former_digest
+        self._starts = [0, *itertools.accumulate(part.size or 0 for part in parts)]
+        self.size = self._starts[-1]
+        self.columns = {column for part in parts for column in part.columns}
 
     def row(self, index: int) -> Any:
-        return pickle.loads(self._spool[index])
+        part, within = self._locate(index)
+        return part.row(within)
+
+    def where(self, index: int) -> str:
+        part, within = self._locate(index)
+        return part.where(within)
+
+    def folder(self, index: int) -> Path | None:
+        part, within = self._locate(index)
+        return part.folder(within)
 
     def digest(self) -> str:
-        return content_hash([self.row(index) for index in range(self.count(self._HEAD))])
+        return content_hash([part.digest() for part in self._parts])
+
+    def former_digest(self) -> str:
+        return self._former_digest() if self._former_digest else self.digest()
+
+    def _locate(self, index: int) -> tuple[Rows, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self._parts[number], index - self._starts[number]
 
 
-_started: dict[int, StreamedRows] = {}
-"""An iterator gives each row once, but one recipe may be loaded many times: to evaluate, then to train."""
+class PickedRows(Rows):
+    """Some of the rows of a source that has a length."""
+
+    def __init__(self, whole: Rows, indices: Sequence[int]) -> None:
+        self._whole, self._indices = whole, indices
+        self.label, self.size, self.columns = whole.label, len(indices), whole.columns
+
+    def row(self, index: int) -> Any:
+        return self._whole.row(self._indices[index])
+
+    def where(self, index: int) -> str:
+        return self._whole.where(self._indices[index])
+
+    def folder(self, index: int) -> Path | None:
+        return self._whole.folder(self._indices[index])
+
+    def digest(self) -> str:
+        return content_hash([self._whole.digest(), list(self._indices)])
+
+    def former_digest(self) -> str:
+        return self._whole.former_digest()

@@ -28,9 +28,10 @@ class ParquetRows(Rows):
         self._mapped = mapped
         self._table, self.label, self._digest, self.size = table, label, digest, len(table)
         self._type = pa.struct(table.schema)
+        self.columns = set(table.schema.names)
 
     @classmethod
-    def read(cls, path: Path, layout: Layout) -> Self:
+    def read(cls, path: Path, label: str, layout: Layout) -> Self:
         """Parquet cannot give one row without decoding its neighbours, so it is unpacked once and mapped."""
         suspects: list[int] = []
         with path.open("rb") as file, tempfile.TemporaryFile() as unpacked:
@@ -44,10 +45,10 @@ class ParquetRows(Rows):
                         suspects += [start + index for index in _lacking_prompt(batch, layout)]
                         start += len(batch)
             except pa.ArrowException as error:
-                raise ConfigError(f"{path} is not a readable Parquet file: {error}") from error
+                raise ConfigError(f"{label} is not a readable Parquet file: {error}") from error
             unpacked.flush()
             mapped = mmap.mmap(unpacked.fileno(), 0, access=mmap.ACCESS_READ)
-        rows = cls(pa.ipc.open_stream(pa.py_buffer(mapped)).read_all(), mapped, str(path), digest)
+        rows = cls(pa.ipc.open_stream(pa.py_buffer(mapped)).read_all(), mapped, label, digest)
         return rows.check([*range(rows.count(_HEAD)), *suspects], layout)
 
     def row(self, index: int) -> Any:
@@ -62,6 +63,7 @@ class ParquetRows(Rows):
 class DatasetRows(Rows):
     def __init__(self, dataset: Any, label: str) -> None:
         self._dataset, self.label, self.size = dataset, label, len(dataset)
+        self.columns = set(dataset.column_names)
 
     @classmethod
     def read(cls, dataset: Any, label: str, layout: Layout) -> Self:

@@ -1,24 +1,28 @@
 """The order of training: sources interleaved by weight, and each one shuffled afresh in every epoch."""
 
+import contextlib
 import functools
 import hashlib
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 
 from agentrl.errors import ConfigError, TaskError
-from agentrl.messages import Task
+from agentrl.messages import Task, opening_messages
 from agentrl.naming import unused_name
 from agentrl.tasks.layout import Layout
 from agentrl.tasks.pictures import decode_pictures
-from agentrl.tasks.rows import Rows
+from agentrl.tasks.rows import FULLY_CHECKED, Rows
 from agentrl.tasks.source import Source, default_name, open_source
-from agentrl.tasks.values import content_hash
+from agentrl.tasks.splits import Use
+from agentrl.tasks.streams import HEAD, StreamedRows
+from agentrl.tasks.values import columns_named, content_hash
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,12 +44,28 @@ class TaskSet:
 
     @classmethod
     def load(
-        cls, spec: Any, *, seed: int = 0, needs_prompt: bool | Callable[[Source], bool] = True, answered: bool = False
+        cls,
+        spec: Any,
+        *,
+        seed: int = 0,
+        needs_prompt: bool | Callable[[Source], bool] = True,
+        answered: bool = False,
+        held_out_from: Sequence[Any] | None = None,
     ) -> Self:
-        sources, opened = _named_sources(spec), []
+        """Open every source of `spec`.
+
+        For held-out rows, `held_out_from` lists what is trained on. A source that has splits then gives its
+        validation or test split. If it has neither, and is trained on too, it is refused.
+        """
+        sources, opened = named_sources(spec), []
+        trained = [source for each in held_out_from or () if each is not None for source in named_sources(each)]
         for source in sources:
             needed = needs_prompt(source) if callable(needs_prompt) else needs_prompt
-            rows, layout = open_source(source, needs_prompt=needed and not answered, answered=answered)
+            layout = Layout(
+                column=source.prompt_column, needs_prompt=needed and not answered, folder=Path.cwd(), answered=answered
+            )
+            use = Use(held_out=held_out_from is not None, also_trained=any(map(source.reads_same, trained)))
+            rows = open_source(source, layout, use)
             if not rows.count(1):
                 raise ConfigError(f"{rows.label} holds no tasks")
             opened.append((rows, layout))
@@ -90,8 +110,46 @@ class TaskSet:
 
     @functools.cached_property
     def _fingerprint(self) -> str:
-        contents = [(rows.digest(), layout.column) for rows, layout in self._opened]
+        return self._hash([rows.digest() for rows, _ in self._opened])
+
+    def former_fingerprint(self) -> str:
+        """The fingerprint in a run that version 0.1 began. It read folders, and chose episodes, in other ways."""
+        return self._hash([rows.former_digest() for rows, _ in self._opened])
+
+    def _hash(self, digests: list[str]) -> str:
+        contents = [(digest, layout.column) for digest, (_, layout) in zip(digests, self._opened, strict=True)]
         return content_hash([contents, [str(share) for share in self._shares]])[:32]
+
+    def streams(self) -> dict[Source, StreamedRows]:
+        """The sources that are generators, or other iterables with no length."""
+        opened = zip(self.sources, self._opened, strict=True)
+        return {source: rows for source, (rows, _) in opened if isinstance(rows, StreamedRows)}
+
+    def narrow(self, pick: Callable[[Rows], Rows]) -> Self:
+        """The same sources, each with the rows that `pick` makes of its own."""
+        return type(self)(self.sources, [(pick(rows), layout) for rows, layout in self._opened], self._seed)
+
+    def vet(self, source: Source, columns: tuple[str, ...], check: Callable[[Task], None]) -> None:
+        """Pass every task of a source through `check` from now on. If it has any of `columns`, check it now too."""
+        number = self.sources.index(source)
+        rows, layout = self._opened[number]
+        layout = replace(layout, vet=check)
+        self._opened[number] = rows, layout
+        if columns_named(tuple(rows.columns), columns):
+            rows.check(range(rows.count(FULLY_CHECKED if rows.size else HEAD)), layout)
+
+    def prompt_hashes(self) -> Iterator[str]:
+        """A hash of what each row asks, or of the whole row where an env or an agent decides that.
+
+        It skips bad rows, and reads no generator further than it has been read.
+        """
+        for rows, layout in self._opened:
+            for index in range(rows.taken if isinstance(rows, StreamedRows) else rows.size or 0):
+                with contextlib.suppress(ValueError, OSError, RecursionError):
+                    task = layout.to_task(rows.row(index), rows.folder(index))
+                    has_prompt = layout.needs_prompt or (layout.answered and "messages" in task)
+                    messages = opening_messages(task) if has_prompt else []
+                    yield content_hash([each["content"] for each in messages if each["role"] == "user"] or task)
 
     def _interleave(self, position: int) -> tuple[int, int]:
         """Which source has this position, and how many it had before. Of n draws a source takes round(n * share)."""
@@ -106,9 +164,10 @@ class TaskSet:
         rows, layout = self._opened[number]
         try:
             row = rows.row(index)
-            draw = Draw(id=content_hash(row)[:16], task=layout.to_task(row), source=str(self.sources[number].name))
-            decode_pictures(draw.task)
-            return draw
+            name = content_hash(row)[:16]
+            task = layout.to_task(row, rows.folder(index))
+            decode_pictures(task)
+            return Draw(id=name, task=task, source=str(self.sources[number].name))
         except (ValueError, OSError, RecursionError) as error:
             raise TaskError(f"{rows.where(index)}: {error}") from error
 
@@ -118,7 +177,7 @@ def _shuffle(key: str, size: int) -> np.ndarray:
     return np.random.RandomState(list(hashlib.sha256(key.encode()).digest())).permutation(size)
 
 
-def _named_sources(spec: Any) -> list[Source]:
+def named_sources(spec: Any) -> list[Source]:
     if isinstance(spec, list | tuple) and any(isinstance(item, Source) for item in spec):
         if not all(isinstance(item, Source) for item in spec):
             raise ConfigError("tasks mixes Sources with other things: wrap each part in Source(...)")

@@ -1,5 +1,6 @@
-"""The values inside a row: plain copies of them, and a hash that is equal in every process."""
+"""The values inside a row: finding them by name, plain copies of them, and a hash that is equal in every process."""
 
+import functools
 import hashlib
 import json
 import re
@@ -8,7 +9,30 @@ from typing import Any
 
 from PIL import Image
 
+from agentrl.errors import TaskError
 from agentrl.tasks.pictures import UNREADABLE
+
+
+@functools.lru_cache(maxsize=1024)
+def columns_named(keys: tuple[Any, ...], names: tuple[str, ...]) -> tuple[str, ...]:
+    """The keys that have one of these names, in any letter case, in the order of the names."""
+    return tuple(key for name in names for key in keys if str(key).strip().lower() == name.lower())
+
+
+def cell(row: Mapping[str, Any], *names: str) -> Any:
+    """The value of the first of these columns that is not null or empty text, or None."""
+    for column in columns_named(tuple(row), names):
+        if row[column] is not None and row[column] != "":
+            return row[column]
+    return None
+
+
+def unpacked(value: Any, name: str) -> Any:
+    """Parse a value that is JSON text. CSV and Parquet hold nested values in that way."""
+    try:
+        return json.loads(value or "null") if isinstance(value, str) else value
+    except (ValueError, RecursionError) as error:
+        raise TaskError(f"`{name}` must be JSON, not {value!r:.60}: {error}") from error
 
 
 class WrittenFloat(float):

@@ -1,4 +1,5 @@
 import csv
+import gzip
 import json
 import pickle
 import random
@@ -104,6 +105,11 @@ A, B = '{"prompt": "a", "answer": "007"}', '{"prompt": "b", "answer": "1e3"}'
         ("t.csv", "sep=;\nprompt;answer\na;007\nb;1e3"),
         ("t.csv", 'prompt, answer\na, "007"\nb, 1e3\n'),
         ("t.csv", ",prompt,answer,\n0,a,007,\n1,b,1e3,\n"),
+        ("t.csv", "My tasks, 2024\n\nprompt;answer\na;007\nb;1e3\n"),
+        ("t.csv", "My tasks,\nprompt,answer\na,007\nb,1e3\n"),
+        ("t.tsv", 'prompt;answer\n"a";007\nb;1e3\n'),
+        ("t.tsv", "My tasks\nprompt\tanswer\na\t007\nb\t1e3\n"),
+        ("t.tsv", '"prompt"\t"answer"\n"a"\t"007"\n"b"\t"1e3"\n'),
     ],
 )
 def test_files_as_people_save_them(tmp_path, name, content):
@@ -121,7 +127,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("t.jsonl", '{"prompt": 3}', "line 1: `prompt` must be text"),
         ("t.jsonl", '{"prompt": "a", "prompt": "b"}', "line 1: 'prompt' appears twice"),
         ("t.jsonl", '{"messages": [{"role": "human", "content": "a"}]}', "line 1: .*role"),
-        ("t.jsonl", f'{A}\n{B}\n{{"prompt": "caf\xe9"}}'.encode("latin-1"), "line 3: not UTF-8"),
+        ("t.csv", "prompt\ndéjà été\n".encode() + b"caf\xe9\n", "line 3: not UTF-8"),
         pytest.param("t.jsonl", f'{A}\n{B}\n{{"x": {"[" * 100_000}', "line 3: .*recursion", id="nesting"),
         ("t.json", f"[\n{A},\n{B}\n{A}]", "line 4: not valid JSON"),
         ("t.json", f"[\n{A},\n{B},", "line 3: not valid JSON"),
@@ -132,7 +138,11 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("t.csv", "prompt,answer,answer\na,1,2\n", "line 1: the column 'answer' appears twice"),
         ("t.csv", "prompt,answer\na,1\nprompt,answer\n", "line 3: the header appears again"),
         ("t.csv", "prompt,answer,n\na,1,2\nTotal,,2\n", "line 3: .*totals"),
-        ("t.csv", "prompt\na\n".encode("utf-16"), "line 1: not UTF-8"),
+        ("t.csv", "text,kind\na,question\nb,fact\n", "line 2: no prompt among"),
+        ("t.tsv", 'prompt\n"a\nb"\n', "line 2: this quote may be text"),
+        ("t.jsonl.gz", gzip.compress(A.encode())[:-9], "ended before"),
+        ("t.jsonl.gz", gzip.compress(f"{A}\n[1]".encode()), "line 2: a task must be a dict"),
+        ("t.xlsx", "not a workbook", "not a readable workbook"),
         ("t.csv", "prompt,answer\n", "holds no tasks"),
         ("t.csv", "", "holds no tasks"),
         ("t.jsonl", "\n", "holds no tasks"),

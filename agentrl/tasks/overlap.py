@@ -1,0 +1,34 @@
+"""Counting the held-out rows that are also trained on."""
+
+import logging
+import time
+from collections import Counter
+
+from agentrl.tasks.task_set import TaskSet
+
+logger = logging.getLogger(__name__)
+
+SEARCH_SECONDS = 30
+"""Millions of training rows must not hold up the start."""
+
+
+def warn_of_overlap(held_out: TaskSet, name: str, trained: list[TaskSet]) -> None:
+    """Rows count as the same if they have the same prompt, whatever their other columns."""
+    unseen = Counter(held_out.prompt_hashes())
+    shared, extent = 0, ""
+    deadline = time.monotonic() + SEARCH_SECONDS
+    for searched, prompt in enumerate((prompt for tasks in trained for prompt in tasks.prompt_hashes()), 1):
+        shared += unseen.pop(prompt, 0)
+        if time.monotonic() > deadline:
+            extent = f" (among the first {searched:,} training rows; the rest were not searched)"
+            break
+    if shared:
+        logger.warning(
+            "%d of the %s rows of %s are also trained on%s, so they are not held out",
+            shared,
+            held_out.size,
+            name,
+            extent,
+        )
+    elif extent:
+        logger.warning("no row of %s is also trained on%s", name, extent)

@@ -28,12 +28,13 @@ class Recipe(Settings):
     model: str
     """A hub name or a folder. With `endpoint`, the name that it serves."""
     tasks: Any = field(default=None, repr=False)
-    """A file, a hub data set, a list or iterable of dicts, or `Source`s. `sft` with `data` needs none."""
+    """Files, a folder, a hub data set, a list or iterable of dicts, or `Source`s. `sft` with `data` needs none."""
     agent: Callable[..., Any] = field(default_factory=AgentLoop)
     """An `AgentLoop`, or any function of `(session, task)`, which may return a reward. A plain one gets a thread."""
     reward: Any = None
     """A function of `(trajectory, task)`, or several. Optional when the env or the agent gives the reward."""
     eval_tasks: Any = field(default=None, repr=False)
+    """Held-out tasks. Of a data set or folder with splits, the validation or test split."""
     chat_template: str | None = None
     """Jinja text, in place of the model's own."""
     template_kwargs: Mapping[str, Any] | None = None
@@ -47,6 +48,8 @@ class Recipe(Settings):
     """Conversations or texts to imitate, given as tasks are, or as a run folder. `sft` falls back on `tasks`."""
     eval_data: Any = field(default=None, repr=False)
     """Held-out ones, for `eval_loss`."""
+    keep_episode: Callable[..., Any] | None = None
+    """From a stored episode, as the dict that an export holds, to whether it is imitated. By default, if it passed."""
     advantage: Callable[..., Any] | None = None
     """From a group's rewards to its advantages."""
     loss: Callable[..., Any] | None = None
@@ -79,6 +82,7 @@ class Recipe(Settings):
             "advantage": self.compares_episodes,
             "loss": self.algorithm in SAMPLED,
             "keep_group": self.algorithm in RL,
+            "keep_episode": self.algorithm == "sft" or self.data is not None or self.eval_data is not None,
             "replay_sampler": self.replay_steps > 0,
             "backend": True,
             "on_metrics": True,
@@ -88,7 +92,8 @@ class Recipe(Settings):
             if given is not None and not callable(given):
                 raise ConfigError(f"{name} must be a function, not {given!r:.80}")
             if given is not None and not applied:
-                where = "without replay_steps" if name == "replay_sampler" else f"in {self.algorithm}"
+                lacking = {"replay_sampler": "without replay_steps", "keep_episode": "without data"}
+                where = lacking.get(name, f"in {self.algorithm}")
                 raise ConfigError(f"{name} has no effect {where}")
         for name in ("data_coef", "data_per_step") if self.data is None and self.algorithm != "sft" else ():
             if getattr(self, name) != getattr(Settings, name):

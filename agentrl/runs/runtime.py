@@ -25,6 +25,7 @@ from agentrl.server.host import SessionHost
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore, ShardedStore
 from agentrl.tasks import Source, TaskSet
+from agentrl.tasks.demands import DEMANDING_COLUMNS, Offer
 from agentrl.trainers.backend import Backend, CriticBackend
 from agentrl.trainers.reward_model import ModelScored, load_reward_model
 from agentrl.trainers.run_folder import RunFolder
@@ -42,7 +43,8 @@ def plan(recipe: Recipe, name: str, tasks: Any, *, evaluation: bool = False) -> 
         max_new_tokens=recipe.max_new_tokens,
         seed=recipe.seed,
     )
-    task_set = TaskSet.load(tasks, seed=recipe.seed, needs_prompt=needs_prompt)
+    trained = [recipe.tasks, recipe.data] if evaluation else None
+    task_set = TaskSet.load(tasks, seed=recipe.seed, needs_prompt=needs_prompt, held_out_from=trained)
     size = recipe.eval_samples if evaluation else recipe.group_size
     return Plan(name=name, tasks=task_set, size=size, sampling=sampling)
 
@@ -67,7 +69,8 @@ class Setup:
         if recipe.max_tokens and limit and recipe.max_tokens > limit:
             raise ConfigError(f"max_tokens is {recipe.max_tokens}, but {recipe.model} takes at most {limit} tokens")
         settings = Settings(**{spec.name: getattr(recipe, spec.name) for spec in fields(Settings)})
-        processor, chat_format = (None, None) if recipe.endpoint else _load_chat_format(recipe)
+        processor = None if recipe.endpoint else load_processor(recipe.model, recipe.processor_kwargs)
+        chat_format = None if recipe.endpoint else chat_format_of(recipe, processor)
         async with AsyncExitStack() as stack:
             programs = {}
             for each in plans:
@@ -80,12 +83,17 @@ class Setup:
                         agent=agent, rewards=Rewards.of(reward), needs_reward=needs_reward or bool(reward)
                     )
                     stack.push_async_callback(program.aclose)
+                    tools = None
                     if isinstance(agent, AgentLoop):
                         if needs_reward and not reward and agent.env is None:
                             raise ConfigError("the recipe has no reward: give it `reward=`, or an env that has one")
                         schemas = await agent.schemas()
                         if chat_format:
                             chat_format.check(schemas)
+                        if agent.env is None:
+                            tools = frozenset(schema["function"]["name"] for schema in schemas)
+                    offer = Offer(template_kwargs=recipe.template_kwargs or {}, tools=tools)
+                    each.tasks.vet(source, DEMANDING_COLUMNS, offer)
             settings = replace(settings, max_tokens=recipe.max_tokens or limit)
             yield cls(
                 model=recipe.model,
@@ -167,12 +175,12 @@ class Runtime:
             yield cls(episodes=episodes, rollouts=rollouts, worker=worker, **parts)
 
 
-def _load_chat_format(recipe: Recipe) -> tuple[Any, ChatFormat]:
-    processor = load_processor(recipe.model, recipe.processor_kwargs)
-    return processor, ChatFormat(
+def chat_format_of(recipe: Recipe, processor: Any, variables: Mapping[str, Any] | None = None) -> ChatFormat:
+    """The recipe's chat format. `variables` for the template are laid over the recipe's own."""
+    return ChatFormat(
         processor,
         chat_template=recipe.chat_template,
-        template_kwargs=dict(recipe.template_kwargs or {}),
+        template_kwargs={**(recipe.template_kwargs or {}), **(variables or {})},
         keep_reasoning=recipe.keep_reasoning,
         response_format=recipe.response_format,
     )

@@ -1,24 +1,24 @@
 """Conversations and texts that the user supplies, as segments to be learned by their likelihood."""
 
-import json
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import pairwise
-from os import PathLike
-from pathlib import Path
 from typing import Any
 
 from agentrl.chat import ChatFormat, plain_messages
 from agentrl.chat.plain import tool_schemas
 from agentrl.engines.scripted import ScriptedEngine
-from agentrl.errors import AgentRLError, ConfigError, TaskError
+from agentrl.errors import AgentRLError, TaskError
 from agentrl.messages import Task, ToolSchema
 from agentrl.rollouts.session import ContextFull, Session
 from agentrl.sampling import Sampling
-from agentrl.store import read_episodes
 from agentrl.tasks import TaskSet
-from agentrl.trainers.run_folder import RunFolder
-from agentrl.trajectory import ENDPOINT_REPLIES, Segment, StopReason
+from agentrl.tasks.demands import template_kwargs_of
+from agentrl.tasks.frameworks import named_tools
+from agentrl.tasks.values import unpacked
+from agentrl.trainers.demonstrations import Selection, open_demonstrations
+from agentrl.trajectory import ENDPOINT_REPLIES, Segment
 
 logger = logging.getLogger(__name__)
 
@@ -26,29 +26,9 @@ MAX_SKIPPED = 100
 """This many unusable rows on end mean that the data does not fit the recipe."""
 
 
-def load_supplied(spec: Any, seed: int) -> TaskSet:
-    """As tasks load, or from a run folder: its episodes that ended well, with the best reward of their group."""
-    if isinstance(spec, str | PathLike) and Path(spec, "run.json").is_file():
-        folder, spec = spec, _best_episodes(RunFolder.open(spec).store)
-        if not spec:
-            raise ConfigError(
-                f"{folder} has no episode that ended `done` with a reward above 0; export it and pick rows yourself"
-            )
-    return TaskSet.load(spec, seed=seed, answered=True)
-
-
-def _best_episodes(store: Path) -> list[Task]:
-    groups: dict[str, tuple[float, list[Task]]] = {}
-    for episode in read_episodes(store):
-        trajectory, reward = episode.trajectory, episode.trajectory.reward
-        if trajectory.stop_reason != StopReason.DONE or not trajectory.turns or (reward is not None and reward <= 0):
-            continue
-        row = episode.exported()
-        row["segments"] = [{"mask": segment["mask"]} for segment in row["segments"]]  # the rest would fill memory
-        best, rows = groups.get(episode.tags["group"], (0.0, []))
-        if (reward or 0.0) >= best:
-            groups[episode.tags["group"]] = reward or 0.0, [*rows, row] if (reward or 0.0) == best else [row]
-    return [row for group in sorted(groups) for row in groups[group][1]]
+def load_supplied(spec: Any, seed: int, selection: Selection | None = None) -> TaskSet:
+    """The rows of `spec` that are good to imitate."""
+    return (selection or Selection()).apply(open_demonstrations(spec, seed))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +38,8 @@ class SuppliedData:
     tools: list[ToolSchema]
     """The agent's, for rows that name none."""
     max_tokens: int | None
+    chat_format_with: Callable[[dict[str, Any]], ChatFormat] | None = None
+    """Gives the format for a row that has its own variables for the template."""
 
     async def segments(self, positions: range) -> tuple[list[Segment], int]:
         """The rows at these positions of the seeded order, and how many of them could not be encoded."""
@@ -81,15 +63,25 @@ class SuppliedData:
             return [self._text_segment(row["text"])]
         messages, turns = plain_messages(row["messages"]), _trained_turns(row)
         try:
-            tools = self.tools if row.get("tools") is None else tool_schemas(_unpacked(row["tools"]))
-        except ValueError as error:
+            named = named_tools(row)
+            tools = self.tools if named is None else tool_schemas(unpacked(named, "tools"))
+        except (ValueError, TypeError) as error:
             raise TaskError(f"`tools` must be a list of function schemas, or that as JSON: {error}") from error
-        replies = [self.chat_format.encode_reply(messages[:at], messages[at], tools) for at in turns]
+        chat_format = self._chat_format(row)
+        replies = [chat_format.encode_reply(messages[:at], messages[at], tools) for at in turns]
         sampling = Sampling(max_new_tokens=max(map(len, replies), default=1))
-        session = Session(ScriptedEngine(replies), self.chat_format, sampling=sampling, max_tokens=self.max_tokens)
+        session = Session(ScriptedEngine(replies), chat_format, sampling=sampling, max_tokens=self.max_tokens)
         for at in turns:
             await session.complete(messages[:at], tools)
         return session.trajectory().segments
+
+    def _chat_format(self, row: Task) -> ChatFormat:
+        variables = template_kwargs_of(row)
+        if not variables:
+            return self.chat_format
+        if self.chat_format_with is None:
+            raise TaskError("the row has `chat_template_kwargs`, which this chat format cannot follow")
+        return self.chat_format_with(variables)
 
     def _text_segment(self, text: str) -> Segment:
         tokenizer = self.chat_format.tokenizer
@@ -108,11 +100,6 @@ def _trained_turns(row: Task) -> list[int]:
         return turns
     # In an exported episode, worked examples that came from the task or the agent are not the model's replies.
     sampled = sum(pair == (0, 1) for segment in row["segments"] for pair in pairwise(segment["mask"]))
-    sampled += (_unpacked(row.get("counters")) or {}).get(ENDPOINT_REPLIES) or 0
-    given = len(_unpacked(row["task"]).get("messages") or ())
+    sampled += (unpacked(row.get("counters"), "counters") or {}).get(ENDPOINT_REPLIES) or 0
+    given = len(unpacked(row["task"], "task").get("messages") or ())
     return [at for at in turns[max(0, len(turns) - sampled) :] if at >= given]
-
-
-def _unpacked(value: Any) -> Any:
-    """Parquet and CSV hold a value whose shape differs from row to row as JSON text."""
-    return json.loads(value or "null") if isinstance(value, str) else value

@@ -57,7 +57,8 @@ def test_other_algorithms_resume_with_pictures_and_sft_learns_from_them(recipe, 
         run = agentrl.train(recipe, tmp_path / "run", steps=steps, **settings | teacher)
     assert max(row["logprob_gap"] for row in run.metrics) < 0.02
     export_episodes(run.folder / "store", tmp_path / "export.jsonl")
-    run = agentrl.train(recipe, tmp_path / "sft", algorithm="sft", data=tmp_path / "export.jsonl", data_per_step=2)
+    every_episode = {"data": tmp_path / "export.jsonl", "keep_episode": lambda _: True}  # the replies are all cut
+    run = agentrl.train(recipe, tmp_path / "sft", algorithm="sft", data_per_step=2, **every_episode)
     assert run.metrics[0]["grad_norm"] > 0 == run.metrics[0]["skipped_data"]
 
 

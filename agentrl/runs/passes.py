@@ -12,7 +12,7 @@ from agentrl.rollouts.group import Group, Tags
 from agentrl.rollouts.report import held_out_summary, summarize
 from agentrl.rollouts.schedule import Plan, by_group, launch_order, one_pass
 from agentrl.runs.display import Display
-from agentrl.runs.identity import identity
+from agentrl.runs.identity import identity, with_recorded_defaults
 from agentrl.runs.runtime import Runtime, Setup, plan
 from agentrl.store import Episodes, read_episodes
 from agentrl.store.archive import repair_archives
@@ -35,6 +35,7 @@ async def arollout(recipe: Recipe, out: Out = None, **overrides: Any) -> list[Tr
 
 async def roll_out(recipe: Recipe, out: Out, found: dict[str, Trajectory] | None = None) -> dict[str, Any]:
     """Returns the metrics. Memory holds the trajectories only if `found` is given."""
+    recipe = with_recorded_defaults(recipe, out)
     groups = await _pass(recipe, plan(recipe, "rollout", recipe.tasks), out, found, needs_reward=False)
     if all(tags["stop_reason"] == StopReason.ERROR for group in groups for tags in group.episodes.values()):
         raise AgentRLError(f"no episode finished: {groups[-1].problem}")
@@ -49,7 +50,7 @@ def evaluate(recipe: Recipe, out: Out = None, **overrides: Any) -> dict[str, Any
 async def aevaluate(recipe: Recipe, out: Out = None, **overrides: Any) -> dict[str, Any]:
     # Whoever passes these to an evaluation means them for it.
     aliases = {f"eval_{name}": overrides[name] for name in ("tasks", "temperature") if name in overrides}
-    recipe = recipe.override(**aliases | overrides)
+    recipe = with_recorded_defaults(recipe.override(**aliases | overrides), out)
     tasks = recipe.tasks if recipe.eval_tasks is None else recipe.eval_tasks
     held_out = plan(recipe, "eval", tasks, evaluation=True)
     return held_out_summary(await _pass(recipe, held_out, out, None, needs_reward=True), recipe.pass_reward)

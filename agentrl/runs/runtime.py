@@ -19,6 +19,7 @@ from agentrl.rollouts.parcel import Parcel
 from agentrl.rollouts.schedule import Plan
 from agentrl.rollouts.worker import AgentLoopWorker, Program
 from agentrl.runs.engines import Engines
+from agentrl.runs.identity import watching_state
 from agentrl.runs.placement import compute_thread, load_policy, placed, serial_loop, share_threads
 from agentrl.sampling import Sampling
 from agentrl.server.host import SessionHost
@@ -74,6 +75,7 @@ class Setup:
         async with AsyncExitStack() as stack:
             programs = {}
             for each in plans:
+                stack.enter_context(watching_state(recipe, each.tasks))
                 for source in each.tasks.sources:
                     agent, reward = source.agent or recipe.agent, source.reward or recipe.reward
                     check_agent(agent)

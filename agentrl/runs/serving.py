@@ -16,7 +16,7 @@ from agentrl.recipe import Recipe
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.schedule import Plan
 from agentrl.runs.display import Display
-from agentrl.runs.identity import identity
+from agentrl.runs.identity import identity, with_recorded_defaults
 from agentrl.runs.runtime import Runtime, Setup, plan
 from agentrl.runs.training import Material, claim_for_training, run_trainer
 from agentrl.server.feed import SessionFeed
@@ -100,6 +100,8 @@ async def serving(
     api_key = os.environ.get("AGENTRL_API_KEY") if api_key is None else api_key
     limits = Limits(**{spec.name: overrides.pop(spec.name) for spec in fields(Limits) if spec.name in overrides})
     recipe = (recipe if isinstance(recipe, Recipe) else Recipe(model=recipe, tasks=None)).override(**overrides)
+    _check_servable(recipe, train)
+    recipe = with_recorded_defaults(recipe, out)
     served, material = _plans(recipe, train)
     async with AsyncExitStack() as stack:
         listener = Listener.bind_guarded(host, port, api_key)  # first, since loading a model can take minutes
@@ -122,7 +124,7 @@ async def serving(
         yield Server(url=listener.url, folder=folder.path, training=training)
 
 
-def _plans(recipe: Recipe, train: bool) -> tuple[Plan, Material | None]:
+def _check_servable(recipe: Recipe, train: bool) -> None:
     if recipe.endpoint:
         raise ConfigError("a server samples from its own model, so it takes no endpoint")
     if recipe.colocate:
@@ -133,6 +135,9 @@ def _plans(recipe: Recipe, train: bool) -> tuple[Plan, Material | None]:
         raise ConfigError("a server learns from its clients' rewards, so it takes no reward_model, sft or distill")
     if train:
         recipe.check_trainable()
+
+
+def _plans(recipe: Recipe, train: bool) -> tuple[Plan, Material | None]:
     # Clients bring the tasks. The recipe's own only say which agents and rewards there are.
     served = plan(recipe, "serve", [{"prompt": "?"}] if recipe.tasks is None else recipe.tasks)
     return served, Material.load(recipe) if train else None

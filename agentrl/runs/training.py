@@ -20,7 +20,7 @@ from agentrl.rollouts.agent_loop import AgentLoop
 from agentrl.rollouts.schedule import Plan, TaskFeed
 from agentrl.runs.display import Display
 from agentrl.runs.generators import GeneratorRecord
-from agentrl.runs.identity import identity
+from agentrl.runs.identity import identity, with_recorded_defaults
 from agentrl.runs.result import Run
 from agentrl.runs.runtime import Runtime, Setup, chat_format_of, plan
 from agentrl.runs.sinks import open_sinks
@@ -46,6 +46,7 @@ def train(recipe: Recipe, out: str | PathLike[str] | None = None, **overrides: A
 async def atrain(recipe: Recipe, out: str | PathLike[str] | None = None, **overrides: Any) -> Run:
     recipe = recipe.override(**overrides)
     recipe.check_trainable()
+    recipe = with_recorded_defaults(recipe, out)
     training = None if recipe.algorithm == "sft" else plan(recipe, "train", recipe.tasks)
     material = Material.load(recipe)
     async with AsyncExitStack() as stack:

@@ -38,8 +38,9 @@ def shard_count(folder: Path) -> int:
         manifest = dict(json.loads(path.read_bytes()))
     if (version := manifest.get("format", FORMAT)) != FORMAT:
         raise ConfigError(f"{path} has store format {version}; this agentrl reads format {FORMAT}")
-    counts = {log.stem.rpartition("-")[2] for log in folder.glob("live-*-of-*.log")}
-    if len(counts := {int(count) for count in counts if count.isdecimal()}) == 1:
+    endings = {log.stem.rpartition("-")[2] for log in folder.glob("live-*-of-*.log")}
+    counts = {int(ending) for ending in endings if ending.isdecimal()}
+    if len(counts) == 1:
         return counts.pop()
     if "shards" not in manifest:
         raise ConfigError(f"{folder} holds no store: {path} is missing or damaged")

@@ -14,6 +14,7 @@ from typing import Any, Self
 import filelock
 
 from agentrl.errors import ConfigError
+from agentrl.trainers.changes import changes
 from agentrl.trainers.checksums import DamagedFile, read_record, seal, verify, write_record
 from agentrl.trainers.files import Journal, discard, publish
 
@@ -81,14 +82,9 @@ class RunFolder:
                     f"choose another folder{_copy_advice(self.path)}"
                 )
             return
-        before = read_identity(self.path)
-        # A setting that only one side knows came with an upgrade.
-        changes = [
-            _change(name, before[name], now) for name, now in self.identity.items() if before.get(name, now) != now
-        ]
-        if changes:
+        if changed := changes(read_identity(self.path), self.identity):
             raise ConfigError(
-                f"{self.path} holds a different run: {'; '.join(changes)}. Undo that, or choose another folder"
+                f"{self.path} holds a different run: {'; '.join(changed)}. Undo that, or choose another folder"
             )
 
     def begin(self) -> None:
@@ -238,7 +234,3 @@ def _verify_checkpoint(folder: Path, step: int) -> dict[str, Any]:
 def _copy_advice(path: Path) -> str:
     copy = next(path.glob(f"checkpoints/step-*/{RUN_COPY}"), None)
     return f". To repair the run, copy {copy} to {path / 'run.json'}" if copy else ""
-
-
-def _change(name: str, before: Any, now: Any) -> str:
-    return f"its {name} changed" if isinstance(before, dict) else f"{name} was {before!r} and is now {now!r}"

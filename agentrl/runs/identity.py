@@ -52,6 +52,15 @@ def with_recorded_defaults(recipe: Recipe, out: str | PathLike[str] | None) -> R
     return recipe.override(**kept)
 
 
+def former_hashes(path: Path, what: dict[str, Any], task_sets: dict[str, TaskSet | None]) -> dict[str, Any]:
+    """The hashes that version 0.1 stored in `path` for these same rows, where it hashed them in another way."""
+    stored = read_identity(path) if (path / "run.json").exists() else {}
+    differing = {name: rows for name, rows in task_sets.items() if rows and stored.get(name, what[name]) != what[name]}
+    return {
+        name: stored[name] for name, rows in differing.items() if stored[name] == {"hash": rows.former_fingerprint()}
+    }
+
+
 @contextmanager
 def watching_state(recipe: Recipe, tasks: TaskSet) -> Iterator[None]:
     """Around a run. What the user's code changes meanwhile will not make it another recipe for a second call."""

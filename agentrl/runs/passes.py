@@ -12,7 +12,8 @@ from agentrl.rollouts.group import Group, Tags
 from agentrl.rollouts.report import held_out_summary, summarize
 from agentrl.rollouts.schedule import Plan, by_group, launch_order, one_pass
 from agentrl.runs.display import Display
-from agentrl.runs.identity import identity, with_recorded_defaults
+from agentrl.runs.generators import GeneratorRecord
+from agentrl.runs.identity import former_hashes, identity, with_recorded_defaults
 from agentrl.runs.runtime import Runtime, Setup, plan
 from agentrl.store import Episodes, read_episodes
 from agentrl.store.archive import repair_archives
@@ -61,9 +62,13 @@ async def _pass(
 ) -> list[Group]:
     async with AsyncExitStack() as stack:
         setup = await stack.enter_async_context(Setup.load(recipe, [tasks], needs_reward=needs_reward))
-        folder = (
-            stack.enter_context(RunFolder.claim(Path(out), identity(tasks.name, recipe, tasks.tasks))) if out else None
-        )
+        folder = generators = None
+        if out:
+            what = identity(tasks.name, recipe, tasks.tasks)
+            what |= former_hashes(Path(out), what, {"tasks": tasks.tasks})
+            folder = stack.enter_context(RunFolder.claim(Path(out), what))
+            generators = GeneratorRecord(folder.path, tasks.tasks)
+            generators.check()
         display = stack.enter_context(Display(tasks.tasks.size, "task", stderr=True))  # stdout is for the metrics
         runtime = await stack.enter_async_context(Runtime.start(setup, folder, train=False))
         episodes = runtime.episodes
@@ -74,6 +79,8 @@ async def _pass(
             aclosing(one_pass(tasks, runtime.rollouts, recipe.episodes_at_once, unfinished, done))
         ):
             groups.append(group)
+            if generators:
+                generators.save()
             finished = {each.key: each.trajectory for each in await episodes.get(group.episodes)}
             display.task(len(groups), group, next(iter(finished.values()), None))
             if found is not None:

@@ -20,7 +20,7 @@ from agentrl.rollouts.agent_loop import AgentLoop
 from agentrl.rollouts.schedule import Plan, TaskFeed
 from agentrl.runs.display import Display
 from agentrl.runs.generators import GeneratorRecord
-from agentrl.runs.identity import identity, with_recorded_defaults
+from agentrl.runs.identity import former_hashes, identity, with_recorded_defaults
 from agentrl.runs.result import Run
 from agentrl.runs.runtime import Runtime, Setup, chat_format_of, plan
 from agentrl.runs.sinks import open_sinks
@@ -31,7 +31,7 @@ from agentrl.trainers.demonstrations import Selection, open_demonstrations
 from agentrl.trainers.evaluation import Evaluator
 from agentrl.trainers.loop import Feed, NoFeed, Trainer
 from agentrl.trainers.replay import informative
-from agentrl.trainers.run_folder import RunFolder, read_identity
+from agentrl.trainers.run_folder import RunFolder
 from agentrl.trainers.stages import Stages
 from agentrl.trainers.supplied import SuppliedData
 from agentrl.trainers.teachers import load_teacher
@@ -55,7 +55,7 @@ async def atrain(recipe: Recipe, out: str | PathLike[str] | None = None, **overr
         tasks = training.tasks if training else None
         path = Path(out or _new_folder())
         what = identity("train", recipe, tasks, material.data)
-        what |= _former_hashes(path, what, {"tasks": tasks, "data": material.data})
+        what |= former_hashes(path, what, {"tasks": tasks, "data": material.data})
         folder = stack.enter_context(claim_for_training(path, what, recipe))
         display, done = stack.enter_context(Display(recipe.steps, "step")), folder.progress().step
         display.say(f"{f'resuming after step {done}' if done else 'training'} in {folder.path}")
@@ -106,15 +106,6 @@ class Material:
             warn_of_overlap(self.held_out.tasks, "eval_tasks", trained)
         if self.eval_data:
             warn_of_overlap(self.eval_data, "the held-out data", trained)
-
-
-def _former_hashes(path: Path, what: dict[str, Any], task_sets: dict[str, TaskSet | None]) -> dict[str, Any]:
-    """The hashes that version 0.1 stored in `path` for these same rows, where it hashed them in another way."""
-    stored = read_identity(path) if (path / "run.json").exists() else {}
-    differing = {name: rows for name, rows in task_sets.items() if rows and stored.get(name, what[name]) != what[name]}
-    return {
-        name: stored[name] for name, rows in differing.items() if stored[name] == {"hash": rows.former_fingerprint()}
-    }
 
 
 @contextmanager

@@ -277,6 +277,16 @@ def test_the_objects_of_one_call_serve_for_the_next_until_the_user_changes_them(
         agentrl.train(recipe, tmp_path / "run", reward=reward, steps=3)
 
 
+def test_a_rollout_notices_a_late_change_in_its_generator(recipe, tmp_path):
+    def rows(last):
+        yield from ({"prompt": word} for word in "abcdefghijk" + last)
+
+    for _ in range(2):
+        assert len(agentrl.rollout(recipe, tmp_path / "run", tasks=rows("l"))) == 24
+    with pytest.raises(ConfigError, match="gives other tasks"):
+        agentrl.rollout(recipe, tmp_path / "run", tasks=rows("m"))
+
+
 def change_one_weight(folder):
     file = Path(folder, "model.safetensors")
     weights = load_file(file)

@@ -8,7 +8,7 @@ from typing import Any
 
 import PIL.Image
 
-from agentrl.chat.images import data_url
+from agentrl.chat.images import data_url, image_source
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import ROLES, Message, ToolSchema
 
@@ -129,9 +129,7 @@ def _content(content: Any, allow_paths: bool, allow_urls: bool) -> str | list[di
                 return _text(part.get("text"), "a text part's `text`")
             if part.get("type") not in ("image", "image_url"):
                 raise TaskError(f"a content part's type must be text, image or image_url, not {part.get('type')!r:.80}")
-            part = next((part[key] for key in ("image_url", "image", "url", "path") if part.get(key)), None)
-        source = part.get("url") if isinstance(part, Mapping) else part
-        url = data_url(source, allow_paths=allow_paths, allow_urls=allow_urls)
+        url = data_url(image_source(part), allow_paths=allow_paths, allow_urls=allow_urls)
         return [{"type": "image_url", "image_url": {"url": url}}]
 
     if isinstance(content, list | tuple):

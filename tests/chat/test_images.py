@@ -15,6 +15,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from agentrl.chat import ChatFormat, images, plain_messages
 from agentrl.errors import TaskError
 from agentrl.rollouts.session import ContextFull
+from agentrl.tools.results import to_content
 from agentrl.trajectory import StopReason
 from tests.chat.kit import TEMPLATES, WEATHER, hermes, prompt, results, scripted, tokenizer_for, user
 
@@ -219,3 +220,75 @@ def test_a_path_object_is_an_image_and_a_string_is_text(tmp_path):
     assert message["content"] == [url_part(path.read_bytes()), {"type": "text", "text": str(path)}]
     with pytest.raises(TaskError, match="paths are not allowed"):
         plain_messages([user([path])], allow_paths=False)
+
+
+def square(mode, ground, ink, **info):
+    image = PIL.Image.new(mode, (16, 16), ground)
+    image.paste(PIL.Image.new(mode, (8, 8), ink), (4, 4))
+    image.info.update(info)
+    return image
+
+
+def palette_square():
+    image = square("P", 0, 1, transparency=0)
+    image.putpalette([0, 0, 0] * 2)
+    return image
+
+
+def black_and_white_on_clear():
+    image = square("RGBA", (0, 0, 0, 0), "black")
+    image.paste("white", (12, 12, 16, 16))
+    return image
+
+
+SQUARES = {
+    "black on clear": square("RGBA", (0, 0, 0, 0), "black"),
+    "white on clear": square("RGBA", (255, 255, 255, 0), "white"),
+    "black and white on clear": black_and_white_on_clear(),
+    "grey with alpha": square("LA", (0, 0), (0, 255)),
+    "palette": palette_square(),
+    "a colour that stands for clear": square("RGB", (1, 1, 1), "black", transparency=(1, 1, 1)),
+    "16 bits": square("I;16", 2000, 60000),
+    "12 of 16 bits": square("I;16", 300, 4000),
+    "16 bits with a clear value": square("I;16", 2000, 60000, transparency=2000),
+    "32 bits": square("I", -70000, -5),
+    "floats": square("F", 0.1, 0.9),
+    "floats with gaps": square("F", float("nan"), 0.9),
+}
+
+
+def pixels(url):
+    return PIL.Image.open(io.BytesIO(base64.b64decode(url.partition(",")[2])))
+
+
+@pytest.mark.parametrize("name", SQUARES)
+def test_a_square_stays_visible_however_its_picture_arrives(name, tmp_path):
+    image = SQUARES[name]
+    path = tmp_path / ("square.tiff" if image.mode in ("I", "F") else "square.png")
+    image.save(path)
+    seen = []
+
+    def processor(images, **options):
+        seen.append(images[0][0])
+        return {"input_ids": torch.zeros(1, 1)}
+
+    processor.image_token = "<image>"
+    file_parts = [{"type": "image", "image": path}, {"type": "image", "image": {"bytes": path.read_bytes()}}]
+    for content in ([image], to_content(image), *([part] for part in file_parts), [url_part(path.read_bytes())]):
+        (message,) = plain_messages([{"role": "user", "content": content}])
+        url = message["content"][0]["image_url"]["url"]
+        images.ImageCache(processor).expand(url)
+        seen.append(pixels(images.plain_data_url(url)))
+    assert len({each.tobytes() for each in seen}) == 1
+    grey = seen[0].convert("L")
+    assert abs(grey.getpixel((8, 8)) - grey.getpixel((0, 0))) > 100
+
+
+def test_a_photograph_is_turned_upright_once(tmp_path):
+    exif = PIL.Image.Exif()
+    exif[0x0112] = 6
+    picture().save(path := tmp_path / "turned.jpg", exif=exif)
+    with PIL.Image.open(path) as opened:
+        for content in ([path], [opened], to_content(opened)):
+            (message,) = plain_messages([{"role": "user", "content": content}])
+            assert pixels(images.plain_data_url(message["content"][0]["image_url"]["url"])).size == (40, 60)

@@ -50,7 +50,8 @@ def exact_match(trajectory: Trajectory, task: Task, *, column: str | None = None
 def _same(given: str, answer: Any) -> bool:
     if isinstance(answer, bool):
         return given.lower() == str(answer).lower()
-    if not isinstance(answer, str):  # a number has no one spelling: Parquet turns 72 into 72.0 beside a 0.5
+    # A number has no one spelling: Parquet turns 72 into 72.0 beside a 0.5. But Decimal would read `1_0` as 10.
+    if not isinstance(answer, str) and "_" not in given:
         with contextlib.suppress(InvalidOperation):
             return Decimal(given) == Decimal(str(answer))
     return normalize("NFC", given) == normalize("NFC", str(answer).strip())

@@ -17,9 +17,12 @@ from typing import Any, Self
 import cloudpickle
 
 from agentrl.calling import DeadlineExceeded, RemoteFailure, call, describe
+from agentrl.errors import ConfigError, OutageError, TaskError
 
 _MAX_WORKERS = min(os.cpu_count() or 1, 8)
 _START_SECONDS = 120.0
+_KEPT_ERRORS = (ConfigError, OutageError, TaskError)
+"""These say whose fault a failure is, so they reach the caller with their types."""
 # Not multiprocessing: forking a process that has threads is unsafe, and spawning runs the user's script again.
 _PROGRAM = (
     "import sys; sys.path[:] = sys.argv[2:]; from agentrl.rewards.processes import serve; serve(int(sys.argv[1]))"
@@ -44,20 +47,23 @@ class ProcessPool:
     def run(self, *args: Any, timeout: float | None) -> Any:
         """The deadline counts from when a worker is ready."""
         with self._slots:
-            worker = self._take_idle()
-            try:
-                if worker is None:
-                    worker = _Worker.launch()
-                    worker.ask(self._start, _START_SECONDS)
-                failure, result = worker.ask(args, timeout)
-            except BaseException:
-                if worker is not None:
-                    worker.kill()
-                raise
+            worker = self._take_idle() or self._start_worker()
+            failure, result = worker.ask(args, timeout)
             self._idle.append(worker)
         if failure:
-            raise RemoteFailure(failure)
+            raise failure
         return result
+
+    def _start_worker(self) -> "_Worker":
+        try:
+            worker = _Worker.launch()
+            failure, _ = worker.ask(self._start, _START_SECONDS)
+        except (OSError, RemoteFailure) as error:  # it could not be made, was killed, or took too long
+            raise OutageError(f"a reward's worker process did not start: {error}") from error
+        if failure:
+            worker.kill()
+            raise failure
+        return worker
 
     async def aclose(self) -> None:
         """A busy worker may be serving another run. It ends by its deadline, or with this process."""
@@ -65,10 +71,12 @@ class ProcessPool:
             await call(worker.kill)
 
     def _take_idle(self) -> "_Worker | None":
-        try:
-            return self._idle.pop()
-        except IndexError:
-            return None
+        """A waiting worker. One that died while it waited is passed over, or the next answer would be blamed."""
+        with contextlib.suppress(IndexError):
+            while not (worker := self._idle.pop()).is_alive():
+                worker.kill()
+            return worker
+        return None
 
 
 class _Worker:
@@ -86,21 +94,21 @@ class _Worker:
             )
         return cls(process, ours)
 
-    def ask(self, request: Any, timeout: float | None) -> tuple[str | None, Any]:
-        payload = cloudpickle.dumps((request, timeout))
+    def is_alive(self) -> bool:
+        return self._process.poll() is None
+
+    def ask(self, request: Any, timeout: float | None) -> tuple[Exception | None, Any]:
+        """What the function raised, and what it returned. A worker that gives no reply is killed."""
         try:
-            self._connection.send_bytes(payload)
-            answered = self._connection.poll(timeout)
-            reply = self._connection.recv_bytes() if answered else None
-        except (EOFError, OSError):
+            self._connection.send_bytes(cloudpickle.dumps((request, timeout)))
+            if not self._connection.poll(timeout):
+                raise DeadlineExceeded(f"no result after {timeout:g} s")
+            return pickle.loads(self._connection.recv_bytes())
+        except BaseException as error:
             self.kill()
-            raise RemoteFailure(f"its worker process ended with status {self._process.returncode}") from None
-        if reply is None:
-            raise DeadlineExceeded(f"no result after {timeout:g} s")
-        failure, result = pickle.loads(reply)
-        if failure and callable(request):
-            raise RemoteFailure(failure)
-        return failure, result
+            if isinstance(error, EOFError | ConnectionError):
+                raise RemoteFailure(f"its worker process ended with status {self._process.returncode}") from None
+            raise
 
 
 def _kill(process: subprocess.Popen[bytes], connection: Connection) -> None:
@@ -126,7 +134,15 @@ def serve(descriptor: int) -> None:
                     result = fn(*request)
                 reply = cloudpickle.dumps((None, result))
             except BaseException as error:
-                reply = pickle.dumps((describe(error), None))
+                reply = pickle.dumps((_portable(error), None))
             faulthandler.cancel_dump_traceback_later()
             sys.stdout.flush()
             connection.send_bytes(reply)
+
+
+def _portable(error: BaseException) -> Exception:
+    """A copy of an error that the parent can always unpickle."""
+    for kind in _KEPT_ERRORS:
+        if isinstance(error, kind):
+            return kind(str(error))
+    return RemoteFailure(describe(error))

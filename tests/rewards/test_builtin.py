@@ -1,14 +1,17 @@
 import asyncio
 import json
+import os
 import re
+import signal
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import cloudpickle
 import pytest
 
-from agentrl.errors import ConfigError, TaskError
+from agentrl.errors import ConfigError, OutageError, TaskError
 from agentrl.rewards import Judge, MathMatch, Rewards, exact_match, math_match
+from agentrl.rewards.processes import ProcessPool
 from agentrl.tasks.values import parse_float
 
 
@@ -22,6 +25,7 @@ from agentrl.tasks.values import parse_float
         ("1e3", {"answer": parse_float("1e3")}, 1),
         ("72", {"Answer": 72.0}, 1),
         ("0", {"answer": 0}, 1),
+        ("1_0", {"answer": 10}, 0),
         ("sNaN", {"answer": 0}, 0),
         ("true", {"answer": True}, 1),
         ("paris", {"solution": "Paris"}, 0),
@@ -81,6 +85,89 @@ WORKED = "She has 48/2 = <<48/2=24>>24 more, for $5 or $6 each.\n#### 1,072"
 )
 def test_math_match(maths, episode, given, reference, expected):
     assert maths(episode(given), {"answer": reference}) == expected
+
+
+DIFFERENT = [
+    *[("2", other) for other in ("2ab", "2 ab", "2abc", "2 + bc", "2t", "2mg", "2 pi", "2π", "2²", "2√3", "2 1/2")],
+    *[("2", f"The answer is {other}.") for other in ("2x", "2 + t", "x + 2", r"2\sqrt{3}", "2π", "2 1/2", "2:30")],
+    *[("2", rf"\boxed{{{other}}}") for other in ("2h", "2 - c", r"2\text{ million}", r"2\text{ or }3", r"2\mathrm{i}")],
+    *[("2", f"It is {other}") for other in ("2 ab", "2 sin x", "2 times x", "x > 2", "\N{MINUS SIGN}2")],
+    ("2", r"\boxed{2\text{ and a half}}"),
+    ("1", "1 + t"),
+    ("3", "3m"),
+    ("3s", "3m"),
+    ("5", "5 million"),
+    ("5", "It costs $5 million."),
+    (r"\frac{1}{2}", r"\frac{1}{2} h"),
+    ("x^2", "x^2 + c"),
+    ("5 cm", "5 km"),
+    ("5cm", "5km"),
+    ("5 cm", "5 cm^2"),
+    ("5 m", "5 m/s"),
+    ("5 apples", "5 oranges"),
+    ("4 pm", "4 am"),
+    ("$5", "5 cents"),
+    ("30°C", "30°F"),
+    ("101_2", "101_3"),
+    (r"30^\circ", "30 radians"),
+    (r"\boxed{5\text{ cm}}", r"5 \mathrm{km}"),
+    (r"So it is $\boxed{5}$ hours.", "5 minutes"),
+    ("The rope is 5 feet long.", "5 inches"),
+    ("0", "0.0000001"),
+    ("1e-8", "2e-8"),
+    ("x = 5", "y = 5"),
+]
+EQUAL = [
+    *[("5", other) for other in ("5 cm", "5cm", "5 m", "5 square feet", "5 m/s", r"5\text{ cm}^2", r"5\,\mathrm{m}")],
+    *[("5", other) for other in (r"5^\circ", "5°", r"\$5", "€5", "5 apples", r"\boxed{5 \text{ red apples}}", "x = 5")],
+    *[("5", f"The answer is {other}") for other in ("5, not 5x.", "5 in all.", "5!", "**5** cm", "5 a day")],
+    ("5", "She has 2 + 3 = 5 apples."),
+    *[("5", other) for other in ("The total - 5", "It is a 5-year plan.", "She came 5th.", "We get 5 - that is all.")],
+    *[("5", rf"\boxed{{5 \text{{ {unit}}}}}") for unit in ("(apples)", "T-shirts", "A", "dollars per box of eggs.")],
+    ("5 cm", "5 centimetres"),
+    ("5 cm", "It is 5 in all."),
+    ("5 m^2", "5 square meters"),
+    ("60 mph", "It goes at 60 miles per hour."),
+    ("1 box", "1 boxes"),
+    ("3m", "3 m"),
+    ("2ab", "2ba"),
+    ("1 + t", "The answer is t + 1."),
+    ("1500000", "1.5 million"),
+    ("2000000", r"\boxed{2\text{ million}}"),
+    (r"2\pi", "2π"),
+    (r"12\pi", r"12\pi \text{ cm}^2"),
+    ("1/2", "It is 1/2 of the cake."),
+    ("50%", "It is 50% of them."),
+    ("0.333333", r"\frac{1}{3}"),
+    ("1e-8", r"10^{-8}"),
+    ("101", "101_2"),
+    ("1000", "There are 1,000 of them."),
+    ("2.5", "It takes 2.50 hours."),
+    ("B", r"\boxed{\text{B}}"),
+    ("(1, 2)", r"The point is $(1,2)$."),
+]
+
+
+@pytest.mark.parametrize(("pairs", "expected"), [(DIFFERENT, 0), (EQUAL, 1)])
+def test_math_match_tells_units_from_algebra_in_both_directions(maths, episode, pairs, expected):
+    both_ways = [*pairs, *(pair[::-1] for pair in pairs)]
+    assert [(given, gold) for given, gold in both_ways if maths(episode(given), {"answer": gold}) != expected] == []
+
+
+def test_a_worker_keeps_the_kind_of_an_error_and_is_replaced_if_it_dies_idle():
+    def work(down):
+        if down:
+            raise OutageError("the database is down")
+        return os.getpid()
+
+    pool = ProcessPool.of(work)
+    with pytest.raises(OutageError, match="database"):
+        pool.run(True, timeout=30)
+    first = pool.run(False, timeout=30)
+    os.kill(first, signal.SIGKILL)
+    os.waitid(os.P_PID, first, os.WEXITED | os.WNOWAIT)
+    assert pool.run(False, timeout=30) != first
+    asyncio.run(pool.aclose())
 
 
 async def test_maths_that_would_never_end_is_stopped_and_the_next_answer_is_scored(maths, episode):

@@ -3,30 +3,37 @@
 import asyncio
 import functools
 import inspect
+import math
 import pickle
 import re
 from typing import Any
 
 from agentrl.calling import call
 from agentrl.envs.protocol import Step
-from agentrl.errors import AgentRLError, ConfigError, import_extra
+from agentrl.errors import ConfigError, import_extra
 from agentrl.messages import Message, Task, text_of
 from agentrl.sampling import derive_seed
 from agentrl.tools import ToolError
 from agentrl.tools.sandbox import Interpreter
 
 SCORE_TIMEOUT = 30.0
+_NONSENSE = "banana"
+_NOT_A_NUMBER = re.compile(r"(?<![a-z])(nan|inf|infinity)[ij]?(?![a-z])")
+_FULL_MARKS = 1 - 1e-9
 
 # The package's own __init__ is skipped: it imports every data set, and a plotting library that needs threads.
 _SCORE = """
 import importlib.util, pickle, sys
 sys.modules["reasoning_gym"] = importlib.util.module_from_spec(importlib.util.find_spec("reasoning_gym"))
-dataset, answer, entry = pickle.loads({!r})
+dataset, entry = pickle.loads({!r})
 """
 
 
 class ReasoningGymEnv:
-    """Asks for the answer in <answer> tags and scores only that, since scorers give credit for a substring."""
+    """Asks for the answer in <answer> tags, and gives 1 if it is right and otherwise 0.
+
+    The library's partial credit is not passed on, because nonsense earns it in most data sets.
+    """
 
     @staticmethod
     def tasks(name: str, size: int, *, seed: int = 0, **config: Any) -> list[Task]:
@@ -46,24 +53,56 @@ class ReasoningGymEnv:
         answer, closed, _ = rest.partition("</answer>")
         if not (opened and closed):
             return Step(reward=0.0, done=True)
+        return Step(reward=float(await self._is_right(answer.strip())), done=True)
+
+    async def _is_right(self, answer: str) -> bool:
+        """The scorer must give full marks. Some give those too easily, so other text than the reference is checked."""
+        given = answer.casefold()
+        reference = str(self._entry["answer"]).strip().casefold()
+        if not await self._has_full_marks(answer):
+            return False
+        if given == reference:
+            return True
+        if _NOT_A_NUMBER.search(given) and not _NOT_A_NUMBER.search(reference):  # NaN passes many tests of distance
+            return False
+        given_number, reference_number = _number(given), _number(reference)
+        if given_number is not None and reference_number is not None:
+            return math.isclose(given_number, reference_number, rel_tol=0.01, abs_tol=1e-9)
+        # A scorer that accepts nonsense, alone or after the reference, has said nothing about this answer.
+        decoy = f"{self._entry['answer']} {_NONSENSE}" if given.startswith(reference) else _NONSENSE
+        return not await self._has_full_marks(decoy)
+
+    async def _has_full_marks(self, answer: str) -> bool:
         if _evaluates_answers(self._dataset.__class__):
-            return Step(reward=await self._score_in_sandbox(answer.strip()), done=True)
-        return Step(reward=await call(self._dataset.score_answer, answer.strip(), self._entry), done=True)
+            return await self._score_in_sandbox(answer) >= _FULL_MARKS
+        try:
+            return await call(self._dataset.score_answer, answer, self._entry) >= _FULL_MARKS
+        except Exception:  # the answer is not in the form that the scorer reads
+            return False
 
     async def _score_in_sandbox(self, answer: str) -> float:
         interpreter = await Interpreter.start(memory=2**30, disk=2**20, keep=1000)
         try:
-            loaded, output = await interpreter.run(_SCORE.format(pickle.dumps((self._dataset, answer, self._entry))))
+            loaded, output = await interpreter.run(_SCORE.format(pickle.dumps((self._dataset, self._entry))))
             if not loaded:
-                raise AgentRLError(f"reasoning-gym's scorer did not load in the sandbox: {output}")
+                raise ConfigError(f"reasoning-gym's scorer did not load in the sandbox: {output}")
             try:
-                scoring = interpreter.run("print('', float(dataset.score_answer(answer, entry)))")
+                scoring = interpreter.run(f"print('', float(dataset.score_answer({answer!r}, entry)))")
                 scored, output = await asyncio.wait_for(scoring, SCORE_TIMEOUT)
             except (ToolError, TimeoutError):  # the answer crashed or stalled its scorer
                 return 0.0
-            return min(1.0, float(output.split()[-1])) if scored and output else 0.0
+            return (_number(output.rpartition(" ")[2]) or 0.0) if scored else 0.0
         finally:
             await interpreter.stop()
+
+
+def _number(text: str) -> float | None:
+    """The value of a decimal or a fraction, or None."""
+    numerator, _, denominator = text.partition("/")
+    try:
+        return float(numerator) / float(denominator or 1)
+    except (ValueError, ZeroDivisionError):
+        return None
 
 
 @functools.cache

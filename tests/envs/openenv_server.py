@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 
 import pydantic
 import uvicorn
@@ -26,6 +27,10 @@ def make_app():
             return Heard(heard=f"{topic} {seed}", metadata={"answer": "hidden"})
 
         def step(self, action):
+            if action.text == "raise":
+                raise KeyError("no such move")
+            if action.text.startswith("sleep"):
+                time.sleep(float(action.text.split()[1]))
             self.turns += 1
             return Heard(heard=action.text, reward=len(action.text), done=self.turns == 2)
 

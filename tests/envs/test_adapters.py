@@ -1,5 +1,6 @@
 import asyncio
 import shutil
+from fractions import Fraction
 from functools import partial
 
 import gymnasium
@@ -7,9 +8,10 @@ import numpy as np
 import pytest
 
 from agentrl.envs import GymnasiumEnv, OpenEnv, ReasoningGymEnv
-from agentrl.errors import ConfigError
+from agentrl.errors import ConfigError, OutageError
 from agentrl.rollouts.agent_loop import AgentLoop
 from tests.envs.kit import contents, play
+from tests.envs.openenv_server import serving
 
 
 async def test_frozen_lake_is_won_by_its_known_route():
@@ -74,6 +76,26 @@ async def test_openenv_episodes_queue_for_the_one_session_of_a_real_server(opene
     assert contents((await play(agent, "ab", "cd", task=task, group_seed=4))[1])[:2] == ["Be kind.", "dogs 4"]
 
 
+@pytest.mark.slow
+async def test_only_our_deadline_ends_a_slow_openenv_step(openenv_url):
+    reward, _ = await play(AgentLoop(env=partial(OpenEnv, openenv_url), env_timeout=90), "sleep 62", "ab")
+    assert reward == 10
+
+
+async def test_openenv_tells_a_failed_step_from_a_server_that_is_down():
+    with serving() as url:
+        env = OpenEnv(url)
+        await env.reset({}, 0)
+        with pytest.raises(RuntimeError, match="no such move"):
+            await env.step({"content": "raise"})
+        assert (await env.step({"content": "ab"})).reward == 2
+    with pytest.raises(OutageError, match="was lost"):
+        await env.step({"content": "ab"})
+    for address in (url, f"{url}/never-asked"):
+        with pytest.raises(OutageError, match="cannot be reached"):
+            await OpenEnv(address).reset({}, 0)
+
+
 def problem(name):
     import reasoning_gym
 
@@ -108,3 +130,45 @@ async def test_a_scorer_that_evaluates_the_answer_cannot_touch_this_machine(name
     assert (await play(agent, f"<answer>{entry['answer']}</answer>", task=task))[0] == 1
     assert (await play(agent, f"<answer>open({str(marker)!r}, 'w')</answer>", task=task))[0] < 0.1
     assert not marker.exists()
+
+
+JUNK = ["nan", "NaN + nani", "inf", "banana", "", "None", "[]", "{}", "2 * 3", "?"]
+
+
+async def marks(task, answer):
+    env = ReasoningGymEnv()
+    env.reset(task)
+    return (await env.step({"role": "assistant", "content": f"<answer>{answer}</answer>"})).reward
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["complex_arithmetic", "game_of_life_halting", "prime_factorization", "coin_flip", "spell_backward", "gcd"],
+)
+async def test_reasoning_gym_pays_nothing_for_junk(name):
+    task, entry = problem(name)
+    wrong = {*JUNK, "0", "True", "False", f"{entry['answer']} banana"} - {entry["answer"]}
+    assert [answer for answer in wrong if await marks(task, answer)] == []
+    assert await marks(task, entry["answer"]) == 1
+
+
+async def test_reasoning_gym_accepts_other_spellings_that_its_scorer_knows():
+    task, entry = problem("coin_flip")
+    assert await marks(task, Fraction(entry["answer"])) == 1
+    task, entry = problem("complex_arithmetic")
+    assert await marks(task, entry["answer"].replace(" ", "")) == 1
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+async def test_no_reasoning_gym_data_set_pays_for_junk():
+    from reasoning_gym.factory import DATASETS
+
+    faults = []
+    for name in sorted(set(DATASETS) - {"composite"}):
+        task, entry = problem(name)
+        right = entry["answer"]
+        faults += [(name, answer) for answer in JUNK if answer != right and await marks(task, answer)]
+        if right is not None and await marks(task, right) != 1:
+            faults.append((name, right))
+    assert faults == []

@@ -2,20 +2,24 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import json
 import marshal
 import os
 import signal
+import socket
 from asyncio.subprocess import PIPE, Process
 from pathlib import Path
 from typing import Self
 
-from agentrl.errors import AgentRLError, ConfigError
+from agentrl.calling import call
+from agentrl.errors import ConfigError, OutageError
 from agentrl.tools import jail
 from agentrl.tools.context import ToolContext
 from agentrl.tools.definition import Tool, ToolError, tool
+from agentrl.tools.supervisor import Supervisor
 
-MAX_FILES = 10_000
+START_TIMEOUT = 60.0
 _GAP = 64  # room for the note that marks cut output
 
 
@@ -24,7 +28,7 @@ class PythonSandbox:
 
     Args:
         timeout: Seconds for one call. An overdue interpreter is killed, and the next call gets a new one.
-        memory_mb: Address space of one interpreter.
+        memory_mb: Address space of one process, and the memory of all of an episode's processes together.
         disk_mb: Size of its /tmp, which is held in memory.
         concurrency: Calls at once; by default the number of cores, and at least 4.
     """
@@ -43,7 +47,8 @@ class PythonSandbox:
         self.memory_mb, self.disk_mb, self.max_output = memory_mb, disk_mb, max_output
         self._limits = (int(memory_mb * 2**20), int(disk_mb * 2**20), max(2, max_output - _GAP))
         slots = max(4, os.cpu_count() or 1) if concurrency is None else concurrency
-        self._tool = tool(self._run, name="python", timeout=timeout, max_output=max_output, concurrency=slots)
+        python = tool(self._run, name="python", timeout=timeout, max_output=max_output, concurrency=slots)
+        self._tool = dataclasses.replace(python, own_timeout=True)
         self._tried = False
 
     async def list_tools(self) -> list[Tool]:
@@ -51,7 +56,7 @@ class PythonSandbox:
         if not self._tried:
             try:
                 await (await Interpreter.start(*self._limits)).stop()
-            except AgentRLError as error:
+            except OutageError as error:
                 raise ConfigError(str(error)) from error
             self._tried = True
         return [self._tool]
@@ -64,56 +69,71 @@ class PythonSandbox:
         interpreter, note = context.state.get(self), ""
         if interpreter is None or interpreter.killed:
             note = "[Python was restarted: earlier variables and files are gone]\n" if interpreter else ""
-            try:
-                interpreter = context.state[self] = await Interpreter.start(*self._limits)
-            except OSError as error:  # the machine's fault, which the policy must not be scored on
-                raise AgentRLError(f"the sandbox did not start: {error}") from error
+            interpreter = context.state[self] = await Interpreter.start(*self._limits)
             context.on_close(interpreter.stop)
-        succeeded, output = await interpreter.run(code)
+        succeeded, output = await call(interpreter.run, code, timeout=self._tool.timeout)
         if not succeeded:
             raise ToolError(note + output)
         return note + (output or "[no output]")
 
 
 class Interpreter:
-    """One sandboxed process. It runs only during a call: in between it is stopped, so no code outlives its deadline."""
+    """One sandbox. Its processes run only during a call: in between they are stopped, so none outlives its deadline."""
 
     def __init__(self, process: Process, max_reply: int) -> None:
         self._process, self._max_reply = process, max_reply
-        self._folder: Path | None = None
+        self._supervisor: Supervisor | None = None
         self.killed = False
 
     @classmethod
     async def start(cls, memory: int, disk: int, keep: int) -> Self:
-        program = jail.system_call_filter()
-        with os.fdopen(os.memfd_create("filter"), "wb") as rules, os.fdopen(os.memfd_create("info"), "rb") as info:
-            os.pwrite(rules.fileno(), program, 0)
+        """Raises OutageError if the machine cannot start one: no code of the policy's has run yet."""
+        try:
+            async with asyncio.timeout(START_TIMEOUT):
+                return await cls._start(memory, disk, keep)
+        except OSError as error:  # a timeout too
+            raise OutageError(f"the sandbox did not start: {error!r}") from error
+
+    @classmethod
+    async def _start(cls, memory: int, disk: int, keep: int) -> Self:
+        with contextlib.ExitStack() as stack:
+            devices = stack.enter_context(jail.device_folder())
+            rules = stack.enter_context(os.fdopen(os.memfd_create("filter"), "wb")).fileno()
+            info = stack.enter_context(os.fdopen(os.memfd_create("info"), "rb")).fileno()
+            ours, theirs = map(stack.enter_context, socket.socketpair())
+            os.pwrite(rules, jail.system_call_filter(devices), 0)
+            arguments = (memory, keep, theirs.fileno(), jail.system_call_number("seccomp"), jail.task_filter().hex())
             process = await asyncio.create_subprocess_exec(
-                *jail.command(memory=memory, disk=disk, keep=keep, filter_fd=rules.fileno(), info_fd=info.fileno()),
+                *jail.command(disk=disk, devices=devices, filter_fd=rules, info_fd=info, arguments=arguments),
                 stdin=PIPE,
                 stdout=PIPE,
                 stderr=PIPE,
                 env={},
-                pass_fds=(rules.fileno(), info.fileno()),
+                pass_fds=(rules, info, theirs.fileno()),
                 start_new_session=True,  # no terminal to type into, and one process group to signal
             )
             self = cls(process, keep + _GAP)
             try:
                 await self.run("")
+                pid = json.loads(os.pread(info, 4096, 0))["child-pid"]
+                # If many sandboxes together fill the machine, they die before the trainer.
+                Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+                listeners = socket.recv_fds(ours, 1, 1)[1]
             except ToolError as error:
                 reason = (await process.communicate())[1].decode(errors="replace").strip()
-                raise AgentRLError(
+                raise OutageError(
                     f"the sandbox did not start ({reason}): {jail.INSTALL}, and permission to make user namespaces"
                 ) from error
-            inside = Path("/proc", str(json.loads(os.pread(info.fileno(), 4096, 0))["child-pid"]))
-        (inside / "oom_score_adj").write_text("1000")  # if many together fill the machine, they die before the trainer
-        self._folder = inside / "root/tmp"
+            except OSError:
+                await self.stop()
+                raise
+        self._supervisor = Supervisor(pid, listeners[0] if listeners else None, memory)
         return self
 
     async def run(self, code: str) -> tuple[bool, str]:
         """Whether the code ran to its end, and its output. Cancelling this kills the interpreter."""
         assert self._process.stdin and self._process.stdout
-        watcher = asyncio.ensure_future(self._limit_files())
+        watcher = asyncio.ensure_future(self._watch_limits())
         try:
             self._signal(signal.SIGCONT)
             self._process.stdin.write(marshal.dumps(code))
@@ -129,29 +149,27 @@ class Interpreter:
         finally:
             watcher.cancel()
         self._signal(signal.SIGSTOP)
-        self._check_files()
+        self._check_limits()
         return bool(header[0]), output.decode(errors="replace").rstrip("\n")
 
     async def stop(self) -> None:
         self._kill()
         await self._process.communicate()  # drains the pipes, without which asyncio never sees the exit
 
-    async def _limit_files(self) -> None:
+    async def _watch_limits(self) -> None:
         while True:
             await asyncio.sleep(0.05)
-            self._check_files()
+            self._check_limits()
 
-    def _check_files(self) -> None:
-        """Empty files cost kernel memory, and a tmpfs's size does not count them."""
-        if self._folder:
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError, PermissionError):  # it has just died
-                usage = os.statvfs(self._folder)
-                if usage.f_files - usage.f_ffree > MAX_FILES:
-                    self._kill()
+    def _check_limits(self) -> None:
+        if self._supervisor and self._supervisor.is_over_a_limit():
+            self._kill()
 
     def _kill(self) -> None:
         self._signal(signal.SIGKILL)
         self.killed = True
+        if self._supervisor:
+            self._supervisor.close()
 
     def _signal(self, number: int) -> None:
         if not self.killed and self._process.returncode is None:

@@ -17,16 +17,19 @@ def stock(part: str) -> int:
     return STOCK[part]
 
 
+# This server keeps no state, so episodes can share one process. By default each gets its own.
+warehouse = MCPServer([sys.executable, __file__], shared=True)
+
 recipe = Recipe(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
-    agent=AgentLoop(tools=[MCPServer([sys.executable, __file__])], max_turns=3, system="Answer with only a number."),
+    agent=AgentLoop(tools=[warehouse], max_turns=3, system="Answer with only a number."),
     reward=exact_match,
     tasks=[{"prompt": f"How many units of {part} are left?", "answer": str(count)} for part, count in STOCK.items()],
 )
 
 if __name__ == "__main__":
-    from mcp.server.fastmcp import FastMCP
+    from mcp.server import mcpserver
 
-    server = FastMCP("warehouse", log_level="WARNING")
+    server = mcpserver.MCPServer("warehouse", log_level="WARNING")
     server.add_tool(stock)
     server.run()

@@ -48,6 +48,8 @@ class Tool:
     function: Callable[..., Any]
     schema: ToolSchema
     timeout: float = TIMEOUT
+    own_timeout: bool = False
+    """The function applies `timeout` itself, so that starting a server or a sandbox does not count against it."""
     max_output: int = MAX_OUTPUT
     slots: Slots = field(default_factory=lambda: Slots(None))
     signature: Signature | None = None

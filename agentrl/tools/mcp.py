@@ -1,26 +1,24 @@
 """The tools of an MCP server."""
 
 import asyncio
-import base64
 import functools
-import io
 import shlex
-import sys
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
-import PIL.Image
-
-from agentrl.errors import ConfigError, import_extra
+from agentrl.calling import DeadlineExceeded
+from agentrl.errors import ConfigError, OutageError, import_extra
+from agentrl.tools.context import ToolContext
 from agentrl.tools.definition import MAX_OUTPUT, TIMEOUT, Slots, Tool, ToolError
 from agentrl.tools.signature import compact
 
-CONNECT_TIMEOUT = 60.0
+if TYPE_CHECKING:
+    from agentrl.tools.mcp_connection import Connection
 
 
 class MCPServer:
-    """A worker's episodes share one connection, made on first use and again if it breaks.
+    """Each episode gets a session of its own at its first call. For a stdio server, that is a process of its own.
 
     Args:
         target: The URL of a streamable HTTP server, or the command of a stdio server.
@@ -28,6 +26,7 @@ class MCPServer:
         env: Variables for a stdio server, which inherits only basics such as PATH and HOME.
         headers: For an HTTP server.
         concurrency: Calls at once, over all of this server's tools.
+        shared: Give all of a worker's episodes one session. Only for a server that keeps no state.
     """
 
     def __init__(
@@ -40,125 +39,121 @@ class MCPServer:
         timeout: float = TIMEOUT,
         max_output: int = MAX_OUTPUT,
         concurrency: int | None = None,
+        shared: bool = False,
     ) -> None:
         self._words = shlex.split(target) if isinstance(target, str) else [str(word) for word in target]
         if not self._words:
             raise ConfigError("an MCP server needs a URL or a command")
         self.only, self.max_output, self._env, self._headers = only, max_output, env, headers
-        self._limits: dict[str, Any] = {"timeout": timeout, "max_output": max_output, "slots": Slots(concurrency)}
-        self._tools: list[Tool] | None = None
-        self._links: dict[asyncio.AbstractEventLoop, tuple[asyncio.Task[None], asyncio.Future[Any]]] = {}
+        self._timeout = timeout
+        self._shared = shared
+        self._slots = Slots(concurrency)
+        self._listing = Slots(1)
+        self._offered: list[dict[str, Any]] | None = None
+        self._common: dict[asyncio.AbstractEventLoop, Connection] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_links": {}, "_tools": None}
+        return vars(self) | {"_common": {}}
 
     async def list_tools(self) -> list[Tool]:
-        await self._connect()  # here, so that starting the server does not count against a call's deadline
-        assert self._tools is not None
-        return self._tools
+        if self._offered is None:
+            await self._discover()
+        return [
+            _RemoteTool(
+                function=functools.partial(self._call, described["name"]),
+                schema={"type": "function", "function": described},
+                timeout=self._timeout,
+                own_timeout=True,
+                max_output=self.max_output,
+                slots=self._slots,
+                shared=self._shared,
+            )
+            for described in self._offered or ()
+        ]
 
     async def aclose(self) -> None:
-        if link := self._links.pop(asyncio.get_running_loop(), None):
-            link[0].cancel()
-            await asyncio.wait([link[0]])
+        """An episode's own session ends with the episode. This ends the common one."""
+        if connection := self._common.pop(asyncio.get_running_loop(), None):
+            await connection.aclose()
 
-    async def _connect(self) -> tuple[asyncio.Task[None], Any]:
-        loop = asyncio.get_running_loop()
-        if loop not in self._links or self._links[loop][0].done() or self._links[loop][0].cancelling():
-            self._links = {other: link for other, link in self._links.items() if not other.is_closed()}
-            ready = loop.create_future()
-            self._links[loop] = loop.create_task(self._hold(ready)), ready
-        holder, ready = self._links[loop]
-        return holder, await asyncio.shield(ready)
-
-    async def _hold(self, ready: asyncio.Future[Any]) -> None:
-        """The client must be opened and closed by one task, and outlive the episode that first needed it."""
-        cause: BaseException = ConnectionError("closed")
+    async def _discover(self) -> None:
+        """Ask the server for its tools, once, however many episodes are waiting for them."""
+        connection = self._connection(None)
         try:
-            async with asyncio.timeout(CONNECT_TIMEOUT) as deadline, AsyncExitStack() as stack:
-                session = await self._open(stack)
-                self._tools = self._tools or await self._discover(session)
-                deadline.reschedule(None)
-                ready.set_result(session)
-                await asyncio.Event().wait()
-        except Exception as error:
-            cause = error
-        finally:
-            while isinstance(cause, BaseExceptionGroup):
-                cause = cause.exceptions[0]
-            if not ready.done():
-                ready.set_exception(ConfigError(f"the MCP server cannot be used: {self._words[0]}: {cause!r}"))
+            await connection.ready()
+        except OutageError as error:
+            if connection.was_turned_away:
+                raise
+            raise ConfigError(str(error)) from error  # it has never answered, so the target is probably wrong
+        async with self._listing.take():
+            if self._offered is not None:
+                return
+            try:
+                self._offered = self._chosen(await connection.list_tools())
+            finally:
+                if not self._shared:
+                    await self.aclose()
 
-    async def _open(self, stack: AsyncExitStack) -> Any:
-        mcp = import_extra("mcp", "mcp")
-        first, *rest = self._words
-        if first.startswith(("http://", "https://")):
-            httpx = import_extra("httpx", "mcp")
-            limits = httpx.Limits(max_connections=None)  # a pool would let hung calls starve the others
-            client = await stack.enter_async_context(
-                httpx.AsyncClient(headers=self._headers, timeout=httpx.Timeout(10, read=None), limits=limits)
-            )
-            transport = import_extra("mcp.client.streamable_http", "mcp").streamable_http_client(
-                first, http_client=client
-            )
-        else:
-            server = mcp.StdioServerParameters(command=first, args=rest, env=self._env)
-            transport = mcp.stdio_client(server, errlog=sys.__stderr__)
-        read, write, *_ = await stack.enter_async_context(transport)
-        session = await stack.enter_async_context(mcp.ClientSession(read, write))
-        await session.initialize()
-        return session
-
-    async def _discover(self, session: Any) -> list[Tool]:
-        from mcp.types import PaginatedRequestParams
-
-        page = await session.list_tools()
-        offered = list(page.tools)
-        while page.nextCursor:
-            page = await session.list_tools(params=PaginatedRequestParams(cursor=page.nextCursor))
-            offered += page.tools
-        named = {each.name: each for each in offered}
+    def _chosen(self, tools: list[Any]) -> list[dict[str, Any]]:
+        named = {each.name: each for each in tools}
         if missing := set(self.only or ()) - set(named):
-            raise LookupError(f"it has no tool {sorted(missing)}, only {list(named)}")
-        tools = []
-        for name in named if self.only is None else self.only:
-            about, parameters = (named[name].description or "").strip(), compact(named[name].inputSchema)
-            schema = {"type": "function", "function": {"name": name, "description": about, "parameters": parameters}}
-            tools.append(Tool(function=functools.partial(self._call, name), schema=schema, **self._limits))
-        return tools
+            raise ConfigError(f"the MCP server {self._words[0]} has no tool {sorted(missing)}, only {list(named)}")
+        return [
+            {
+                "name": each.name,
+                "description": (each.description or "").strip(),
+                "parameters": compact(each.input_schema),
+            }
+            for each in (tools if self.only is None else [named[name] for name in self.only])
+        ]
 
-    async def _call(self, name: str, /, **arguments: Any) -> Any:
-        import anyio
-        import mcp
+    def _connection(self, context: ToolContext | None) -> "Connection":
+        """The episode's connection, or without a context the common one. One that has ended is replaced."""
+        import_extra("mcp", "mcp")
+        from agentrl.tools.mcp_connection import Address, Connection
 
-        holder, session = await self._connect()
-        request = asyncio.ensure_future(session.call_tool(name, arguments))
+        known: dict[Any, Any] = context.state if context else self._common
+        key = self if context else asyncio.get_running_loop()
+        if key not in known or known[key].ended:
+            address = Address(words=self._words, env=self._env, headers=self._headers)
+            known[key] = Connection(address, patience=self._timeout, was_up=self._offered is not None)
+            if context:
+                context.on_close(known[key].aclose)
+        return known[key]
+
+    async def _call(self, name: str, context: ToolContext | None = None, /, **arguments: Any) -> Any:
+        connection = self._connection(context)
+        await connection.ready()
         try:
-            await asyncio.wait([request, holder], return_when=asyncio.FIRST_COMPLETED)
-            if not request.done():
-                raise anyio.BrokenResourceError
-            result = request.result()
-        except (mcp.McpError, anyio.BrokenResourceError, anyio.ClosedResourceError) as error:
-            # The client reports an HTTP session that the server has forgotten with the code 32600.
-            if isinstance(error, mcp.McpError) and error.error.code not in (mcp.types.CONNECTION_CLOSED, 32600):
-                raise ToolError(error.error.message) from error
-            if not holder.cancelling():
-                holder.cancel()
-            raise ToolError("the connection to the tool's server was lost") from error
-        finally:
-            request.cancel()
+            result = await connection.call_tool(name, arguments, self._timeout)
+        except TimeoutError:
+            raise DeadlineExceeded(f"no result after {self._timeout:g} s") from None
         parts = [_part(block) for block in result.content]
         text = "\n".join(part for part in parts if isinstance(part, str))
-        if result.isError:
+        if result.is_error:
             raise ToolError(text)
         if not parts:
-            return result.structuredContent or ""
+            return result.structured_content or ""
         return text if all(isinstance(part, str) for part in parts) else parts
 
 
-def _part(block: Any) -> str | PIL.Image.Image:
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _RemoteTool(Tool):
+    """Its function takes the episode's context first, or None for the common session."""
+
+    shared: bool
+
+    @property
+    def takes_context(self) -> bool:
+        return not self.shared
+
+    def bind(self, arguments: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
+        return functools.partial(self.function, None if self.shared else context, **arguments)
+
+
+def _part(block: Any) -> str | dict[str, Any]:
     if block.type == "image":
-        return PIL.Image.open(io.BytesIO(base64.b64decode(block.data)))
+        return {"type": "image_url", "image_url": {"url": f"data:{block.mime_type};base64,{block.data}"}}
     if block.type == "resource_link":
         return str(block.uri)
     return getattr(getattr(block, "resource", block), "text", f"[{block.type} content is not supported]")

@@ -83,5 +83,6 @@ class Toolbox:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise ToolError(f"invalid arguments. {'; '.join(faults)}") from error
         stateful = chosen.name in self._stateful
+        timeout = None if chosen.own_timeout else chosen.timeout
         async with self._in_order if stateful else nullcontext(), chosen.slots.take():
-            return await call(bound, timeout=chosen.timeout, thread=self._context.thread if stateful else None)
+            return await call(bound, timeout=timeout, thread=self._context.thread if stateful else None)

@@ -57,6 +57,8 @@ class ReasoningGymEnv:
 
     async def _is_right(self, answer: str) -> bool:
         """The scorer must give full marks. Some give those too easily, so other text than the reference is checked."""
+        if answer == self._entry["answer"]:  # codeio's scorer rejects some of its own answers
+            return True
         given = answer.casefold()
         reference = str(self._entry["answer"]).strip().casefold()
         if not await self._has_full_marks(answer):

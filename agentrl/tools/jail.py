@@ -36,6 +36,7 @@ _SYSTEM_CALLS = """
     tgkill time times truncate umask uname unlink unlinkat vfork wait4 waitid write writev
 """
 _FILE_ATTRIBUTE_CALLS = "chmod fchmod fchmodat utime utimes utimensat"
+_EXTENDED_ATTRIBUTE_CALLS = "getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr"
 _ALLOW, _ERRNO, _NOTIFY = 0x7FFF0000, 0x00050000, 0x7FC00000  # SCMP_ACT_* in seccomp.h
 _MASKED_EQUAL = 7  # SCMP_CMP_MASKED_EQ
 _F_SETSIG = 10
@@ -115,7 +116,7 @@ def system_call_filter(devices: Path) -> bytes:
         (_ALLOW, _SYSTEM_CALLS),
         (_ERRNO if owns_the_machines else _ALLOW, _FILE_ATTRIBUTE_CALLS),  # error 0: it succeeds, and does nothing
         (_ERRNO | errno.ENOSYS, "clone3 pidfd_open"),  # callers then use older calls, whose flags a filter can read
-        (_ERRNO | errno.ENOTSUP, "listxattr llistxattr flistxattr"),  # shutil takes this to mean that there are none
+        (_ERRNO | errno.ENOTSUP, _EXTENDED_ATTRIBUTE_CALLS),  # shutil and ls take this to mean that there are none
     )
 
 

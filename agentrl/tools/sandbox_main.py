@@ -26,12 +26,14 @@ SCRIPT = "/dev/shm/main.py"
 class Output(io.RawIOBase):
     """Keeps the start and the end of what is written. Other processes write to descriptor 1, a file that it reads."""
 
+    name = "<stdout>"
+
     def __init__(self, keep: int) -> None:
         self.half = keep // 2
         self.kept = bytearray()
         self.dropped = 0
         self.pid = os.getpid()
-        self.lock = _thread.RLock()  # type: ignore[attr-defined]
+        self.lock = _thread.RLock()
         self.file = os.open("/tmp", os.O_TMPFILE | os.O_RDWR | os.O_APPEND)
         self.position = 0
 

@@ -51,6 +51,8 @@ _VISIBLE = (
     "/etc/alternatives",
     "/usr/share/zoneinfo",
 )
+# Bash stands in for dash, whose fork fails if another child ends while the supervisor is being asked.
+_DASH = ("/bin/dash", "/usr/bin/dash")
 _DEVICES = ("null", "urandom")
 # Libraries would otherwise size their pools by the machine's cores, and reserve more address space than the limit.
 _FRUGAL = {
@@ -78,6 +80,7 @@ def command(*, disk: int, devices: Path, filter_fd: int, info_fd: int, arguments
         *("--seccomp", str(filter_fd), "--info-fd", str(info_fd)),
         *("--size", str(disk), "--tmpfs", "/tmp", "--size", str(_SHM_BYTES), "--tmpfs", "/dev/shm"),
         *(word for path in visible for word in ("--ro-bind-try", path, path)),
+        *(word for path in _DASH if Path(path).is_file() for word in ("--ro-bind-try", "/bin/bash", path)),
         *(word for name in _DEVICES for word in ("--dev-bind", str(devices / name), f"/dev/{name}")),
         *(word for name in ("python", "python3") for word in ("--symlink", python, f"/sandbox/{name}")),
         *(word for pair in variables.items() for word in ("--setenv", *pair)),

@@ -127,7 +127,7 @@ def test_reasoning_gym_seeds_give_separate_problems_and_a_bad_name_is_refused():
 async def test_a_scorer_that_evaluates_the_answer_cannot_touch_this_machine(name, tmp_path):
     task, entry = problem(name)
     agent, marker = AgentLoop(env=ReasoningGymEnv), tmp_path / "marker"
-    respelled = f"({entry['answer']})" if name == "countdown" else [row.split() for row in entry["answer"].splitlines()]
+    respelled = f"({entry['answer']})" if name == "countdown" else entry["answer"]
     assert (await play(agent, f"<answer>{respelled}</answer>", task=task))[0] == 1
     assert (await play(agent, f"<answer>open({str(marker)!r}, 'w')</answer>", task=task))[0] < 0.1
     assert not marker.exists()

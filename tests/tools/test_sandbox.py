@@ -7,6 +7,7 @@ import shutil
 import socket
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import psutil
@@ -310,3 +311,12 @@ async def test_a_logger_made_in_one_call_is_heard_in_the_next(sandbox):
     python = await sandbox()
     await python("import logging; logging.basicConfig()")
     assert await python("logging.error('heard')") == "ERROR:root:heard"
+
+
+async def test_a_shell_pipeline_works_while_the_event_loop_is_busy(sandbox):
+    python = await sandbox()
+    running = asyncio.ensure_future(python("import os; status = os.system('echo a | cat | cat')"))
+    while not running.done():
+        time.sleep(0.03)
+        await asyncio.sleep(0)
+    assert running.result() == "a"

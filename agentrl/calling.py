@@ -5,12 +5,14 @@ import contextlib
 import contextvars
 import ctypes
 import inspect
+import math
 import os
 import queue
 import threading
+import time
 import traceback
 import weakref
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +32,36 @@ class _Interrupt(BaseException):
     """Raised inside a thread whose call is overdue. `except Exception` does not stop it."""
 
 
+class Clock:
+    """The time that a call has left. The function that was called finds its own with `Clock.current()`."""
+
+    def __init__(self, timeout: float | None) -> None:
+        self.timeout = timeout
+        self._deadline = math.inf if timeout is None else time.monotonic() + timeout
+        self._stopped_at: float | None = None
+
+    @staticmethod
+    def current() -> "Clock":
+        return _clock.get(None) or Clock(None)
+
+    @property
+    def seconds_left(self) -> float:
+        return self._deadline - (self._stopped_at or time.monotonic())
+
+    @contextlib.contextmanager
+    def stopped(self) -> Iterator[None]:
+        """Time in this block does not count, as when the call queues behind others."""
+        self._stopped_at = stopped_at = time.monotonic()
+        try:
+            yield
+        finally:
+            self._deadline += time.monotonic() - stopped_at
+            self._stopped_at = None
+
+
+_clock: contextvars.ContextVar[Clock] = contextvars.ContextVar("clock")
+
+
 def is_async(fn: Callable[..., Any]) -> bool:
     return inspect.iscoroutinefunction(fn) or inspect.iscoroutinefunction(type(fn).__call__)
 
@@ -45,6 +77,11 @@ def describe(error: BaseException) -> str:
     frames_shown = [frame for frame in frames if not frame.filename.startswith(_PACKAGE)] or frames[-1:]
     places = (f"{frame.filename}:{frame.lineno} in {frame.name}" for frame in (frames_shown[-1], frames_shown[0]))
     return f"{text} (at {', from '.join(dict.fromkeys(places))})"
+
+
+def traceback_of(error: BaseException) -> str:
+    """The end of the traceback that Python would print."""
+    return "".join(traceback.format_exception(error))[-6000:]
 
 
 class OwnThread:
@@ -78,14 +115,17 @@ async def call(
     holds up neither the loop, nor other calls, nor the process's exit. At the deadline it is interrupted as Ctrl-C
     would, as soon as it next runs Python code. Pass keyword arguments with `functools.partial`.
     """
-    deadline = None if timeout is None else asyncio.get_running_loop().time() + timeout
-    result = fn(*args) if is_async(fn) else await _Job(fn, args, thread).start(deadline, timeout)
+    clock, context = Clock(timeout), contextvars.copy_context()
+    context.run(_clock.set, clock)
+    result = fn(*args) if is_async(fn) else await _Job(fn, args, thread, context.copy()).start(clock)
     if not inspect.isawaitable(result):
         return result
     # In a task of its own, so that a function which swallows its cancellation cannot outstay the deadline.
-    task = asyncio.ensure_future(_contain(result))
+    task = asyncio.create_task(_contain(result), context=context)
     try:
-        await asyncio.wait([task], timeout=None if deadline is None else deadline - task.get_loop().time())
+        await asyncio.wait([task], timeout=None if timeout is None else clock.seconds_left)
+        while not task.done() and clock.seconds_left > 0:  # the clock was stopped for a while
+            await asyncio.wait([task], timeout=clock.seconds_left)
     finally:
         overdue = task.cancel()
     if overdue:
@@ -118,8 +158,10 @@ def _ordinary(error: BaseException) -> Exception:
 class _Job:
     """One sync call. If its caller is cancelled it runs on, up to its deadline, so its state is not left half made."""
 
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], own: OwnThread | None) -> None:
-        self._fn, self._args, self._own, self._context = fn, args, own, contextvars.copy_context()
+    def __init__(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], own: OwnThread | None, context: contextvars.Context
+    ) -> None:
+        self._fn, self._args, self._own, self._context = fn, args, own, context
         self._loop = asyncio.get_running_loop()
         self._outcome: asyncio.Future[Any] = self._loop.create_future()
         self._timer: asyncio.TimerHandle | None = None
@@ -128,7 +170,7 @@ class _Job:
         self._ended = False  # set by whichever comes first: the result or the deadline
         self._thread: int | None = None
 
-    def start(self, deadline: float | None, timeout: float | None) -> "asyncio.Future[Any]":
+    def start(self, clock: Clock) -> "asyncio.Future[Any]":
         if self._own is not None:
             self._own.submit(self)
         else:
@@ -138,8 +180,8 @@ class _Job:
                 inbox = queue.SimpleQueue()
                 _start_thread(_serve_anyone, inbox)
             inbox.put(self)
-        if deadline is not None:
-            self._timer = self._loop.call_at(deadline, self._expire, timeout)
+        if clock.timeout is not None:
+            self._timer = self._loop.call_later(clock.seconds_left, self._expire, clock)
         return self._outcome
 
     def run(self, on_free: Callable[[], None] = lambda: None) -> bool:
@@ -163,7 +205,10 @@ class _Job:
             self._loop.call_soon_threadsafe(self._settle, result, error)
         return True
 
-    def _expire(self, timeout: float | None) -> None:
+    def _expire(self, clock: Clock) -> None:
+        if clock.seconds_left > 0:  # the clock was stopped for a while
+            self._timer = self._loop.call_later(clock.seconds_left, self._expire, clock)
+            return
         with self._lock:
             if self._ended:
                 return
@@ -172,7 +217,7 @@ class _Job:
                 ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(_Interrupt))
                 if self._own is not None:
                     self._own.restart()
-        self._settle(None, _overdue(timeout))
+        self._settle(None, _overdue(clock.timeout))
 
     def _settle(self, result: Any, error: Exception | None) -> None:
         self._own = None

@@ -49,7 +49,7 @@ RECIPE_COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "train": (_train, "train a recipe; the same command on the same folder resumes"),
     "rollout": (_rollout, "store group-size episodes of each task, without training"),
     "eval": (_eval, "print the metrics of a pass over the held-out tasks"),
-    "check": (_check, "show one episode and check the template, tasks and engine, before a long run"),
+    "check": (_check, "sample a few groups, and check the template, tasks, signal and engine"),
 }
 
 
@@ -137,9 +137,9 @@ def build_parser() -> argparse.ArgumentParser:
         if name != "check":
             command.add_argument("--out", metavar="DIR", required=name != "eval", help="the run's folder")
         command.add_argument("--model", help="a hub name or a folder")
-        command.add_argument("--tasks", help="a file, or a hub data set as NAME[:CONFIG[:SPLIT]]")
+        command.add_argument("--tasks", help="a file, folder or glob, or a hub data set as NAME[:CONFIG[:SPLIT]]")
         command.add_argument("--eval-tasks", metavar="TASKS", help="held-out tasks, given in the same way")
-        if name == "train":
+        if name in ("train", "check"):
             command.add_argument("--data", help="conversations or texts to imitate: as for tasks, or a run folder")
             command.add_argument("--eval-data", metavar="DATA", help="held-out ones, for eval_loss")
         _add_settings(command)

@@ -49,7 +49,8 @@ class Settings:
     max_tokens: int | None = setting(None, "limit on an episode's context; by default the model's", at_least=2)
     temperature: float = setting(1.0, "for training and rollouts", at_least=0)
     top_p: float = setting(1.0, "for rollouts and evaluation; training needs 1", above=0, at_most=1)
-    episode_timeout: float = setting(1800.0, "seconds until an episode is stopped and scored", above=0, free=True)
+    episode_timeout: float = setting(1800.0, "seconds until an episode is stopped, as a failure", above=0, free=True)
+    retries: int = setting(5, "after an outage, with pauses that double from 1 s", at_least=0, free=True)
     episodes_at_once: int = setting(256, "in rollouts and evaluation, as whole groups", at_least=1, free=True)
     keep_reasoning: bool = setting(False, "keep old reasoning in the context, even if the template drops it")
 
@@ -75,7 +76,7 @@ class Settings:
     critic: str = setting("shared", "the value head's trunk", choices=("shared", "separate"), only=PPO)
     critic_learning_rate: float = setting(1e-5, "for what only the critic has", at_least=0, at_most=1, only=PPO)
     discount: float = setting(1.0, "per sampled token", at_least=0, at_most=1, only=PPO)
-    gae_lambda: float = setting(0.95, "1 trusts the rewards, and 0 the critic", at_least=0, at_most=1, only=PPO)
+    gae_lambda: float = setting(1.0, "1 trusts the rewards, and 0 the critic", at_least=0, at_most=1, only=PPO)
     whiten: bool = setting(True, "standardise each step's advantages", only=PPO)
     value_clip: float = setting(0.2, "how far a value may move within a step", above=0, only=PPO)
     value_coef: float = setting(0.5, "weight of the value loss", at_least=0, only=PPO)
@@ -113,10 +114,12 @@ class Settings:
     eval_temperature: float | None = setting(
         None, "by default greedy; `temperature` with several samples, or in distill", at_least=0
     )
-    pass_reward: float = setting(1.0, "the least reward that counts as a pass", free=True)
+    pass_reward: float = setting(1.0, "the least reward that counts as a pass, and that sft imitates", free=True)
     checkpoint_every: int = setting(25, "steps between checkpoints", at_least=1, free=True)
     keep_checkpoints: int = setting(2, "how many of the newest checkpoints stay", at_least=1, free=True)
-    retention_gb: float = setting(50.0, "disk for trained episodes; the oldest go first", above=0, free=True)
+    retention_gb: float = setting(
+        50.0, "in training, disk for episodes; the oldest go first, with a warning", above=0, free=True
+    )
     tensorboard: bool = setting(False, "also write the metrics to DIR/tensorboard", free=True)
     wandb: bool = setting(False, "also send the metrics to Weights & Biases", free=True)
 

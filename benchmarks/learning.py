@@ -11,7 +11,7 @@ CALCULATOR = "calculator --steps 14"
 RUNS = {
     "grpo": CALCULATOR,
     "lora": f"{CALCULATOR} --lora-rank 16 --learning-rate 4e-4",
-    "ppo": f"{CALCULATOR} --algorithm ppo --gae-lambda 1",
+    "ppo": f"{CALCULATOR} --algorithm ppo",
     "sentiment": "examples/sentiment_ppo.py",
     "dapo": f"{CALCULATOR} --algorithm dapo --refill-rounds 1",
     "replay": f"{CALCULATOR} --replay-steps 3 --replay-groups 1",

@@ -8,6 +8,12 @@ pytest_plugins = ["tests.ray_fixture"]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    """Retries after an outage wait milliseconds, not seconds."""
+    monkeypatch.setattr("agentrl.outages.FIRST_PAUSE", 0.005)
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """The folder of a small random Llama with SmolLM2's tokenizer."""

@@ -131,7 +131,7 @@ def test_the_lower_bounds_of_the_extras(venv, wheel):
     extras = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name not in ("test", "vllm")}
     pins = [pin for needs in extras.values() for pin in lowest(needs)]
     torch = re.search(r"torch==\S+", (ROOT / "constraints.txt").read_text())[0]
-    venv.install(torch, wheel, *pins, *PYTEST, "anthropic", "nbclient", "trl==1.21.0")
+    venv.install(torch, wheel, *pins, *PYTEST, "anthropic", "nbclient", "openenv==0.4.1", "trl==1.21.0")
     venv.test(EXTRA_TESTS)
 
 

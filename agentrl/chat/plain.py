@@ -8,8 +8,8 @@ from typing import Any
 
 import PIL.Image
 
-from agentrl.chat.images import data_url, image_source
 from agentrl.errors import ConfigError, TaskError
+from agentrl.images import data_url, image_source
 from agentrl.messages import ROLES, Message, ToolSchema
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")

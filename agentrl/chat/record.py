@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from agentrl.chat.continuation import Sampled
@@ -49,19 +49,16 @@ class Step:
     ids: list[int]
     sampled: Sampled
     temperature: float
+    limit: int
+    """The most tokens that this reply could have had."""
     was_cut: bool
     keep: bool
     reward: float | None = None
 
 
-def kept(steps: list[Step]) -> list[Step]:
-    """Of several replies to one prompt: those that were used, else the last; and always those rewarded or to keep."""
-    attempts: defaultdict[tuple[object, ...], list[Step]] = defaultdict(list)
-    for step in steps:
-        attempts[step.asked, *(tool["function"]["name"] for tool in step.tools)].append(step)
-    chosen = {step for step in steps if step.keep or step.reward is not None or step.reply.used}
-    chosen |= {max(same, key=_number) for same in attempts.values() if not any(step.reply.used for step in same)}
-    return sorted(chosen, key=_number)
+def kept(steps: Iterable[Step]) -> list[Step]:
+    """The steps to train on, in the order that they started: those whose reply the agent has seen."""
+    return sorted((step for step in steps if step.keep or step.reward is not None or step.reply.used), key=_number)
 
 
 def count_segments(steps: list[Step]) -> int:

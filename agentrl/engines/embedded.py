@@ -10,7 +10,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from agentrl.engines.protocol import Generation, Request, Token
+from agentrl.engines.protocol import Generation, Request, RequestTooLong, Token
 from agentrl.engines.row_decoder import RowDecoder
 from agentrl.engines.sampler import sample
 from agentrl.engines.sequence import Decoder, Decoding
@@ -98,7 +98,7 @@ class EmbeddedEngine:
         length = len(request.prompt) + request.sampling.max_new_tokens
         if isinstance(self.decoder, TreeDecoder) and length > self.decoder.cache.capacity:
             capacity = self.decoder.cache.capacity
-            raise EngineError(f"the request needs {length} tokens, and the cache holds {capacity}: raise cache_gb")
+            raise RequestTooLong(f"the request needs {length} tokens, and the cache holds {capacity}: raise cache_gb")
 
     async def _run(self) -> None:
         while batch := list(islice((s for s, c in self._callers.items() if not c.result.done()), MAX_BATCH)):

@@ -13,6 +13,10 @@ class EngineUnavailable(EngineError):
     """The fault is the engine's, not the request's: another replica, or this one later, may serve it."""
 
 
+class RequestTooLong(EngineError):
+    """The request does not fit the model's context or the engine's cache."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Request:
     prompt: Sequence[int]
@@ -22,6 +26,8 @@ class Request:
     images: Sequence[PlacedImage] = ()
     top_logprobs: int = 0
     """How many of the likeliest alternatives to report beside each token."""
+    streamed: bool = True
+    """If not, nobody is reading along, and tokens may reach `on_token` up to a second late."""
 
     def check(self, vocabulary: int, context: int | None, placeholders: Sequence[int]) -> None:
         """A bad request must fail alone, before it can spoil a batch or kill a server."""
@@ -35,7 +41,7 @@ class Request:
             raise EngineError("the prompt's image placeholders do not match its images")
         length = len(self.prompt) + self.sampling.max_new_tokens
         if length > (context or length):
-            raise EngineError(f"the request needs {length} tokens, and the model takes {context}")
+            raise RequestTooLong(f"the request needs {length} tokens, and the model takes {context}")
 
     def after(self, tokens: Sequence[Token]) -> Self:
         """The request for the rest of a reply that was interrupted."""

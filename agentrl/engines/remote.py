@@ -111,7 +111,8 @@ class RemoteEngine:
     async def _ask(
         self, actor: Any, request: Request, tokens: list[Token], on_token: Callable[[Token], None] | None
     ) -> Generation:
-        stream = actor.generate.remote(request.after(tokens), STREAM_SECONDS if on_token else BACKUP_SECONDS)
+        seconds = STREAM_SECONDS if on_token and request.streamed else BACKUP_SECONDS
+        stream = actor.generate.remote(request.after(tokens), seconds)
         with cancelling(stream):
             async for reply in stream:
                 fresh, finish = await answer(reply)

@@ -2,7 +2,7 @@
 
 from agentrl.envs.gymnasium import GymnasiumEnv
 from agentrl.envs.openenv import OpenEnv
-from agentrl.envs.protocol import Env, Step
+from agentrl.envs.protocol import Env, InvalidAction, Step
 from agentrl.envs.reasoning_gym import ReasoningGymEnv
 
-__all__ = ["Env", "GymnasiumEnv", "OpenEnv", "ReasoningGymEnv", "Step"]
+__all__ = ["Env", "GymnasiumEnv", "InvalidAction", "OpenEnv", "ReasoningGymEnv", "Step"]

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from agentrl.calling import call
-from agentrl.envs.protocol import Observation, Step
+from agentrl.envs.protocol import InvalidAction, Observation, Step
 from agentrl.errors import ConfigError
 from agentrl.messages import Message, opening_messages
 from agentrl.tools.context import ToolContext
@@ -70,7 +70,8 @@ class EnvDriver:
         messages = _messages(observation)
         if not messages and not done:
             raise ConfigError("an env's step must return messages for the model unless it is done")
-        return Step(messages, None if reward is None else float(reward), bool(done))
+        kind = InvalidAction if isinstance(result, InvalidAction) else Step
+        return kind(messages, None if reward is None else float(reward), bool(done))
 
     async def _close(self) -> None:
         if self._making is None or (self._making.done() and self._making.exception()):

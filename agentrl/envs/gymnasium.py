@@ -7,10 +7,13 @@ from typing import Any
 
 import PIL.Image
 
-from agentrl.envs.protocol import Observation, Step
+from agentrl.envs.protocol import InvalidAction, Observation, Step
 from agentrl.errors import import_extra
 from agentrl.messages import Message, Task, opening_messages, text_of
 from agentrl.tools.results import to_content
+
+TRIAL_MOVES = 300
+"""Random moves that are made in a second env, to find what a bad move costs."""
 
 
 class GymnasiumEnv:
@@ -20,7 +23,7 @@ class GymnasiumEnv:
         env: A registered id, or a function that makes an env. `options` go to either. With `render_mode="ansi"` or
             `"rgb_array"` the model sees what is rendered; otherwise it sees the observation.
         parse: Turns a reply into an action, or raises ValueError with a hint for the model.
-        invalid_reward: For a reply that holds no action. It must not pay better than playing does.
+        invalid_reward: For a reply that holds no action. By default, that of the worst move found, or -1 if lower.
     """
 
     def __init__(
@@ -28,7 +31,7 @@ class GymnasiumEnv:
         env: str | Callable[..., Any],
         *,
         parse: Callable[[str], Any] | None = None,
-        invalid_reward: float = -1.0,
+        invalid_reward: float | None = None,
         **options: Any,
     ) -> None:
         self._source, self._options = env, options
@@ -36,11 +39,9 @@ class GymnasiumEnv:
         self._env: Any = None
 
     def reset(self, task: Task, seed: int) -> list[Message]:
-        if isinstance(self._source, str):
-            self._env = import_extra("gymnasium", "gymnasium").make(self._source, **self._options)
-        else:
-            self._env = self._source(**self._options)
-        observation, _ = self._env.reset(seed=int(task.get("seed", seed % 2**32)))
+        self._env = self._make()
+        self._seed = int(task.get("seed", seed % 2**32))
+        observation, _ = self._env.reset(seed=self._seed)
         view = self._view(observation)
         messages = opening_messages(task) if task.get("prompt") or task.get("messages") else []
         if messages and messages[-1]["role"] == "user" and isinstance(messages[-1]["content"], str):
@@ -52,14 +53,38 @@ class GymnasiumEnv:
         try:
             action = self._parse(text_of(message).strip())
         except ValueError as error:
-            return Step(f"Invalid action: {error}", self._invalid_reward, False)
+            if self._invalid_reward is None:
+                self._invalid_reward = min([-1.0, *self._rewards_of_random_moves()])
+            return InvalidAction(f"Invalid action: {error}", self._invalid_reward, False)
         observation, reward, terminated, truncated, _ = self._env.step(action)
         seen = {"role": "user", "content": to_content(self._view(observation))}
         return Step([seen], reward, terminated or truncated)
 
     def close(self) -> None:
-        if close := getattr(self._env, "close", None):
-            close()
+        _close(self._env)
+
+    def _make(self) -> Any:
+        if isinstance(self._source, str):
+            return import_extra("gymnasium", "gymnasium").make(self._source, **self._options)
+        return self._source(**self._options)
+
+    def _rewards_of_random_moves(self) -> list[float]:
+        """Gymnasium declares no range of rewards, so they are sampled. Random text is no move, and is not tried."""
+        space = getattr(self._env, "action_space", None)
+        if space is None or isinstance(space, import_extra("gymnasium.spaces", "gymnasium").Text):
+            return []
+        trial, rewards = self._make(), []
+        try:
+            trial.reset(seed=self._seed)
+            trial.action_space.seed(self._seed)
+            for move in range(1, TRIAL_MOVES + 1):
+                _, reward, terminated, truncated, _ = trial.step(trial.action_space.sample())
+                rewards.append(float(reward))
+                if terminated or truncated:
+                    trial.reset(seed=self._seed + move)
+        finally:
+            _close(trial)
+        return rewards
 
     def _view(self, observation: Any) -> Observation:
         mode = getattr(self._env, "render_mode", None)
@@ -87,6 +112,11 @@ class GymnasiumEnv:
         except (ValueError, TypeError, LookupError, OverflowError):
             pass
         raise ValueError(f"reply with only a JSON value in {space}.")
+
+
+def _close(env: Any) -> None:
+    if close := getattr(env, "close", None):
+        close()
 
 
 def _from_json(space: Any, value: Any, spaces: Any) -> Any:

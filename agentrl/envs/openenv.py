@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import urlsplit
 
-from agentrl.envs.protocol import Step
+from agentrl.envs.protocol import InvalidAction, Step
 from agentrl.errors import ConfigError, OutageError, import_extra
 from agentrl.messages import Message, Task, text_of
 from agentrl.tools.results import to_content
@@ -41,7 +41,7 @@ class OpenEnv:
     Args:
         parse: Turns a reply into an action, or raises ValueError with a hint for the model. By default the reply is
             the value of the action's only required field, or else the whole action as JSON.
-        invalid_reward: For a reply that holds no action. It must not pay better than playing does.
+        invalid_reward: For a reply that holds no action.
     """
 
     def __init__(
@@ -71,7 +71,7 @@ class OpenEnv:
         except (ValueError, _ServerError) as error:
             if isinstance(error, _ServerError) and error.code != "VALIDATION_ERROR":
                 raise
-            return Step(f"Invalid action: {error}", self._invalid_reward, False)
+            return InvalidAction(f"Invalid action: {error}", self._invalid_reward, False)
         return Step(_describe(result["observation"]), result.get("reward"), result.get("done", False))
 
     async def close(self) -> None:

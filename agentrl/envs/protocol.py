@@ -18,6 +18,10 @@ class Step(NamedTuple):
     done: bool = False
 
 
+class InvalidAction(Step):
+    """A step in which the reply held no move, so that the env stood still."""
+
+
 class Env(Protocol):
     """One episode's world. Any class with `reset` and `step` will do, and each method can be sync or async.
 

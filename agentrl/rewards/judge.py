@@ -4,14 +4,21 @@ import json
 import re
 import secrets
 import threading
+import time
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from agentrl.errors import ConfigError, TaskError, import_extra
+from agentrl.calling import Clock
+from agentrl.errors import ConfigError, OutageError, TaskError, import_extra
 from agentrl.messages import Message, Task, text_of
 from agentrl.openai_client import client_options
+from agentrl.outages import pauses
 from agentrl.rewards.answers import reference_answer
 from agentrl.trajectory import Trajectory
+
+ASKS = 3
+"""How often a judge is asked for one verdict, if its replies hold none."""
+RATE_LIMIT_RETRIES = 20
 
 _INSTRUCTIONS = """\
 You grade an AI agent's work. The user's message is a JSON record: the agent's conversation, its final answer, and a \
@@ -38,7 +45,7 @@ class _Connection:
 
 @dataclass(frozen=True, kw_only=True)
 class Judge:
-    """Asks a model for a score from 0 to 1. A reply without one clear verdict is an error."""
+    """Asks a model for a score from 0 to 1. It is an error if three replies in a row have no clear verdict."""
 
     base_url: str
     model: str
@@ -49,7 +56,7 @@ class Judge:
     """The reference answer's column, if it has no usual name."""
     max_concurrency: int = 32
     timeout: float = 90.0
-    """Seconds for one request. The client tries a failed one twice more."""
+    """Seconds for one request."""
     options: dict[str, Any] = field(default_factory=dict)
     """Passed to `chat.completions.create`, such as `temperature`."""
     _connection: _Connection = field(init=False, repr=False, compare=False)
@@ -72,28 +79,51 @@ class Judge:
             {"role": "system", "content": _INSTRUCTIONS.format(rubric=self.rubric, label=label)},
             {"role": "user", "content": self._record(trajectory, task)},
         ]
-        with self._connection.slots:
-            choice = (
-                self._client().chat.completions.create(model=self.model, messages=messages, **self.options).choices[0]
-            )
-        reply = choice.message.content or ""
-        scores = {
-            float(score) for score in re.findall(rf"{label}[*:` \t]+(\d*\.?\d+)[*`. \t\r]*$", reply, re.MULTILINE)
-        }
-        if len(scores) != 1 or max(scores) > 1 or choice.finish_reason == "length":
-            raise ValueError(f"the judge gave no single verdict from 0 to 1; its reply ends {reply[-200:]!r}")
-        return scores.pop()
+        clock = Clock.current()
+        with clock.stopped():  # a long queue says nothing about this episode
+            self._connection.slots.acquire()
+        try:
+            for _ in range(ASKS):
+                choice = self._ask(messages, clock)
+                reply = choice.message.content or ""
+                verdicts = re.findall(rf"{label}[*:` \t]+(\d*\.?\d+)[*`. \t\r]*$", reply, re.MULTILINE)
+                scores = set(map(float, verdicts))
+                if len(scores) == 1 and max(scores) <= 1 and choice.finish_reason != "length":
+                    return scores.pop()
+        finally:
+            self._connection.slots.release()
+        raise ValueError(f"the judge gave no single verdict from 0 to 1; its reply ends {reply[-200:]!r}")
 
     async def aclose(self) -> None:
         client, self._connection.client = self._connection.client, None
         if client is not None:
             client.close()
 
+    def _ask(self, messages: list[Message], clock: Clock) -> Any:
+        """One reply. It gives up just before the caller's deadline, so that a slow judge counts as an outage."""
+        openai, create = import_extra("openai", "openai"), self._client().chat.completions.create
+        waits = pauses(RATE_LIMIT_RETRIES)
+        while True:
+            try:
+                options = {"timeout": min(self.timeout, 0.9 * clock.seconds_left)} | self.options
+                choice = create(model=self.model, messages=messages, **options).choices[0]
+            except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
+                raise ConfigError(f"the judge at {self.base_url} answered: {error!s:.500}") from error
+            except openai.RateLimitError:
+                pause = next(waits, None)
+                if pause is None or pause > 0.8 * clock.seconds_left:
+                    raise
+                time.sleep(pause)
+                continue
+            if choice.finish_reason == "error":
+                raise OutageError(f"the judge at {self.base_url} broke off its reply")
+            return choice
+
     def _client(self) -> Any:
         with self._connection.lock:
             if self._connection.client is None:
                 self._connection.client = import_extra("openai", "openai").OpenAI(
-                    **client_options(self.base_url, self.api_key), timeout=self.timeout
+                    **client_options(self.base_url, self.api_key), max_retries=0
                 )
             return self._connection.client
 

@@ -1,21 +1,31 @@
-"""Scoring a group of episodes. Whatever goes wrong in a reward function is an error, and never a score of 0."""
+"""Scoring a group of episodes. A reward function that fails gives an error, which the rule for outcomes then counts."""
 
 import asyncio
 import functools
 import math
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from agentrl.calling import call, describe, is_async
+from agentrl.calling import call, describe, is_async, traceback_of
+from agentrl.concurrency import gather_or_cancel
+from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Task
+from agentrl.outages import RETRIES, is_outage, pauses
 from agentrl.rewards.processes import ProcessPool
 from agentrl.rewards.reward import ENV_PART, Reward, named_rewards
 from agentrl.rewards.signals import SignalWatch
 from agentrl.trajectory import Trajectory
 
-_Outcome = float | str
-"""A valid value, or why there is none."""
+
+@dataclass(frozen=True)
+class _Failure:
+    """Why a reward function gave no value."""
+
+    reason: str
+    error: Exception | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,6 +35,11 @@ class Score:
     parts: dict[str, float]
     """Each valid value by name, before its weight."""
     error: str | None = None
+    traceback: str | None = None
+    outage: bool = False
+    """The only errors were outages, which retries did not outlast."""
+    bad_task: bool = False
+    """A function raised `TaskError`, as when the task has no reference answer."""
 
 
 class Rewards:
@@ -38,11 +53,15 @@ class Rewards:
         """From None, a function or Reward, or a list or dict of them."""
         return spec if isinstance(spec, Rewards) else cls(named_rewards(spec))
 
-    async def score(self, trajectories: Sequence[Trajectory], task: Task) -> list[Score]:
+    @property
+    def is_empty(self) -> bool:
+        return not self._rewards
+
+    async def score(self, trajectories: Sequence[Trajectory], task: Task, retries: int = RETRIES) -> list[Score]:
         """One score for each episode of a task. The trajectories are left as they are."""
         if not trajectories:
             return []
-        columns = await asyncio.gather(*(self._column(name, trajectories, task) for name in self._rewards))
+        columns = await gather_or_cancel(self._column(name, trajectories, task, retries) for name in self._rewards)
         return [
             self._combine(trajectory, {name: column[row] for name, column in zip(self._rewards, columns, strict=True)})
             for row, trajectory in enumerate(trajectories)
@@ -54,23 +73,35 @@ class Rewards:
             if hasattr(owner, "aclose"):
                 await owner.aclose()
 
-    async def _column(self, name: str, trajectories: Sequence[Trajectory], task: Task) -> list[_Outcome]:
+    async def _column(
+        self, name: str, trajectories: Sequence[Trajectory], task: Task, retries: int
+    ) -> list[float | _Failure]:
+        """One function's value for each episode."""
         if not self._rewards[name].group:
-            return await asyncio.gather(*(self._single(name, trajectory, task) for trajectory in trajectories))
-        try:
-            values = await self._call(name, list(trajectories), task)
-        except Exception as error:
-            return [f"failed with {describe(error)}"] * len(trajectories)
+            values = await gather_or_cancel(self._value(name, each, task, retries) for each in trajectories)
+            return [_number(value) for value in values]
+        values = await self._value(name, list(trajectories), task, retries)
+        if isinstance(values, _Failure):
+            return [values] * len(trajectories)
         values = values.tolist() if hasattr(values, "tolist") else values
         if not isinstance(values, list | tuple) or len(values) != len(trajectories):
-            return [f"gave {values!r:.80}, not a list of {len(trajectories)} numbers"] * len(trajectories)
+            return [_Failure(f"gave {values!r:.80}, not a list of {len(trajectories)} numbers")] * len(trajectories)
         return [_number(value) for value in values]
 
-    async def _single(self, name: str, trajectory: Trajectory, task: Task) -> _Outcome:
-        try:
-            return _number(await self._call(name, trajectory, task))
-        except Exception as error:
-            return f"failed with {describe(error)}"
+    async def _value(self, name: str, episodes: Trajectory | list[Trajectory], task: Task, retries: int) -> Any:
+        """What a function returns, or a `_Failure`. An outage is tried again, within the function's timeout."""
+        give_up_at = time.monotonic() + (self._rewards[name].timeout or math.inf)
+        waits = pauses(retries)
+        while True:
+            try:
+                return await self._call(name, episodes, task)
+            except ConfigError:
+                raise
+            except Exception as error:
+                pause = next(waits, math.inf)
+                if not is_outage(error) or time.monotonic() + pause >= give_up_at:
+                    return _Failure(f"failed with {describe(error)}", error)
+            await asyncio.sleep(pause)
 
     async def _call(self, name: str, *args: Any) -> Any:
         reward = self._rewards[name]
@@ -80,25 +111,33 @@ class Rewards:
             return await call(reward.fn, *args, timeout=reward.timeout)
         return await call(self._watches[name].run, reward.fn, *args, timeout=reward.timeout)
 
-    def _combine(self, trajectory: Trajectory, outcomes: dict[str, _Outcome]) -> Score:
+    def _combine(self, trajectory: Trajectory, values: dict[str, float | _Failure]) -> Score:
         if trajectory.reward is not None:
-            outcomes[ENV_PART] = _number(trajectory.reward)
-        if not outcomes:
+            values[ENV_PART] = _number(trajectory.reward)
+        if not values:
             return Score(total=None, parts={}, error="no reward: the recipe has none, and the env or agent gave none")
-        parts = {name: value for name, value in outcomes.items() if not isinstance(value, str)}
-        errors = [f"reward {name!r} {why}" for name, why in outcomes.items() if isinstance(why, str)]
-        if errors:
-            return Score(total=None, parts=parts, error="; ".join(errors))
+        parts = {name: value for name, value in values.items() if not isinstance(value, _Failure)}
+        failures = {name: value for name, value in values.items() if isinstance(value, _Failure)}
+        if failures:
+            errors = [failure.error for failure in failures.values()]
+            return Score(
+                total=None,
+                parts=parts,
+                error="; ".join(f"reward {name!r} {failure.reason}" for name, failure in failures.items()),
+                traceback=next((traceback_of(error) for error in errors if error), None),
+                outage=all(error and is_outage(error) for error in errors),
+                bad_task=any(isinstance(error, TaskError) for error in errors),
+            )
         total = sum(value * (1 if name == ENV_PART else self._rewards[name].weight) for name, value in parts.items())
         if not math.isfinite(total):
             return Score(total=None, parts=parts, error=f"the weighted sum of {parts} is not finite")
         return Score(total=float(total), parts=parts)
 
 
-def _number(value: Any) -> _Outcome:
-    try:
+def _number(value: Any) -> float | _Failure:
+    if isinstance(value, _Failure):
+        return value
+    with suppress(TypeError, ValueError, OverflowError, RuntimeError):
         if math.isfinite(value):
             return float(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        pass
-    return f"gave {value!r:.80}, not a finite number"
+    return _Failure(f"gave {value!r:.80}, not a finite number")

@@ -4,6 +4,7 @@ import asyncio
 import copy
 import logging
 import math
+import statistics
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -11,8 +12,10 @@ from typing import Any
 
 from agentrl.calling import DeadlineExceeded
 from agentrl.envs.driver import EnvDriver, check_factory, declared_tools
+from agentrl.envs.protocol import InvalidAction, Step
 from agentrl.errors import ConfigError
 from agentrl.messages import Message, Task, ToolSchema, opening_messages
+from agentrl.rollouts.outcomes import UNPLAYED_TURNS
 from agentrl.rollouts.session import ContextFull, Reply, Session
 from agentrl.tools import Tool, Toolbox, ToolContext, ToolSource
 from agentrl.tools.context import CLOSE_TIMEOUT
@@ -72,11 +75,11 @@ class AgentLoop:
         # A group shares one task, which an env or a tool must not be able to change for the others.
         context = ToolContext(task=copy.deepcopy(task), seed=session.group_seed)
         messages: list[Message] = []
-        rewards: list[float | None] = []
+        steps: list[Step] = []
         stop_reason = StopReason.ERROR
         _playing.add(asyncio.current_task())
         try:
-            stop_reason = await self._play(session, context, messages, rewards)
+            stop_reason = await self._play(session, context, messages, steps)
         except ContextFull:
             stop_reason = StopReason.MAX_TOKENS
         except DeadlineExceeded:
@@ -88,19 +91,35 @@ class AgentLoop:
             raise
         finally:
             try:
+                charge = self._charge_unplayed_turns(session, steps)
                 session.finish(stop_reason, messages)
             finally:
                 await asyncio.shield(_clean_up(context, session.counters))
                 _playing.discard(asyncio.current_task())
-        if self.env is None or (rewards and all(reward is None for reward in rewards)):
+        if not self._env_rewards(steps):
             return None
-        # An episode that never reached a step earned nothing. Dropping it would hide that failure from training.
-        return math.fsum(reward for reward in rewards if reward is not None)
+        return math.fsum(step.reward or 0.0 for step in steps) + charge
+
+    def _env_rewards(self, steps: list[Step]) -> bool:
+        """Whether the env gives this episode a reward. One that never reached a step has earned 0."""
+        return self.env is not None and (not steps or any(step.reward is not None for step in steps))
+
+    def _charge_unplayed_turns(self, session: Session, steps: list[Step]) -> float:
+        """If the env did not end the episode, each turn without a step costs what its steps did on average."""
+        if not self._env_rewards(steps) or (steps and steps[-1].done):
+            return 0.0
+        moves = sum(not isinstance(step, InvalidAction) for step in steps)
+        if moves < self.max_turns:
+            session.counters[UNPLAYED_TURNS] = self.max_turns - moves
+        cost = min(0.0, statistics.fmean(step.reward or 0.0 for step in steps)) if steps else 0.0
+        if charge := cost * (self.max_turns - len(steps)):
+            session.reward_turn(charge)
+        return charge
 
     async def _play(
-        self, session: Session, context: ToolContext, messages: list[Message], rewards: list[float | None]
+        self, session: Session, context: ToolContext, messages: list[Message], steps: list[Step]
     ) -> StopReason:
-        """Appends to `messages` and `rewards`, so that the caller has them however this ends."""
+        """Appends to `messages` and `steps`, so that the caller has them however this ends."""
         env = EnvDriver(self.env, context, self.env_timeout) if self.env else None
         opening = await env.reset() if env else opening_messages(context.task)
         messages += _with_system(self.system, opening)
@@ -115,9 +134,9 @@ class AgentLoop:
                 continue
             done = True
             if env:
-                observation, reward, done = await env.step(copy.deepcopy(reply.message))
+                steps.append(await env.step(copy.deepcopy(reply.message)))
+                observation, reward, done = steps[-1]
                 messages += observation
-                rewards.append(reward)
                 if reward is not None:
                     session.reward_turn(reward, reply.turn)
             if cut or done:

@@ -14,9 +14,10 @@ from agentrl.chat.plain import chosen_tool, plain_message, tool_schemas
 from agentrl.chat.record import Context, Step
 from agentrl.chat.streaming import OnDelta
 from agentrl.errors import ConfigError, EngineError, TaskError, import_extra
+from agentrl.images import plain_data_url
 from agentrl.messages import Message, ToolSchema, text_of
 from agentrl.openai_client import client_options, is_openai
-from agentrl.rollouts.session import ContextFull, PromptTooLong, Reply, Session
+from agentrl.rollouts.session import Reply, Session
 from agentrl.sampling import Sampling
 from agentrl.settings import Settings
 from agentrl.trajectory import ENDPOINT_REPLIES, Trajectory
@@ -29,7 +30,11 @@ _TOO_LONG = re.compile(r"context[_ ](length|size|window)|(prompt|input) is too l
 """Only OpenAI has a code for this. Other servers say it in words."""
 
 
-class _TooLong(EngineError):
+class _Refused(TaskError):
+    """The endpoint is up, and will not take this request."""
+
+
+class _TooLong(_Refused):
     pass
 
 
@@ -46,11 +51,13 @@ class Endpoint:
     url: str
     model: str
     client: Any
+    omitted: tuple[str, ...] = ()
+    """Optional fields that this endpoint refuses."""
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, model: str, settings: Settings) -> AsyncIterator[Self]:
-        """Asks for one token, so that a wrong URL, key or model name is found before a folder is tied to it."""
+    async def connect(cls, model: str, settings: Settings, sampling: Sampling) -> AsyncIterator[Self]:
+        """Asks for one reply, so that a wrong URL, key, model or setting is found before a folder is tied to it."""
         url = _checked(str(settings.endpoint))
         if settings.workers:
             raise ConfigError("episodes on an endpoint run in this process, so it takes no workers")
@@ -59,16 +66,30 @@ class Endpoint:
         options = client_options(url, key)
         async with openai.AsyncOpenAI(**options, max_retries=RETRIES, timeout=settings.episode_timeout) as client:
             probe = cls(url=url, model=model, client=client.with_options(max_retries=1, timeout=PROBE_SECONDS))
+            yield replace(probe, client=client, omitted=await probe._refused_fields(sampling))
+
+    async def _refused_fields(self, sampling: Sampling) -> tuple[str, ...]:
+        """Send what episodes will send. If that is refused, try without the fields that change no distribution."""
+        choices: list[tuple[str, ...]] = [(), ("seed",)]
+        if sampling.top_p == 1:
+            choices += [("top_p",), ("seed", "top_p")]
+        hello = [{"role": "user", "content": "Say hello."}]
+        for omitted in choices:
             try:
-                await probe.complete(messages=[{"role": "user", "content": "Hello"}], max_completion_tokens=1)
+                await replace(self, omitted=omitted).complete(messages=hello, **_sampling_fields(sampling))
+                return omitted
+            except _Refused as error:
+                refusal = error
             except EngineError as error:
-                if not _is_about_the_probe(error.__cause__):
-                    raise ConfigError(str(error)) from error
-            yield replace(probe, client=client)
+                if getattr(error.__cause__, "status_code", None) == 429:  # it is busy, so it is there
+                    return omitted
+                raise ConfigError(str(error)) from error
+        raise ConfigError(str(refusal)) from refusal
 
     async def complete(self, **request: Any) -> Completion:
         """A failure that every episode would meet is a ConfigError, which stops the run."""
         openai = import_extra("openai", "openai")
+        request = {name: value for name, value in request.items() if name not in self.omitted}
         try:
             answer = await self.client.chat.completions.create(model=self.model, **request)
         except openai.APIStatusError as error:
@@ -79,12 +100,15 @@ class Endpoint:
                 raise ConfigError(
                     f"{said}. Check that it serves {self.model!r}; a base URL often ends in /v1"
                 ) from error
-            too_long = error.status_code == 400 and _TOO_LONG.search(str(error))
-            raise (_TooLong if too_long else EngineError)(said) from error
+            if error.status_code in (400, 413, 422):
+                raise (_TooLong if _TOO_LONG.search(str(error)) else _Refused)(said) from error
+            raise EngineError(said) from error
         except (openai.OpenAIError, ValueError) as error:
             raise EngineError(f"no answer from {self.url}: {error.__cause__ or error!s:.500}") from error
         try:
             choice, usage = answer.choices[0], answer.usage
+            if choice.finish_reason in ("error", "abort"):
+                raise EngineError(f"{self.url} broke off its reply: finish_reason is {choice.finish_reason}")
             given = choice.message.model_dump(warnings=False)
             given |= {"role": "assistant", "content": given["content"] or given.get("refusal")}
             return Completion(
@@ -95,12 +119,6 @@ class Endpoint:
             )
         except (AttributeError, LookupError, TypeError, ValueError, TaskError) as error:
             raise EngineError(f"{self.url} did not answer with a chat completion: {answer!r:.300}") from error
-
-
-def _is_about_the_probe(refusal: BaseException | None) -> bool:
-    """Some reasoning models refuse a limit of one token. Gateways refuse an unknown model with the same status."""
-    status, said = getattr(refusal, "status_code", None), str(refusal).lower()
-    return status == 429 or (status in (400, 422) and ("token" in said or "model" not in said))
 
 
 def _checked(url: str) -> str:
@@ -145,7 +163,7 @@ class EndpointSession(Session):
         tool_choice: str | dict[str, Any] = "auto",
         top_logprobs: int = 0,
         on_delta: OnDelta | None = None,
-        keep: bool = False,
+        keep: bool = True,
     ) -> Reply:
         if top_logprobs:
             raise ConfigError("an episode on an endpoint has no tokens, and so no top_logprobs")
@@ -154,13 +172,14 @@ class EndpointSession(Session):
         sampling = self._fitted(sampling or self.sampling, 0, number)
         optional = {"tools": [*map(_standard, schemas)], "stop": stop, "tool_choice": _tool_choice(tool_choice)}
         try:
-            completion = await self._endpoint.complete(
-                messages=[node.message for node in path],
-                **_sampling_fields(sampling),
-                **{name: value for name, value in optional.items() if value},
-            )
+            with self.engine_watch.request():
+                completion = await self._endpoint.complete(
+                    messages=[_with_plain_images(node.message) for node in path],
+                    **_sampling_fields(sampling),
+                    **{name: value for name, value in optional.items() if value},
+                )
         except _TooLong as error:
-            raise (ContextFull if self._steps else PromptTooLong)(str(error)) from error
+            raise self._no_room(str(error)) from error
         self._fitted(sampling, completion.prompt_tokens, number)  # only now is the prompt's length known
         message = completion.message
         if on_delta and message.get("reasoning_content"):
@@ -179,6 +198,7 @@ class EndpointSession(Session):
             ids=[],
             sampled=Sampled(),
             temperature=sampling.logprob_temperature,
+            limit=sampling.max_new_tokens,
             was_cut=completion.was_cut,
             keep=keep,
         )
@@ -206,6 +226,17 @@ def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
     if sampling.top_k:
         fields["extra_body"] = {"top_k": sampling.top_k}
     return fields
+
+
+def _with_plain_images(message: Message) -> Message:
+    """An endpoint's own decoder may show a transparent or 16-bit image as all black or all white."""
+    if isinstance(message["content"], str):
+        return message
+    parts = [
+        part | {"image_url": {"url": plain_data_url(part["image_url"]["url"])}} if "image_url" in part else part
+        for part in message["content"]
+    ]
+    return message | {"content": parts}
 
 
 def _standard(tool: ToolSchema) -> ToolSchema:

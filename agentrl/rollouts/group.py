@@ -1,10 +1,12 @@
 """The unit of rollout work: several episodes of one task. Only these small records pass through the driver."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from agentrl.messages import Task
+from agentrl.rollouts.outcomes import Outcome, counted_rewards, outcome_of
+from agentrl.rollouts.session import Session
 from agentrl.sampling import Sampling
 from agentrl.trajectory import Trajectory
 
@@ -41,11 +43,37 @@ class Group:
     skipped: str | None = None
     """Why the task could not be started at all."""
     reward_seconds: float = 0.0
+    traceback: str | None = None
+    """Of one exception in the agent, env or reward."""
 
     @property
     def rewards(self) -> dict[str, float]:
-        """Episodes that failed, or have no valid reward, are in neither the statistics nor the loss."""
+        """The rewards by key. Episodes that were left out have none."""
         return {key: tags["reward"] for key, tags in self.episodes.items() if tags.get("reward") is not None}
+
+    @property
+    def outcomes(self) -> dict[str, Outcome]:
+        return {key: stored_outcome(tags) for key, tags in self.episodes.items()}
+
+    @property
+    def is_complete(self) -> bool:
+        """Whether nothing was left out, so that running it again would add nothing."""
+        return not self.skipped and Outcome.LEFT_OUT not in self.outcomes.values()
+
+    @property
+    def has_run(self) -> bool:
+        """Whether any episode got through without an error, which shows that the recipe works."""
+        return any(not tags.get("error") for tags in self.episodes.values())
+
+    @property
+    def explanation(self) -> str:
+        """The problem, with its traceback if there is one."""
+        return "\n".join(filter(None, [self.problem, self.traceback])).rstrip()
+
+    def counted(self, lowest: float | None = None) -> Self:
+        """This group with the rule for outcomes applied to its rewards."""
+        rewards = counted_rewards({k: tags.get("reward") for k, tags in self.episodes.items()}, self.outcomes, lowest)
+        return replace(self, episodes={key: tags | {"reward": rewards.get(key)} for key, tags in self.episodes.items()})
 
     @property
     def problem(self) -> str | None:
@@ -60,6 +88,30 @@ class Rollouts(Protocol):
     async def update_weights(self, weights: Mapping[str, "Tensor"], version: int) -> None:
         """Returns once every engine samples with them."""
         ...
+
+
+def lowest_finished(groups: Iterable[Group]) -> float | None:
+    """The lowest reward of any finished episode."""
+    episodes = (tags for group in groups for tags in group.episodes.values())
+    rewards = (tags.get("reward") for tags in episodes if stored_outcome(tags) == Outcome.FINISHED)
+    return min((reward for reward in rewards if reward is not None), default=None)
+
+
+def stored_outcome(tags: Tags) -> Outcome:
+    """The outcome in an episode's tags. Those of format 1 have none: there, every failure was left out."""
+    if "outcome" in tags:
+        return Outcome(tags["outcome"])
+    return Outcome.LEFT_OUT if tags.get("error") else Outcome.FINISHED
+
+
+def session_tags(session: Session, trajectory: Trajectory, group: str, source: str, *, outage: bool) -> Tags:
+    """The tags of an episode that has just ended."""
+    return episode_tags(trajectory, group, source) | {
+        "outcome": outcome_of(trajectory, outage=outage).value,
+        "fullest_reply": session.fullest_reply,
+        "offered_tools": session.offered_tools,
+        "called_tools": session.called_tools,
+    }
 
 
 def episode_tags(trajectory: Trajectory, group: str, source: str) -> Tags:

@@ -124,8 +124,8 @@ class AgentLoopManager:
             worker.load, engine.load = worker.load - job.size, engine.load - job.size
 
     async def generate(self, request: Request, on_token: Callable[[Token], None] | None = None) -> Generation:
-        """For episodes that run in the driver, when there are no workers."""
-        [engine] = self.engines
+        """For the driver's own requests: its episodes, when there are no workers, and checks of the weights."""
+        engine = min(self.engines, key=lambda each: (not each.up, each.load))
         return await self._supervisor.persist(engine, lambda _: RemoteEngine(engine.handle).generate(request, on_token))
 
     async def update_weights(self, weights: Any, version: int) -> None:

@@ -7,8 +7,10 @@ from collections.abc import AsyncGenerator, Callable, Collection, Mapping
 from dataclasses import dataclass, replace
 
 from agentrl.concurrency import cancel_all
-from agentrl.errors import AgentRLError, TaskError
+from agentrl.errors import TaskError
+from agentrl.rollouts.failure_watch import FailureWatch
 from agentrl.rollouts.group import Group, Job, Rollouts, Tags
+from agentrl.rollouts.outcomes import Outcome
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.tasks import Draw, TaskSet
 
@@ -56,34 +58,6 @@ def by_group(tags: Mapping[str, Tags]) -> dict[str, dict[str, Tags]]:
     return groups
 
 
-class FailureWatch:
-    """One bad task is counted and passed over. A long run of them is a broken recipe, and stops the run."""
-
-    MAX_FAILED = 16
-    MAX_SKIPPED = 500
-    """Higher, since a task that never starts costs next to nothing."""
-    MAX_WARNINGS = 20
-
-    def __init__(self) -> None:
-        self.problem: str | None = None
-        self._failed = self._skipped = 0
-        self._warned: set[str] = set()
-
-    def see(self, group: Group) -> None:
-        self.problem = problem = group.problem or self.problem
-        if problem and problem not in self._warned and len(self._warned) < self.MAX_WARNINGS:
-            self._warned.add(problem)
-            logger.warning("%s: %s", "skipped a task" if group.skipped else "an episode has no reward", problem)
-        if group.rewards or (group.episodes and not group.problem):
-            self._failed = self._skipped = 0
-        elif group.skipped:
-            self._skipped += 1
-        else:
-            self._failed += 1
-        if self._failed >= self.MAX_FAILED or self._skipped >= self.MAX_SKIPPED:
-            raise AgentRLError(f"{self._failed + self._skipped} tasks in a row gave no reward. The last: {problem}")
-
-
 class TaskFeed:
     """Launches a group for each free slot, and hands groups over in launch order.
 
@@ -97,7 +71,7 @@ class TaskFeed:
         self._plan, self._rollouts, self._stored = plan, rollouts, by_group(stored)
         self._next = cursor
         self._launched: deque[asyncio.Task[Group]] = deque()
-        self._watch = FailureWatch()
+        self._watch = FailureWatch(has_run=cursor > 0)
         self.episodes: Counter[str] = Counter()
         """Once no group is running, launched = finished + failed + cancelled."""
 
@@ -107,14 +81,17 @@ class TaskFeed:
             self._next += 1
 
     async def take(self, count: int) -> list[Group]:
-        """`count` groups that have rewards, along with those between them that have none."""
+        """`count` groups that have rewards, along with those between them that have none.
+
+        A run's first step takes more if every episode has raised, until one shows that the recipe is not broken.
+        """
         groups: list[Group] = []
         while count:
             group = await self._launched[0]
             self._launched.popleft()
             self._watch.see(group)
             groups.append(group)
-            if group.rewards:
+            if group.rewards and (count > 1 or self._watch.has_run):
                 count -= 1
             else:
                 self.open(1)
@@ -140,15 +117,25 @@ class TaskFeed:
         except BaseException:
             self.episodes["cancelled"] += job.size
             raise
-        self.episodes.update(finished=len(group.rewards), failed=job.size - len(group.rewards))
+        finished = sum(outcome in (Outcome.FINISHED, Outcome.CUT_SHORT) for outcome in group.outcomes.values())
+        self.episodes.update(finished=finished, failed=job.size - finished)
         return group
 
 
 async def one_pass(
-    plan: Plan, rollouts: Rollouts, at_once: int, stored: Mapping[str, Tags] | None = None, done: Collection[str] = ()
+    plan: Plan,
+    rollouts: Rollouts,
+    at_once: int,
+    stored: Mapping[str, Tags] | None = None,
+    done: Collection[str] = (),
+    *,
+    has_run: bool = False,
 ) -> AsyncGenerator[Group, None]:
-    """Every task once, except the groups named in `done`. Groups come as they finish."""
-    stored_groups, watch = by_group(stored or {}), FailureWatch()
+    """Every task once, except the groups named in `done`. Groups come as they finish.
+
+    `has_run` says that the recipe is known to work.
+    """
+    stored_groups, watch = by_group(stored or {}), FailureWatch(has_run=has_run)
     waiting = (each for each in enumerate(plan.tasks.readers()) if plan.group_name(each[0]) not in done)
 
     async def run(position: int, read: Callable[[], Draw]) -> Group:

@@ -17,13 +17,18 @@ from agentrl.chat.parsing import Parsed
 from agentrl.chat.plain import chosen_tool, plain_message, tool_schemas
 from agentrl.chat.record import Context, Step
 from agentrl.chat.streaming import OnDelta, ReplyStream, StopStringFound
-from agentrl.engines.protocol import Engine, Generation, Request
+from agentrl.engines.protocol import Engine, Generation, Request, RequestTooLong
 from agentrl.errors import AgentRLError, ConfigError, TaskError
-from agentrl.messages import Message, ToolSchema
+from agentrl.messages import Message, ToolSchema, text_of
+from agentrl.rollouts.engine_watch import EngineWatch
 from agentrl.sampling import Sampling, Token, derive_seed
 from agentrl.trajectory import StopReason, Trajectory
 
 T = TypeVar("T")
+
+SUSPECT_CHARACTERS_PER_TOKEN = 8
+"""Text that is longer than this, for each token of the context, is measured before it is encoded."""
+MEASURED_AT_ONCE = 2**15
 
 
 class PromptTooLong(TaskError):
@@ -76,6 +81,7 @@ class Session:
         self.group_seed = group_seed
         self.publish: Callable[[], str] | None = None
         """Set by whatever can serve this session over HTTP. It does so, and returns the URL."""
+        self.engine_watch = EngineWatch()
         self._counters: Counter[str] = Counter()
         self._history = History()
         self._steps: dict[Node, Step] = {}
@@ -105,16 +111,29 @@ class Session:
     @property
     def counters(self) -> Counter[str]:
         """Add to it freely; it goes into the trajectory. The session keeps `forks` and `discarded_replies`."""
-        kept = record.kept(list(self._steps.values()))
+        kept = record.kept(self._steps.values())
         counts = {"forks": record.count_segments(kept) - 1, "discarded_replies": len(self._steps) - len(kept)}
         for name, count in counts.items():
             self._counters.pop(name, None)
             self._counters.update({name: count} if count > 0 else {})
         return self._counters
 
+    @property
+    def fullest_reply(self) -> float:
+        """The largest share of its own token limit that any reply used."""
+        return max((len(step.ids) / step.limit for step in record.kept(self._steps.values())), default=0.0)
+
+    @property
+    def offered_tools(self) -> bool:
+        return any(step.tools for step in self._steps.values())
+
+    @property
+    def called_tools(self) -> bool:
+        return any(reply.message.get("tool_calls") for reply in self._steps)
+
     async def chat(self, messages: Iterable[Any], tools: Iterable[Any] | None = None) -> Message:
         """Every reply that this returns is trained on: the agent has seen it, so it had a part in the outcome."""
-        return (await self.complete(messages, tools, keep=True)).message
+        return (await self.complete(messages, tools)).message
 
     async def complete(
         self,
@@ -126,11 +145,11 @@ class Session:
         tool_choice: str | dict[str, Any] = "auto",
         top_logprobs: int = 0,
         on_delta: OnDelta | None = None,
-        keep: bool = False,
+        keep: bool = True,
     ) -> Reply:
         """Like `chat`, with OpenAI's other options. `on_delta(kind, text)` gets content and reasoning as they come.
 
-        Without `keep`, the reply may never reach a client, so another to the same prompt can replace it.
+        With `keep=False`, the reply is trained on only if a later call or `finish` quotes it, or it is rewarded.
         """
         number, chat, stop = self._number_call(), self.chat_format, [stop] if isinstance(stop, str) else stop
         schemas = [] if tool_choice == "none" else tool_schemas(tools)
@@ -141,15 +160,17 @@ class Session:
         prompt, images = context.flatten()
         sampling = self._fitted(sampling or self.sampling, len(prompt), number)
         request = Request(
-            prompt=prompt, sampling=sampling, stop_ids=chat.stop_ids, images=images, top_logprobs=top_logprobs
+            prompt=prompt,
+            sampling=sampling,
+            stop_ids=chat.stop_ids,
+            images=images,
+            top_logprobs=top_logprobs,
+            streamed=bool(stop or on_delta),
         )
 
         opening = parser.opened_by(context.added.ending) + prefill
         stream = ReplyStream(chat, parser, opening=opening, stop=[*filter(None, stop)], on_delta=on_delta)
-        try:
-            generation = await self.engine.generate(request, stream.on_token if stop or on_delta else None)
-        except StopStringFound:
-            generation = Generation(tokens=stream.tokens, finish="stop")
+        generation = await self._generate(request, stream)
         ids = [token.id for token in generation.tokens]
         text, stop_token = chat.decode_reply(ids, stopped=generation.finish == "stop" and not stream.stop_string)
         said = stream.text if stream.stop_string else text
@@ -169,6 +190,7 @@ class Session:
             ids=ids,
             sampled=Sampled(prefill + text, stop_token),
             temperature=sampling.logprob_temperature,
+            limit=sampling.max_new_tokens,
             was_cut=generation.finish == "length",
             keep=keep,
         )
@@ -189,6 +211,10 @@ class Session:
             raise ConfigError(f"cannot reward turn {turn}: the model has replied {len(steps)} times")
         steps[turn].reward = (steps[turn].reward or 0.0) + float(value)
 
+    def withdraw(self, turn: int) -> None:
+        """Leave out a reply that never reached the agent, as when a client has gone."""
+        list(self._steps.values())[turn].keep = False
+
     def finish(self, stop_reason: StopReason, messages: Iterable[Any] | None = None, error: str | None = None) -> None:
         """Record how the episode ended. `messages` is the final history, with whatever followed the last reply."""
         self._ending.stop_reason, self._ending.error = StopReason(stop_reason), error
@@ -204,7 +230,7 @@ class Session:
 
     def trajectory(self) -> Trajectory:
         """The record so far. It shares nothing that the session will change."""
-        steps = record.kept(list(self._steps.values()))
+        steps = record.kept(self._steps.values())
         segments, turns = record.lay_out(steps)
         messages = self._ending.messages
         if messages is None:
@@ -222,6 +248,36 @@ class Session:
         )
         return trajectory.read_by(self.chat_format and self.chat_format.tokenizer)
 
+    async def _generate(self, request: Request, stream: ReplyStream) -> Generation:
+        def on_token(token: Token) -> None:
+            heard()
+            if request.streamed:
+                stream.on_token(token)
+
+        with self.engine_watch.request() as heard:
+            try:
+                return await self.engine.generate(request, on_token)
+            except StopStringFound:
+                return Generation(tokens=stream.tokens, finish="stop")
+            except RequestTooLong as error:
+                raise self._no_room(str(error)) from None
+
+    def _no_room(self, why: str) -> AgentRLError:
+        return ContextFull(why) if self._steps else PromptTooLong(why)
+
+    def _refuse_huge(self, messages: list[Message]) -> None:
+        """Encoding megabytes at once takes gigabytes. So long text is counted in pieces, until it is too much."""
+        texts = [text_of(message) for message in messages]
+        size = sum(map(len, texts))
+        if self.max_tokens is None or size <= SUSPECT_CHARACTERS_PER_TOKEN * self.max_tokens:
+            return
+        tokens = 0
+        for text in texts:
+            for start in range(0, len(text), MEASURED_AT_ONCE):
+                tokens += self.count_tokens(text[start : start + MEASURED_AT_ONCE])
+                if tokens > self.max_tokens:
+                    raise self._no_room(f"{size} new characters leave no room for a reply within {self.max_tokens}")
+
     def _number_call(self) -> int:
         self._calls_started += 1
         return self._calls_started - 1
@@ -231,7 +287,9 @@ class Session:
             raise TaskError("a conversation needs at least one message")
         path = self._history.known_prefix(messages)
         new = messages[len(path) :]
-        path = self._history.follow(path, messages, await _aside_if_pictured(new, lambda: plain_messages(new)))
+        plain = await _aside_if_pictured(new, lambda: plain_messages(new))
+        self._refuse_huge(plain)
+        path = self._history.follow(path, messages, plain)
         self._latest_prompt, self._ending = path, _Ending()
         return path
 
@@ -267,8 +325,9 @@ class Session:
     def _fitted(self, sampling: Sampling, prompt_tokens: int, number: int) -> Sampling:
         room = sampling.max_new_tokens if self.max_tokens is None else self.max_tokens - prompt_tokens
         if room < 1:
-            problem = ContextFull if self._steps else PromptTooLong
-            raise problem(f"a prompt of {prompt_tokens} tokens leaves no room for a reply within {self.max_tokens}")
+            raise self._no_room(
+                f"a prompt of {prompt_tokens} tokens leaves no room for a reply within {self.max_tokens}"
+            )
         seed = self.sampling.seed if sampling.seed is None else sampling.seed
         seed = None if seed is None else derive_seed(seed, number)
         return replace(sampling, max_new_tokens=min(room, sampling.max_new_tokens), seed=seed)

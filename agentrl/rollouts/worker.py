@@ -10,14 +10,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
 
-from agentrl.calling import DeadlineExceeded, call, describe, is_async
+from agentrl.calling import DeadlineExceeded, call, describe, is_async, traceback_of
 from agentrl.chat import ChatFormat
 from agentrl.concurrency import gather_or_cancel
-from agentrl.errors import ConfigError, TaskError
+from agentrl.errors import ConfigError, EngineError, TaskError
 from agentrl.messages import Task
+from agentrl.outages import is_outage, pauses
 from agentrl.rewards import Rewards
 from agentrl.rollouts.endpoint import Endpoint, EndpointSession
-from agentrl.rollouts.group import Group, Job, Tags, episode_tags
+from agentrl.rollouts.group import Group, Job, Tags, session_tags, stored_outcome
+from agentrl.rollouts.outcomes import Outcome, outcome_of
 from agentrl.rollouts.session import ContextFull, Session
 from agentrl.sampling import derive_seed
 from agentrl.settings import Settings
@@ -26,7 +28,10 @@ from agentrl.trajectory import StopReason, Trajectory
 
 Agent = Callable[[Session, Task], Any]
 
+NEVER_CALLED = "the agent never called the model"
 CLEANUP_SECONDS = 5
+HANG_SHARE = 0.25
+"""A timeout is the engine's fault if it left a request without a token for this share of the episode's time."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +47,16 @@ class Program:
         await self.rewards.aclose()
         if hasattr(self.agent, "aclose"):
             await self.agent.aclose()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attempt:
+    """One try at an episode."""
+
+    trajectory: Trajectory
+    tags: Tags
+    error: Exception | None
+    outage: bool
 
 
 class Host(Protocol):
@@ -67,41 +82,45 @@ class AgentLoopWorker:
         await self.engine.update_weights(weights, version)
 
     async def run_group(self, job: Job) -> Group:
-        """An episode that fails is recorded without a reward. The rest of its group goes on."""
-        failed = [key for key, tags in job.stored.items() if tags["stop_reason"] == StopReason.ERROR]
-        tags = {key: dict(stored) for key, stored in job.stored.items() if key not in failed}
+        """Run the episodes that are not stored yet, and score the group. One that fails stops no other."""
+        tags = {key: dict(stored) for key, stored in job.stored.items() if not _runs_again(stored)}
         if len(tags) == job.size and all(stored.get("reward") is not None for stored in tags.values()):
             return Group(episodes={key: tags[key] for key in job.keys})
-        if failed:
-            await self.episodes.delete(failed)
         trajectories = {}
         if tags:
             # The reward tag would hide what the env gave, which scoring adds in again.
             for episode in await self.episodes.get(tags):
                 trajectories[episode.key] = replace(episode.trajectory, reward=episode.tags.get("env_reward"))
-        refusals = []
+        attempts: list[Attempt] = []
 
         async def run_and_store(key: str, index: int) -> None:
-            trajectory, error = await self.run_episode(job, index)
-            if isinstance(error, TaskError) and not trajectory.turns:
-                refusals.append(str(error))
-            trajectories[key], tags[key] = trajectory, episode_tags(trajectory, job.group, job.source)
-            tags[key]["task_id"] = job.task_id
-            if trajectory.reward is not None and math.isfinite(trajectory.reward):
-                tags[key]["env_reward"] = trajectory.reward
-            await self.episodes.put(key, trajectory, job.task, tags[key])
+            attempt = await self._outlast_outages(job, index)
+            attempts.append(attempt)
+            trajectories[key], tags[key] = attempt.trajectory, attempt.tags
+            await self.episodes.put(key, attempt.trajectory, job.task, attempt.tags)
 
         await gather_or_cancel([run_and_store(key, i) for i, key in enumerate(job.keys) if key not in tags])
+        refusals = [each.error for each in attempts if isinstance(each.error, TaskError) and not each.trajectory.turns]
         if len(refusals) == job.size:
             await self.episodes.delete(job.keys)
-            return Group(skipped=refusals[0])
-        start = time.perf_counter()
-        scored = await self._score(job, {key: trajectories[key] for key in job.keys})
-        await self.episodes.tag(list(scored), list(scored.values()))
-        episodes = {key: tags[key] | scored[key] for key in job.keys}
-        return Group(episodes=episodes, reward_seconds=time.perf_counter() - start)
+            return Group(skipped=str(refusals[0]))
+        group = await self._score(job, trajectories, tags)
+        await self.episodes.tag(list(group.episodes), list(group.episodes.values()))
+        error = next((attempt.error for attempt in attempts if attempt.error), None)
+        return replace(group, traceback=traceback_of(error)) if error else group
 
-    async def run_episode(self, job: Job, index: int) -> tuple[Trajectory, Exception | None]:
+    async def _outlast_outages(self, job: Job, index: int) -> Attempt:
+        """Every attempt has the same seed, so an outage does not give the policy a second draw."""
+        attempt = await self.run_episode(job, index)
+        for retry, pause in enumerate(pauses(self.settings.retries), 1):
+            if not attempt.outage:
+                break
+            await asyncio.sleep(pause)
+            attempt = await self.run_episode(job, index)
+            attempt.trajectory.counters["retries"] = attempt.tags["counters"]["retries"] = retry
+        return attempt
+
+    async def run_episode(self, job: Job, index: int) -> Attempt:
         on_endpoint = isinstance(self.engine, Endpoint)
         new_session = partial(EndpointSession) if on_endpoint else partial(Session, chat_format=self.chat_format)
         session = new_session(
@@ -110,43 +129,76 @@ class AgentLoopWorker:
             max_tokens=self.settings.max_tokens,
             group_seed=derive_seed(job.sampling.seed) % 2**31,  # numpy's legacy seeding takes no more
         )
-        agent, reward, failure = self.programs[job.program].agent, None, None
+        reward, error = await self._run_agent(job, session)
+        error = session.engine_watch.error or error  # whatever the agent made of it
+        if error:
+            session.finish(StopReason.ERROR, error=describe(error))
+        trajectory = session.trajectory()
+        if reward is not None:
+            trajectory.reward = reward
+        # Only an env or an engine can have been too slow before the first reply.
+        outage = is_outage(error) if error else trajectory.stop_reason == StopReason.TIMEOUT and not trajectory.turns
+        if not trajectory.turns and not trajectory.error:
+            trajectory.error = "the episode timed out before the first reply" if outage else NEVER_CALLED
+            trajectory.stop_reason = StopReason.TIMEOUT if outage else StopReason.ERROR
+        if trajectory.stop_reason == StopReason.ERROR and not trajectory.error:
+            trajectory.error = "the agent ended the episode with an error"
+        tags = session_tags(session, trajectory, job.group, job.source, outage=outage) | {"task_id": job.task_id}
+        if trajectory.reward is not None and math.isfinite(trajectory.reward):
+            tags["env_reward"] = trajectory.reward
+        return Attempt(trajectory=trajectory, tags=tags, error=error, outage=outage)
+
+    async def _run_agent(self, job: Job, session: Session) -> tuple[float | None, Exception | None]:
+        """The reward that the agent returned, or the error that it raised."""
+        agent, timeout = self.programs[job.program].agent, self.settings.episode_timeout
         try:
             with self.host.expose(session, trained=job.trained) if self.host else nullcontext():
-                given = await _play(agent, session, copy.deepcopy(job.task), self.settings.episode_timeout)
+                given = await _play(agent, session, copy.deepcopy(job.task), timeout)
             if given is not None and not hasattr(given, "__float__"):
                 raise ConfigError(f"an agent returns the episode's reward or None, not {given!r:.80}")
-            reward = None if given is None else float(given)
+            return None if given is None else float(given), None
         except DeadlineExceeded:
+            if (silence := session.engine_watch.longest_silence) > HANG_SHARE * timeout:
+                return None, EngineError(f"the engine gave no token for {silence:.1f} s, and the episode timed out")
             session.finish(StopReason.TIMEOUT)
         except ContextFull:
             session.finish(StopReason.MAX_TOKENS)
         except ConfigError:
             raise
         except Exception as error:
-            session.finish(StopReason.ERROR, error=describe(error))
-            failure = error
-        trajectory = session.trajectory()
-        if reward is not None:
-            trajectory.reward = reward
-        if not trajectory.turns and trajectory.stop_reason == StopReason.DONE:
-            trajectory.stop_reason, trajectory.error = StopReason.ERROR, "the agent never called the model"
-        if trajectory.stop_reason == StopReason.ERROR and not trajectory.error:
-            trajectory.error = "the agent ended the episode with an error"
-        return trajectory, failure
+            return None, error
+        return None, None
 
-    async def _score(self, job: Job, trajectories: dict[str, Trajectory]) -> dict[str, Tags]:
-        program = self.programs[job.program]
-        ended = {
-            key: each
-            for key, each in trajectories.items()
-            if each.stop_reason != StopReason.ERROR and (program.needs_reward or each.reward is not None)
-        }
-        scores = await program.rewards.score(list(ended.values()), job.task)
-        scored: dict[str, Tags] = {key: {"reward": None} for key in trajectories}
-        for key, score in zip(ended, scores, strict=True):
-            scored[key] = {"reward": score.total, "rewards": score.parts, "error": score.error}
-        return scored
+    async def _score(self, job: Job, trajectories: dict[str, Trajectory], tags: dict[str, Tags]) -> Group:
+        program, start = self.programs[job.program], time.perf_counter()
+        episodes = {key: tags[key] | {"reward": tags[key].get("env_reward")} for key in job.keys}
+        if not program.needs_reward and all(trajectory.reward is None for trajectory in trajectories.values()):
+            return Group(episodes=episodes)
+        keys = [key for key in job.keys if _can_be_scored(trajectories[key], program)]
+        scores = await program.rewards.score([trajectories[key] for key in keys], job.task, self.settings.retries)
+        bad_task = all(score.bad_task for score in scores)  # if only some say so, their replies made the difference
+        for key, score in zip(keys, scores, strict=True):
+            scored = replace(trajectories[key], reward=score.total)
+            # An episode that has failed stays failed, even if its judge is down.
+            outage = (score.outage or bad_task) and outcome_of(scored) != Outcome.FAILED
+            outcome = outcome_of(scored, outage=outage, reward_failed=score.error is not None)
+            episodes[key] |= {"rewards": score.parts, "error": score.error, "outcome": outcome.value}
+            episodes[key]["reward"] = tags[key].get("env_reward") if score.error else score.total
+        traceback = next((score.traceback for score in scores if score.traceback), None)
+        return Group(episodes=episodes, reward_seconds=time.perf_counter() - start, traceback=traceback).counted()
+
+
+def _runs_again(stored: Tags) -> bool:
+    """Whether a stored episode was left out before it ended. One that only lacks its score is just scored again."""
+    ended_early = stored["stop_reason"] == StopReason.ERROR or not stored["turns"]
+    return ended_early and stored_outcome(stored) == Outcome.LEFT_OUT
+
+
+def _can_be_scored(trajectory: Trajectory, program: Program) -> bool:
+    if trajectory.error or not trajectory.turns:
+        return False
+    # Where the agent gives the reward, one that was stopped had no chance to.
+    return trajectory.reward is not None or not program.rewards.is_empty or outcome_of(trajectory) != Outcome.FAILED
 
 
 async def _play(agent: Agent, session: Session, task: Task, timeout: float) -> Any:

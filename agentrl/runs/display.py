@@ -36,7 +36,10 @@ HEADLINE = {
 }
 PROBLEMS = (
     "failed_episodes",
+    "left_out_episodes",
     "eval_failed_episodes",
+    "eval_left_out_episodes",
+    "retries",
     "skipped_tasks",
     "eval_skipped_tasks",
     "skipped_data",

@@ -12,6 +12,7 @@ from agentrl.models.policy import Policy
 from agentrl.recipe import Recipe
 from agentrl.rollouts.endpoint import Endpoint
 from agentrl.rollouts.parcel import Parcel
+from agentrl.rollouts.schedule import Plan
 from agentrl.runs.layout import Places, replica_count
 from agentrl.runs.placement import compute_thread, load_engine, load_replica
 from agentrl.settings import Settings
@@ -33,12 +34,16 @@ class Engines:
 
     @classmethod
     @asynccontextmanager
-    async def prepare(cls, recipe: Recipe, settings: Settings, processor: Any, *, train: bool) -> AsyncIterator[Self]:
+    async def prepare(
+        cls, recipe: Recipe, settings: Settings, processor: Any, plans: list[Plan], *, train: bool
+    ) -> AsyncIterator[Self]:
         """Does what is quick, so that a wrong address is refused before any model is loaded."""
         async with AsyncExitStack() as stack:
             engines = cls(model=recipe.model, settings=settings, resources=stack)
             if settings.endpoint:
-                engines.here = await stack.enter_async_context(Endpoint.connect(recipe.model, settings))
+                engines.here = await stack.enter_async_context(
+                    Endpoint.connect(recipe.model, settings, plans[0].sampling)
+                )
             elif settings.engine == "vllm":
                 from agentrl.runs.vllm import Servers
 

@@ -6,10 +6,9 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.concurrency import run_blocking
-from agentrl.errors import AgentRLError
 from agentrl.recipe import Recipe
 from agentrl.rollouts.group import Group, Tags
-from agentrl.rollouts.report import held_out_summary, summarize
+from agentrl.rollouts.report import held_out_summary, require_a_result, summarize
 from agentrl.rollouts.schedule import Plan, by_group, launch_order, one_pass
 from agentrl.runs.display import Display
 from agentrl.runs.generators import GeneratorRecord
@@ -18,7 +17,7 @@ from agentrl.runs.runtime import Runtime, Setup, plan
 from agentrl.store import Episodes, read_episodes
 from agentrl.store.archive import repair_archives
 from agentrl.trainers.run_folder import RunFolder
-from agentrl.trajectory import StopReason, Trajectory
+from agentrl.trajectory import Trajectory
 
 Out = str | PathLike[str] | None
 
@@ -38,8 +37,6 @@ async def roll_out(recipe: Recipe, out: Out, found: dict[str, Trajectory] | None
     """Returns the metrics. Memory holds the trajectories only if `found` is given."""
     recipe = with_recorded_defaults(recipe, out)
     groups = await _pass(recipe, plan(recipe, "rollout", recipe.tasks), out, found, needs_reward=False)
-    if all(tags["stop_reason"] == StopReason.ERROR for group in groups for tags in group.episodes.values()):
-        raise AgentRLError(f"no episode finished: {groups[-1].problem}")
     return summarize(groups)
 
 
@@ -85,13 +82,14 @@ async def _pass(
             display.task(len(groups), group, next(iter(finished.values()), None))
             if found is not None:
                 found |= finished
-            # A group with a failure stays open, so that the same command tries that part again.
+            # A group stays open if an episode was left out, so that the same command tries that one again.
             if not folder:
                 await episodes.delete(group.episodes)
-            elif not group.problem:
+            elif group.is_complete:
                 await episodes.archive(group.episodes)
         for trajectory in (found or {}).values():
             trajectory.read_by(setup.processor)
+        require_a_result(groups)
         return groups
 
 

@@ -4,9 +4,11 @@ from collections.abc import AsyncIterator, Mapping
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass, fields, replace
 from functools import partial
+from pathlib import Path
 from typing import Any, Self
 
 from agentrl.chat import ChatFormat
+from agentrl.engines.protocol import Engine
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
 from agentrl.models.policy import Policy
@@ -29,7 +31,7 @@ from agentrl.tasks import Source, TaskSet
 from agentrl.tasks.demands import DEMANDING_COLUMNS, Offer
 from agentrl.trainers.backend import Backend, CriticBackend
 from agentrl.trainers.reward_model import ModelScored, load_reward_model
-from agentrl.trainers.run_folder import RunFolder
+from agentrl.trainers.run_folder import RunFolder, verify_model
 from agentrl.trainers.torch_backend import TorchBackend
 
 
@@ -61,11 +63,13 @@ class Setup:
     """A `ChatFormat`. With an endpoint, this and the processor are None."""
     programs: Mapping[str, Program]
     recipe: Recipe
+    plans: list[Plan]
 
     @classmethod
     @asynccontextmanager
     async def load(cls, recipe: Recipe, plans: list[Plan], *, needs_reward: bool) -> AsyncIterator[Self]:
         pick_device(recipe.device)
+        verify_model(Path(recipe.model))
         limit = None if recipe.endpoint else context_length(load_config(recipe.model))
         if recipe.max_tokens and limit and recipe.max_tokens > limit:
             raise ConfigError(f"max_tokens is {recipe.max_tokens}, but {recipe.model} takes at most {limit} tokens")
@@ -104,6 +108,7 @@ class Setup:
                 chat_format=chat_format,
                 programs=programs,
                 recipe=recipe,
+                plans=plans,
             )
 
 
@@ -111,6 +116,7 @@ class Setup:
 class Runtime:
     episodes: Episodes
     rollouts: Rollouts
+    engine: Engine
     worker: AgentLoopWorker | None
     """What runs the episodes, if they run in this process."""
     compute: ComputeThread
@@ -127,7 +133,7 @@ class Runtime:
         async with AsyncExitStack() as stack:
             cores = stack.enter_context(serial_loop())
             engines = await stack.enter_async_context(
-                Engines.prepare(setup.recipe, settings, setup.processor, train=train)
+                Engines.prepare(setup.recipe, settings, setup.processor, setup.plans, train=train)
             )
             host = await stack.enter_async_context(aclosing(SessionHost()))
             parcel = Parcel.of((setup.chat_format, setup.programs, host)) if settings.workers else None
@@ -174,7 +180,7 @@ class Runtime:
             if scorer:
                 rollouts = ModelScored(rollouts, episodes, scorer, settings.reference_column)
             parts: dict[str, Any] = {"compute": compute, "backend": backend, "scorer_gpus": places.scorer_gpus}
-            yield cls(episodes=episodes, rollouts=rollouts, worker=worker, **parts)
+            yield cls(episodes=episodes, rollouts=rollouts, engine=engine, worker=worker, **parts)
 
 
 def chat_format_of(recipe: Recipe, processor: Any, variables: Mapping[str, Any] | None = None) -> ChatFormat:

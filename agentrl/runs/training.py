@@ -29,6 +29,7 @@ from agentrl.tasks.overlap import warn_of_overlap
 from agentrl.trainers.algorithms import Algorithm
 from agentrl.trainers.demonstrations import Selection, open_demonstrations
 from agentrl.trainers.evaluation import Evaluator
+from agentrl.trainers.guards import Guards
 from agentrl.trainers.loop import Feed, NoFeed, Trainer
 from agentrl.trainers.replay import informative
 from agentrl.trainers.run_folder import RunFolder
@@ -167,7 +168,9 @@ async def run_trainer(
         )
         shared: dict[str, Any] = {"stages": stages, "rollouts": runtime.rollouts, "folder": folder}
         evaluator = Evaluator(tasks=material.held_out, data=eval_data, export=export, **shared)
-        trainer = Trainer(evaluate=evaluator if material.held_out or eval_data else None, report=report, **shared)
+        guards = Guards(stages=stages, rollouts=runtime.rollouts, engine=runtime.engine)
+        evaluate = evaluator if material.held_out or eval_data else None
+        trainer = Trainer(evaluate=evaluate, report=report, guards=guards, **shared)
         await evaluator.discard_leftovers()
         await trainer.restore()
         display.history(list(folder.metrics.rows()))

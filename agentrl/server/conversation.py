@@ -4,7 +4,7 @@ import asyncio
 import json
 import secrets
 import time
-from collections import OrderedDict
+from collections import OrderedDict, defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -80,6 +80,8 @@ class Conversation:
         self._ready = ready
         self._running: set[asyncio.Task[list[Reply]]] = set()
         self._calls = 0
+        self._choices: defaultdict[str, list[int]] = defaultdict(list)
+        """The turns that each call has sampled, by its id."""
 
     def base_url(self, server: str) -> str:
         return f"{server}/sessions/{self.id}/v1"
@@ -99,6 +101,12 @@ class Conversation:
         task.add_done_callback(self._running.discard)
         return task
 
+    def withdraw(self, call: Call) -> None:
+        """Do not train on a call's replies, since its client did not get them whole."""
+        for turn in self._choices.pop(call.id, ()):
+            self.session.withdraw(turn)
+        self.turns.pop(call.id, None)
+
     def close(self) -> None:
         """From here on the record does not change."""
         self.closed = True
@@ -106,21 +114,25 @@ class Conversation:
             task.cancel()
 
     async def _complete(self, call: Call, sampling: Sampling, on_delta: OnDelta | None) -> list[Reply]:
-        complete = partial(
-            self.session.complete,
-            call.messages,
-            call.tools,
-            sampling=sampling,
-            stop=call.stop,
-            tool_choice=call.tool_choice,
-            top_logprobs=call.top_logprobs,
-        )
+        async def complete(index: int) -> Reply:
+            reply = await self.session.complete(
+                call.messages,
+                call.tools,
+                sampling=sampling,
+                stop=call.stop,
+                tool_choice=call.tool_choice,
+                top_logprobs=call.top_logprobs,
+                on_delta=on_delta and partial(on_delta, index),
+            )
+            self._choices[call.id].append(reply.turn)
+            return reply
+
         try:
             check_length(call.messages, call.tools, self.session.max_tokens, first=not self.turns)
             if self._ready and not self.turns:
                 await self._ready()
-            # Of unused choices a session keeps the last to start, and a client most likely took the first.
-            choices = [complete(on_delta=on_delta and partial(on_delta, index)) for index in reversed(range(call.n))]
+            # A session takes the last reply to start for the answer, and a client most likely took the first choice.
+            choices = [complete(index) for index in reversed(range(call.n))]
             replies = [await choices[0]] if call.n == 1 else (await gather_or_cancel(choices))[::-1]
         except (ContextFull, PromptTooLong, EngineError) as error:
             self.failure = error

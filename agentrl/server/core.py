@@ -70,11 +70,13 @@ class Core:
             task = conversation.start(call, on_delta)
             try:
                 await asyncio.wait([task])
-            finally:
+                if task.cancelled():
+                    raise ended()
+                replies = task.result()
+            except BaseException:
                 task.cancel()
-        if task.cancelled():
-            raise ended()
-        replies = task.result()
+                conversation.withdraw(call)
+                raise
         self.metrics.calls.inc()
         self.metrics.tokens.labels("prompt").inc(replies[0].prompt_tokens)
         self.metrics.tokens.labels("sampled").inc(sum(len(reply.tokens) for reply in replies))
@@ -100,9 +102,11 @@ class Core:
                 error = ApiError.of(cause)
                 self.metrics.errors.labels(error.status).inc()
                 writer.fail(error)
-            yield writer.flush()
-        finally:
+        except BaseException:
             task.cancel()
+            conversation.withdraw(call)
+            raise
+        yield writer.flush()
 
 
 def json_response(value: Any) -> Response:

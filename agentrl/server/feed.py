@@ -6,7 +6,8 @@ import time
 from collections import deque
 from collections.abc import Collection
 
-from agentrl.rollouts.group import Group, Tags
+from agentrl.rollouts.group import Group, Tags, stored_outcome
+from agentrl.rollouts.outcomes import Outcome
 
 logger = logging.getLogger(__name__)
 
@@ -66,7 +67,10 @@ class SessionFeed:
         self._wanted.set()
 
     def _close_group(self, name: str | None) -> None:
-        group = Group(episodes=self._partial.pop(name))
+        episodes = self._partial.pop(name)
+        if name is not None and any(tags["reward"] is not None for tags in episodes.values()):
+            episodes = {key: _failed_if_unrewarded(tags) for key, tags in episodes.items()}
+        group = Group(episodes=episodes).counted()
         del self._touched[name]
         if len(group.rewards) < (2 if self.compares else 1):
             logger.warning("group %r is not trained on: too few of its sessions have a reward", name)
@@ -75,3 +79,10 @@ class SessionFeed:
             self._complete.append(group)
             self._changed.set()
             self.open(-1)
+
+
+def _failed_if_unrewarded(tags: Tags) -> Tags:
+    """A session that its client finished with no reward, beside others that have one, is like a reward that raised."""
+    if tags["reward"] is None and stored_outcome(tags) != Outcome.LEFT_OUT:
+        return tags | {"outcome": Outcome.FAILED.value}
+    return tags

@@ -44,7 +44,10 @@ class TurnReward(Body):
 class Finish(Body):
     reward: Reward | None = Field(None, description="By default, the sum of the turns' rewards.")
     messages: list[ChatMessage] | None = Field(None, description="The final history.")
-    error: str | None = Field(None, max_length=10_000, description="Why the agent failed. It is then not scored.")
+    error: str | None = Field(
+        None, max_length=10_000, description="Why the agent failed. It counts against the policy."
+    )
+    outage: bool = Field(False, description="The policy was not at fault. The session is then left out.")
 
 
 @asynccontextmanager
@@ -105,4 +108,6 @@ def _add_session_routes(app: FastAPI, sessions: Sessions) -> None:
     async def finish(session: str, body: Finish | None = None) -> Response:
         given = body or Finish.model_validate({})
         messages = None if given.messages is None else await sessions.core.plain(given.messages)
-        return json_response(await uninterrupted(sessions.finish(session, given.reward, messages, given.error)))
+        return json_response(
+            await uninterrupted(sessions.finish(session, given.reward, messages, given.error, given.outage))
+        )

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agentrl.errors import AgentRLError
+from agentrl.errors import AgentRLError, EngineError
 from agentrl.messages import Message, Task
-from agentrl.rollouts.group import episode_tags
+from agentrl.rollouts.group import Group, session_tags
 from agentrl.rollouts.session import ContextFull, Session
 from agentrl.server.conversation import Conversation, Directory, Memory
 from agentrl.server.core import Core
@@ -83,19 +83,26 @@ class Sessions:
         conversation.last_used = time.monotonic()
 
     async def finish(
-        self, name: str, reward: float | None, messages: list[Message] | None = None, error: str | None = None
+        self,
+        name: str,
+        reward: float | None,
+        messages: list[Message] | None = None,
+        error: str | None = None,
+        outage: bool = False,
     ) -> dict[str, Any]:
-        """Returns the exported row. A session that failed, or never called the model, has no reward."""
+        """End a session and store it. Returns the exported row."""
         conversation = self.directory.find(name)
         session, failure = conversation.session, conversation.failure
         if failure and not isinstance(failure, ContextFull):
             error = error or str(failure)
+        if not error and outage:
+            error = "the client reported an outage"
         if not error and not conversation.turns:
             error = "the session never called the model"
         reason = StopReason.ERROR if error else StopReason.MAX_TOKENS if failure else None
         if reason or messages is not None:
             session.finish(reason or session.trajectory().stop_reason, messages, error)
-        return (await self._store(conversation, reward, "finished")).exported()
+        return (await self._store(conversation, reward, "finished", outage)).exported()
 
     def archive_soon(self, keys: list[str]) -> None:
         """Archiving waits for the disk, so it is done for many at once. They are in the store's log meanwhile."""
@@ -128,12 +135,19 @@ class Sessions:
         for conversation in self.directory.open.values():
             conversation.close()
 
-    async def _store(self, conversation: Conversation, reward: float | None, fate: str) -> Episode:
+    async def _store(
+        self, conversation: Conversation, reward: float | None, fate: str, outage: bool = False
+    ) -> Episode:
         key, purpose = conversation.id, self._purposes[conversation.id]
         conversation.close()
         trajectory = conversation.session.trajectory()
-        trajectory.reward = None if trajectory.error else trajectory.reward if reward is None else reward
-        tags = episode_tags(trajectory, purpose.group or key, "sessions")
+        if reward is not None:
+            trajectory.reward = reward
+        outage = outage or isinstance(conversation.failure, EngineError)
+        tags = session_tags(conversation.session, trajectory, purpose.group or key, "sessions", outage=outage)
+        if conversation.trained or trajectory.reward is not None:
+            # The feed applies the rule again once it has the whole group.
+            trajectory.reward = Group(episodes={key: tags | {"reward": trajectory.reward}}).counted().rewards.get(key)
         tags |= {"reward": trajectory.reward, "to_train": conversation.trained, "ended": time.time()}
         self.directory.remove(key, fate)
         try:

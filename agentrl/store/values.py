@@ -18,6 +18,8 @@ from uuid import UUID
 import numpy as np
 from PIL import Image
 
+from agentrl.images import stretched
+
 _KIND = "$kind"
 _MAX_DEPTH = 100
 _MAX_INT_BITS = 10_000  # Python refuses to print integers not much longer than this
@@ -148,6 +150,7 @@ def plain(value: Any) -> Any:
             return value.isoformat()
         case Image.Image():
             with suppress(ValueError, SystemError):  # PNG cannot hold an empty picture; Pillow 11 raises the latter
+                value = stretched(value) if value.mode.startswith(("I", "F")) and value.width else value
                 value.convert("RGBA" if value.has_transparency_data else "RGB").save(file := io.BytesIO(), "PNG")
                 return "data:image/png;base64," + plain(file.getvalue())
     return plain(value.tolist()) if hasattr(value, "tolist") else str(value)

@@ -9,6 +9,7 @@ from typing import Any
 from PIL import Image
 
 from agentrl.errors import TaskError
+from agentrl.images import image_source
 from agentrl.messages import Message, Task
 
 Part = dict[str, Any]
@@ -25,9 +26,7 @@ class PictureError(TaskError):
 
 def picture_part(picture: Any, folder: Path) -> Part:
     """An `image` part that holds a PIL image or an absolute path, or an `image_url` part."""
-    if isinstance(picture, dict):
-        picture = next((picture[key] for key in ("bytes", "image", "image_url", "url", "path") if picture.get(key)), 0)
-        return picture_part(picture, folder)
+    picture = image_source(picture)
     if isinstance(picture, str) and picture.startswith(_URLS):
         return {"type": "image_url", "image_url": {"url": picture}}
     if isinstance(picture, str | os.PathLike):

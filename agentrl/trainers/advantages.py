@@ -9,6 +9,8 @@ from torch import Tensor
 
 from agentrl.trajectory import Trajectory
 
+KL_GAIN = 0.1
+
 
 def centred(rewards: Sequence[float]) -> list[float]:
     if not differ(rewards):
@@ -31,9 +33,9 @@ def differ(rewards: Sequence[float]) -> bool:
     return len(set(rewards)) > 1
 
 
-def overlong_penalty(length: int, limit: int, fraction: float) -> float:
-    """Falls from 0 to -1 over the last `fraction` of the limit."""
-    return -min(1.0, max(0.0, 1 + (length - limit) / (fraction * limit))) if fraction else 0.0
+def overlong_penalty(used: float, fraction: float) -> float:
+    """For a reply that used this share of its limit. It falls from 0 to -1 over the last `fraction` of the limit."""
+    return -min(1.0, max(0.0, 1 + (used - 1) / fraction)) if fraction else 0.0
 
 
 def whitened(values: Tensor) -> Tensor:
@@ -67,5 +69,5 @@ def generalized_advantages(rewards: Tensor, values: Tensor, discount: float, dec
 
 
 def adapted_kl_coef(coef: float, kl: float, target: float) -> float:
-    """Moves by at most a fifth a step, towards the coefficient that holds the KL at its target."""
-    return coef * (1 + min(max(kl / target - 1, -0.2), 0.2))
+    """Ziegler et al.'s controller (arXiv:1909.08593, section 2.2). It moves the coefficient by at most 2% a step."""
+    return coef * (1 + KL_GAIN * min(max(kl / target - 1, -0.2), 0.2))

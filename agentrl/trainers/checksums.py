@@ -19,39 +19,28 @@ class DamagedFile(ConfigError):
     """A file is missing, or is not as it was written."""
 
 
-def checked_json(content: Mapping[str, Any]) -> str:
-    """One line of JSON, with a checksum of the rest as its last key."""
-    return json.dumps({**content, "checksum": _json_checksum(content)})
-
-
-def parse_checked(text: bytes) -> tuple[dict[str, Any], bool]:
-    """The content of such a line, and whether it had a checksum. Raises ValueError if the line is damaged."""
-    content = json.loads(text)
-    if not isinstance(content, dict):
-        raise ValueError("it is not a JSON object")
-    checksum = content.pop("checksum", None)
-    if checksum not in (None, _json_checksum(content)):
-        raise ValueError("it does not match its checksum")
-    return content, checksum is not None
-
-
 def write_record(file: Path, content: Mapping[str, Any]) -> None:
     """Write a small JSON file that carries its format and its own checksum."""
-    file.write_text(checked_json({"format": FORMAT, **content}))
+    content = {"format": FORMAT, **content}
+    file.write_text(json.dumps(content | {"checksum": _json_checksum(content)}))
 
 
 def read_record(file: Path, shape: Mapping[str, Any]) -> dict[str, Any]:
     """Read such a file. `shape` gives the type of each key, which is all that can be checked in format 1."""
     try:
-        content, has_checksum = parse_checked(file.read_bytes())
+        content = json.loads(file.read_bytes())
     except OSError as error:
         raise _unreadable(file, error) from error
     except ValueError as error:
         raise DamagedFile(f"{file} is damaged: {error}") from error
-    version = content.get("format")
+    if not isinstance(content, dict):
+        raise DamagedFile(f"{file} is damaged: it is not a JSON object")
+    checksum, version = content.pop("checksum", None), content.get("format")
+    if checksum not in (None, _json_checksum(content)):
+        raise DamagedFile(f"{file} is damaged: it does not match its checksum")
     if isinstance(version, int) and version > FORMAT:
         raise ConfigError(f"{file} has format {version}, and this agentrl reads up to format {FORMAT}; upgrade it")
-    if version != (FORMAT if has_checksum else 1) or not _has_shape(content, shape):
+    if version != (FORMAT if checksum else 1) or not _has_shape(content, shape):
         raise DamagedFile(f"{file} is damaged: a key is missing, or has the wrong kind of value")
     return content
 

@@ -1,5 +1,6 @@
 """Held-out evaluation during a run. Its rewards carry no KL or length penalty."""
 
+import logging
 import math
 import statistics
 import time
@@ -10,13 +11,15 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.rollouts.group import Group, Rollouts
-from agentrl.rollouts.report import held_out_summary
+from agentrl.rollouts.report import held_out_summary, require_a_result
 from agentrl.rollouts.schedule import Plan, launch_order, one_pass
 from agentrl.store import Episode
 from agentrl.trainers.offload import trainer_turn
 from agentrl.trainers.run_folder import RunFolder
 from agentrl.trainers.stages import Stages
 from agentrl.trainers.supplied import SuppliedData
+
+logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,7 +41,11 @@ class Evaluator:
             metrics["loss"] = -logprobs.mean().item()
         by_loss = "reward" not in metrics or (settings.algorithm in ("sft", "distill") and "loss" in metrics)
         merit = -metrics["loss"] if by_loss else metrics["reward"]
-        if settings.eval_every and math.isfinite(merit):
+        if gaps := metrics.get("left_out_episodes"):
+            logger.warning("step %d: the evaluation lacks %d episodes, so its model cannot become best/", step, gaps)
+        # With no finished episode to rank failures against, their 0 could beat a policy that pays for every step.
+        unranked = not by_loss and metrics.get("lowest_reward") is None
+        if settings.eval_every and not (gaps or unranked) and math.isfinite(merit):
             # A resumed run may have other held-out rows, whose figures do not compare with the earlier ones.
             rows = self.data.rows if by_loss and self.data else self.tasks and self.tasks.tasks
             measure = f"{'loss' if by_loss else 'reward'} on {rows and rows.fingerprint()}"
@@ -56,7 +63,8 @@ class Evaluator:
         completions, gains = [], []
         episodes = self.stages.episodes
         try:
-            async with aclosing(one_pass(tasks, self.rollouts, self.stages.settings.episodes_at_once)) as finishing:
+            at_once = self.stages.settings.episodes_at_once
+            async with aclosing(one_pass(tasks, self.rollouts, at_once, has_run=step > 0)) as finishing:
                 async for group in finishing:
                     groups.append(group)
                     completions += [_completion(episode, step) for episode in await episodes.get(group.episodes)]
@@ -65,10 +73,17 @@ class Evaluator:
                 gains = (await self.stages.teacher_gain(await self.stages.segments(keys))).tolist()
         finally:
             await self.discard_leftovers()
-        metrics = held_out_summary(groups, self.stages.settings.pass_reward)
+        if not step and not any(group.rewards for group in groups):
+            require_a_result(groups)
+        earlier = [row.get("eval_lowest_reward") for row in self.folder.metrics.rows()]
+        lowest = next((reward for reward in reversed(earlier) if reward is not None), None)
+        metrics = held_out_summary(groups, self.stages.settings.pass_reward, lowest)
+        counted = {key: r for group in groups for key, r in group.counted(metrics.get("lowest_reward")).rewards.items()}
+        completions = [row | {"reward": counted.get(row["id"])} for row in completions]
         completions.sort(key=lambda row: launch_order(row["id"]))
         self.folder.completions.append(completions)
-        return metrics | {"answer": completions[0]["answer"]} | ({"loss": -statistics.fmean(gains)} if gains else {})
+        metrics["answer"] = completions[0]["answer"] if completions else None
+        return metrics | ({"loss": -statistics.fmean(gains)} if gains else {})
 
 
 def _completion(episode: Episode, step: int) -> dict[str, Any]:

@@ -1,26 +1,28 @@
 """Writing a run's files so that a crash or a full disk never leaves half of one."""
 
+import json
 import logging
 import math
 import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from safetensors import SafetensorError
 
 from agentrl.errors import AgentRLError
 from agentrl.store.log import fsync
-from agentrl.trainers.checksums import checked_json, parse_checked
 
 logger = logging.getLogger(__name__)
 
 
 @dataclass
 class Journal:
-    """A JSONL file that grows step by step. Each row carries its own checksum, so damage costs only that row."""
+    """A JSONL file that grows step by step. A line that cannot be read costs only its own row."""
 
     path: Path
     problem: str | None = field(default=None, init=False)
@@ -44,16 +46,18 @@ class Journal:
         with _writing(self.path), self.path.open("a") as file:
             for row in rows:
                 finite = {name: None if isinstance(v, float) and not math.isfinite(v) else v for name, v in row.items()}
-                file.write(checked_json(finite) + "\n")  # JSON has no NaN
+                file.write(json.dumps(finite) + "\n")  # JSON has no NaN
 
-    def check(self, saved_size: int) -> None:
-        """Warn of damaged lines, and if the file has less than when a checkpoint noted its size."""
+    def check(self, mark: dict[str, Any] | None) -> None:
+        """Warn of damaged lines, and if the file no longer begins as it did when `sync` gave this mark."""
         for _ in self.rows():
             pass
-        if (size := sum(map(len, self._lines()))) < saved_size:
-            logger.warning(
-                "%s has lost rows: it had %d bytes at the checkpoint, and has %d", self.path, saved_size, size
-            )
+        if mark is None or self.problem:
+            return
+        if (lines := self._count_lines()) < mark["lines"]:
+            logger.warning("%s has lost rows: it had %d at the checkpoint, and has %d", self.path, mark["lines"], lines)
+        elif self._mark(mark["lines"]) != mark:
+            logger.warning("%s is damaged or was edited: its rows do not match their checksum", self.path)
 
     def rewind(self, step: int) -> None:
         """Drop the rows of this step and later ones. Damaged lines stay, since a person may still read them."""
@@ -68,13 +72,22 @@ class Journal:
         if self.path.exists():
             publish(self.path, write)
 
-    def sync(self) -> int:
-        """Flush the file to the disk, and return its size."""
-        if not self.path.exists():
-            return 0
-        with _writing(self.path):
-            fsync(self.path)
-        return self.path.stat().st_size
+    def sync(self) -> dict[str, Any]:
+        """Flush the file to the disk, and return a mark of what it holds."""
+        if self.path.exists():
+            with _writing(self.path):
+                fsync(self.path)
+        return self._mark(self._count_lines())
+
+    def _mark(self, lines: int) -> dict[str, Any]:
+        """The checksum leaves out the last line, since resuming writes that one again."""
+        checksum = xxhash.xxh3_64()
+        for line in islice(self._lines(), max(0, lines - 1)):
+            checksum.update(line)
+        return {"lines": lines, "checksum": checksum.hexdigest()}
+
+    def _count_lines(self) -> int:
+        return sum(1 for _ in self._lines())
 
     def _lines(self) -> Iterator[bytes]:
         """A last line without its newline is being written, or was torn by a crash."""
@@ -84,12 +97,12 @@ class Journal:
 
 
 def _row(line: bytes) -> dict[str, Any] | None:
-    """None if the line is damaged. Rows from before there were checksums have none."""
+    """None if the line is damaged."""
     try:
-        row, _ = parse_checked(line)
+        row = json.loads(line)
     except ValueError:
         return None
-    return row if isinstance(row.get("step"), int) else None
+    return row if isinstance(row, dict) and isinstance(row.get("step"), int) else None
 
 
 @contextmanager

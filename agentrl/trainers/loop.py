@@ -13,10 +13,13 @@ from agentrl.concurrency import uninterrupted
 from agentrl.errors import AgentRLError, ConfigError
 from agentrl.rollouts.group import Group, Rollouts
 from agentrl.rollouts.report import summarize
+from agentrl.rollouts.signal import count_informative
+from agentrl.settings import RL
+from agentrl.trainers.guards import Guards
 from agentrl.trainers.offload import trainer_turn
 from agentrl.trainers.recall import recall
 from agentrl.trainers.run_folder import Progress, RunFolder
-from agentrl.trainers.stages import LARGEST_GAP, Stages
+from agentrl.trainers.stages import Stages
 from agentrl.trajectory import Trajectory
 
 logger = logging.getLogger(__name__)
@@ -64,6 +67,7 @@ class Trainer:
     stages: Stages
     rollouts: Rollouts
     folder: RunFolder
+    guards: Guards
     evaluate: Callable[[int], Awaitable[dict[str, Any]]] | None
     report: Callable[[dict[str, Any], Trajectory | None], None]
     progress: Progress = field(default_factory=Progress)
@@ -136,6 +140,7 @@ class Trainer:
                 start = time.perf_counter()
                 taken, kept = await self._gather(feed)
                 await self._conclude(self._learn(taken, kept, feed.cursor, start))
+                await self.guards.after_step(self.progress.metrics, taken)
                 step, saved_at = self.progress.step, self._saved[1]
                 if step + settings.max_lag < settings.steps:
                     feed.open(settings.groups_per_step)
@@ -164,7 +169,7 @@ class Trainer:
             groups = await feed.take(missing)
             taken += groups
             kept += [g for g in groups if g.rewards and (keep is None or keep(list(g.rewards.values())))]
-            if keep is None or len(kept) == settings.groups_per_step:
+            if keep is None or len(kept) >= settings.groups_per_step:
                 break
         return taken, kept
 
@@ -173,17 +178,18 @@ class Trainer:
         step, episodes = self.progress.step + 1, self.stages.episodes
         row = {"step": step} | summarize(groups) | {"seconds/rollout": time.perf_counter() - start}
         row |= {"seconds/reward": sum(group.reward_seconds for group in groups), "trained_groups": len(kept)}
+        if (settings := self.stages.settings).algorithm in RL:
+            row["informative_groups"] = count_informative(groups, compares_episodes=settings.compares_episodes)
         trained = {key: group.episodes[key] for group in kept for key in group.rewards}
         versions = [tags["version"] for tags in trained.values() if tags["version"] is not None]
         row["lag"] = max(0, step - 1 - min(versions, default=step))
         self._mid_update = True
         async with trainer_turn(self.rollouts):
             row |= await self.stages.run(kept, self.progress.metrics)
-        # vLLM leaves out weights or adapters whose names it does not know. That shows only once they have changed.
-        if (gap := row["logprob_gap"] or 0) > LARGEST_GAP and not (row["lag"] or self.stages.settings.replay_steps):
-            logger.warning("step %d: logprob_gap is %.3f, so the engine may not hold the trainer's weights", step, gap)
-        taken = [key for group in groups for key in group.episodes]
-        await episodes.tag(taken, [{"taken": step, "step": step if key in trained else None} for key in taken])
+        # A server's groups get their final rewards only once they are complete.
+        taken = {key: tags["reward"] for group in groups for key, tags in group.episodes.items()}
+        marks = [{"taken": step, "step": step if key in trained else None, "reward": taken[key]} for key in taken]
+        await episodes.tag(taken, marks)
         self.progress, self._mid_update = Progress(step=step, cursor=cursor, metrics=row), False
         updated = time.perf_counter()
         await self._publish_weights()

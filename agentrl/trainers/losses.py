@@ -15,6 +15,8 @@ from agentrl.errors import ConfigError
 
 LOG_RATIO_LIMIT = 20.0
 """Beyond this, `exp` would only overflow."""
+KL_LIMIT = 100.0
+"""Far below the reference, a token's estimate grows exponentially, and would swamp the mean that is logged."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,9 +67,21 @@ def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
-    """Unbiased on the policy's own samples, and never negative."""
+    """An estimate of KL(policy, reference) from the policy's own samples. It is never negative."""
     gap = (reference - logprobs).clamp(max=LOG_RATIO_LIMIT)
-    return gap.expm1() - gap
+    return (gap.expm1() - gap).clamp(max=KL_LIMIT)
+
+
+def kl_penalty(tokens: Tokens, reference: Tensor) -> Tensor:
+    """The estimate, weighted by the ratio to the old policy, as in DeepSeek-V3.2 (arXiv:2512.02556).
+
+    Without the ratio, the gradient would be that of KL(reference, policy). With it, the gradient is the ratio times
+    `logprobs - reference`. That is computed directly, since autograd would get it as the difference of two huge terms.
+    """
+    ratio, logprobs = tokens.log_ratio.exp().detach(), tokens.logprobs
+    value = ratio * kl_estimate(logprobs.detach(), reference)
+    slope = ratio * (logprobs.detach() - reference)
+    return value + slope * (logprobs - logprobs.detach())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,12 +118,13 @@ class Objective:
         if getattr(losses, "shape", None) != logprobs.shape:
             raise ConfigError("a loss function must return a tensor with one value for each token")
         drift, ratio = tokens.old_logprobs - columns["sampler_logprobs"], tokens.log_ratio.exp()
-        losses = losses * drift.exp().clamp(max=self.importance_cap)
+        correction = drift.exp().clamp(max=self.importance_cap)
+        losses = losses * correction
         outside = ((ratio > self.high) & (tokens.advantages > 0)) | ((ratio < self.low) & (tokens.advantages < 0))
         metrics = {"logprob_gap": drift.abs(), "clip_fraction": outside.float(), "entropy": columns["entropy"]}
         if "ref_logprobs" in columns:
             metrics["kl"] = kl_estimate(logprobs, columns["ref_logprobs"])
-            losses = losses + self.kl_coef * metrics["kl"]
+            losses = losses + self.kl_coef * kl_penalty(tokens, columns["ref_logprobs"]) * correction
         if "returns" in columns:
             values = columns["values"], columns["old_values"], columns["returns"]
             metrics["value_loss"] = clipped_value_loss(*values, self.value_clip)

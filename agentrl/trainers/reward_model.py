@@ -18,6 +18,7 @@ from agentrl.messages import Message, text_of
 from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
 from agentrl.models.pretrained import context_length, loading
 from agentrl.rollouts.group import Group, Job, Rollouts
+from agentrl.rollouts.outcomes import Outcome
 from agentrl.settings import Settings
 from agentrl.store import Episodes
 from agentrl.trainers.offload import trainer_turn
@@ -35,9 +36,7 @@ class RewardModel:
     def load(cls, name: str, settings: Settings) -> Self:
         device = pick_device(settings.device)
         with loading(name):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(
-                name, truncation_side="left", trust_remote_code=False
-            )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
                 name, dtype=pick_dtype(device, settings.dtype), output_loading_info=True, trust_remote_code=False
             )
@@ -56,17 +55,19 @@ class RewardModel:
         return [scores[ids] for ids in encoded]
 
     def _encode(self, messages: list[Message]) -> list[int]:
-        """A conversation that is too long loses its start, since the reply is what is judged."""
+        """A conversation that is too long loses its middle, so that the question and the answer both stay."""
+        ids, longest = self._encode_whole(messages), self.tokenizer.model_max_length
+        limit = min(longest, context_length(self.model.config) or longest)
+        return ids if len(ids) <= limit else ids[: limit // 2] + ids[limit // 2 - limit :]
+
+    def _encode_whole(self, messages: list[Message]) -> list[int]:
         tokenizer = self.tokenizer
-        limit = min(tokenizer.model_max_length, context_length(self.model.config) or tokenizer.model_max_length)
         if not tokenizer.chat_template:
             # A reply with no template around it continues the text before it.
             pieces = (
                 ("" if m["role"] == "assistant" and text_of(m)[:1].isspace() else "\n") + text_of(m) for m in messages
             )
-            return tokenizer(
-                "".join(pieces).strip(), truncation=True, max_length=limit, split_special_tokens=True
-            ).input_ids
+            return tokenizer("".join(pieces).strip(), split_special_tokens=True, verbose=False).input_ids
         controls = "|".join(map(re.escape, sorted(tokenizer.get_added_vocab(), key=len, reverse=True)))
         # A zero-width space keeps a control token that the policy wrote from ending a turn.
         turns = [
@@ -74,7 +75,7 @@ class RewardModel:
             for m in messages
         ]
         try:
-            return tokenizer.apply_chat_template(turns, return_dict=False)[-limit:]
+            return tokenizer.apply_chat_template(turns, return_dict=False)
         except TemplateError as error:
             raise ConfigError(f"the reward model's chat template refuses the conversation: {error}") from error
 
@@ -110,27 +111,24 @@ class ModelScored:
         group = await self.rollouts.run_group(job)
         start = time.perf_counter()
         # A resumed group may have been scored already.
-        keys = [key for key in group.rewards if PART not in group.episodes[key].get("rewards", {})]
-        changes = {
-            key: {"reward": None, "error": "the episode ended with no reply for the reward model to score"}
-            for key in keys
-            if not group.episodes[key]["turns"]
-        }
-        keys = [key for key in keys if key not in changes]
+        unscored = [key for key in group.rewards if PART not in group.episodes[key].get("rewards", {})]
+        keys = [key for key in unscored if group.outcomes[key] != Outcome.FAILED]
         conversations = [episode.trajectory.messages for episode in await self.episodes.get(keys)]
         scores = await self.model.score(conversations)
         if reference is not None:
             baselines = await self.model.score([_with_reply(each, reference) for each in conversations])
             scores = [own - baseline for own, baseline in zip(scores, baselines, strict=True)]
+        episodes = {key: dict(tags) for key, tags in group.episodes.items()}
         for key, value in zip(keys, scores, strict=True):
-            tags = group.episodes[key]
-            scored = {"reward": tags["reward"] + value, "rewards": tags.get("rewards", {}) | {PART: value}}
-            changes[key] = (
-                scored if math.isfinite(value) else {"reward": None, "error": f"the reward model gave {value}"}
-            )
-        await self.episodes.tag(list(changes), list(changes.values()))
-        episodes = {key: tags | changes.get(key, {}) for key, tags in group.episodes.items()}
-        return replace(group, episodes=episodes, reward_seconds=group.reward_seconds + time.perf_counter() - start)
+            tags = episodes[key]
+            if math.isfinite(value):
+                tags |= {"reward": tags["reward"] + value, "rewards": tags.get("rewards", {}) | {PART: value}}
+            else:
+                tags |= {"outcome": Outcome.FAILED.value, "error": f"the reward model gave {value}"}
+        group = replace(group, episodes=episodes, reward_seconds=group.reward_seconds + time.perf_counter() - start)
+        group = group.counted()
+        await self.episodes.tag(list(group.episodes), list(group.episodes.values()))
+        return group
 
 
 def _with_reply(messages: list[Message], reply: str) -> list[Message]:

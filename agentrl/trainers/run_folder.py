@@ -46,7 +46,7 @@ class RunFolder:
         self._checkpoints = path / "checkpoints"
         self._best = path / "best" / "best.json"
         self._progress: Progress | None = None
-        self._journal_sizes: dict[str, int] = {}
+        self._journal_marks: dict[str, dict[str, Any]] = {}
         self.damaged: dict[int, str] = {}
         """What is wrong with each checkpoint that `progress` passed over, by its step."""
 
@@ -109,7 +109,7 @@ class RunFolder:
     def check_outputs(self, steps: int) -> None:
         """Before resuming: report damaged outputs, and refuse to replace the model with one of fewer `steps`."""
         for journal in (self.metrics, self.completions):
-            journal.check(self._journal_sizes.get(journal.path.name, 0))
+            journal.check(self._journal_marks.get(journal.path.name))
         if self.model.exists() and (finished := self._model_step()) > steps:
             raise ConfigError(
                 f"{self.model} has trained {finished} steps already, more than steps={steps}. "
@@ -122,13 +122,13 @@ class RunFolder:
                 self._set_best_aside(damage)
 
     def save_checkpoint(self, progress: Progress, save: Callable[[Path], None], keep: int) -> None:
-        sizes = {journal.path.name: journal.sync() for journal in (self.metrics, self.completions)}
+        marks = {journal.path.name: journal.sync() for journal in (self.metrics, self.completions)}
 
         def write(draft: Path) -> None:
             draft.mkdir(parents=True)
             save(draft)
             self._write_identity(draft / RUN_COPY)
-            seal(draft / "progress.json", {"progress": asdict(progress), "sizes": sizes})
+            seal(draft / "progress.json", {"progress": asdict(progress), "journals": marks})
 
         publish(self.checkpoint(progress.step), write)
         self._progress = progress
@@ -177,7 +177,7 @@ class RunFolder:
                 logger.warning("%s. That checkpoint is passed over", damage)
                 self.damaged[step] = str(damage)
             else:
-                self._journal_sizes = record.get("sizes", {})
+                self._journal_marks = record.get("journals", {})
                 return Progress(**{name: record["progress"][name] for name in _PROGRESS_SHAPE["progress"]})
         return Progress()
 

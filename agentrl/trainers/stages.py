@@ -14,8 +14,9 @@ from torch import Tensor
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread
 from agentrl.rollouts.group import Group
+from agentrl.rollouts.outcomes import counted_rewards
 from agentrl.settings import Settings
-from agentrl.store import Episodes
+from agentrl.store import Episode, Episodes
 from agentrl.trainers import advantages
 from agentrl.trainers.algorithms import Algorithm
 from agentrl.trainers.backend import Backend, CriticBackend
@@ -25,9 +26,6 @@ from agentrl.trainers.supplied import SuppliedData
 from agentrl.trainers.teachers import Teacher
 from agentrl.trainers.update import Update
 from agentrl.trajectory import Segment
-
-LARGEST_GAP = 0.05
-"""Rounding in bfloat16 stays well below this. More means that sampler and trainer compute different things."""
 
 Lengths = Mapping[str, int]
 """How many tokens each of some episodes sampled, by key."""
@@ -89,7 +87,7 @@ class Stages:
                 old, values = await self.compute.run(critic.logprobs_and_values, await stored.segments_for(critic))
                 await self._put(rows, old_logprobs=old, old_values=values)
             with _timed(metrics, "advantage"):
-                await self._advantage_by_critic(rows, metrics.get("kl_coef", 0.0))
+                await self._advantage_by_critic(groups, rows, metrics.get("kl_coef", 0.0))
             columns += ["old_logprobs", "old_values", "returns"]
         elif settings.epochs * settings.updates_per_step > 1:  # a single update's own forward pass gives them
             with _timed(metrics, "old_logprob"):
@@ -116,14 +114,18 @@ class Stages:
         return advantages.adapted_kl_coef(coef, kl, target) if target and kl and math.isfinite(kl) else coef
 
     def _penalty(self, tags: Mapping[str, Any]) -> float:
-        return advantages.overlong_penalty(tags["longest_turn"], self.settings.max_new_tokens, self.algorithm.overlong)
+        used = tags.get("fullest_reply", tags["longest_turn"] / self.settings.max_new_tokens)  # format 1 has no share
+        return advantages.overlong_penalty(used, self.algorithm.overlong)
 
     async def _advantage_in_group(self, groups: Sequence[Group], rows: Lengths) -> Lengths:
         """Returns the episodes that can have a gradient. The others need no forward pass."""
         found: dict[str, float] = {}
         limit = self.settings.reward_clip or math.inf
         for group in groups:
-            rewards = [min(max(r, -limit), limit) + self._penalty(group.episodes[k]) for k, r in group.rewards.items()]
+            shaped = {
+                k: min(max(r, -limit), limit) + self._penalty(group.episodes[k]) for k, r in group.rewards.items()
+            }
+            rewards = list(counted_rewards(shaped, group.outcomes).values())  # a penalty must not make failing pay
             values = [float(value) for value in self.algorithm.advantage(rewards)]
             if len(values) != len(rewards) or not all(map(math.isfinite, values)):
                 raise ConfigError(f"the advantage function must give one finite number for each of {rewards}: {values}")
@@ -134,22 +136,34 @@ class Stages:
         await self.episodes.put_column(rows, "advantages", [torch.full([rows[key]], found[key]) for key in rows])
         return rows
 
-    async def _advantage_by_critic(self, rows: Lengths, kl_coef: float) -> None:
+    async def _advantage_by_critic(self, groups: Sequence[Group], rows: Lengths, kl_coef: float) -> None:
         settings, column = self.settings, self.episodes.column
         values, old = await column(rows, "old_values"), await column(rows, "old_logprobs")
         reference = await column(rows, "ref_logprobs") if settings.kl_coef else old
         found = []
-        for at, episode in enumerate(await self.episodes.get(rows)):
-            order, total = advantages.sampling_order(episode.trajectory), episode.tags["reward"]
-            rewards = advantages.token_rewards(episode.trajectory, total, settings.reward_clip or math.inf)
+        episodes = await self.episodes.get(rows)
+        for at, (episode, rewards) in enumerate(zip(episodes, self._token_rewards(groups, episodes), strict=True)):
+            order = advantages.sampling_order(episode.trajectory)
             rewards -= kl_coef * (old[at] - reference[at])[order]
-            rewards[-1] += self._penalty(episode.tags)
             in_order = advantages.generalized_advantages(
                 rewards, values[at][order], settings.discount, settings.gae_lambda
             )
             found.append(torch.empty_like(in_order).index_copy_(0, order, in_order))
         raw, before = (torch.cat([torch.empty(0), *each]) for each in (found, values))
         await self._put(rows, advantages=advantages.whitened(raw) if settings.whiten else raw, returns=raw + before)
+
+    def _token_rewards(self, groups: Sequence[Group], episodes: Sequence[Episode]) -> list[Tensor]:
+        """A critic compares the episodes of different tasks, so failures are ranked against the whole step."""
+        step = Group(episodes={key: tags for group in groups for key, tags in group.episodes.items()})
+        limit, rewards = self.settings.reward_clip or math.inf, {}
+        for episode in episodes:
+            tags = step.episodes[episode.key]
+            rewards[episode.key] = advantages.token_rewards(episode.trajectory, tags["reward"], limit)
+            rewards[episode.key][-1] += self._penalty(tags)
+        totals = {key: each.sum().item() for key, each in rewards.items()}
+        for key, counted in counted_rewards(totals, step.outcomes).items():
+            rewards[key][-1] += counted - totals[key]
+        return list(rewards.values())
 
     async def _logprobs(self, rows: Rows, reference: bool = False) -> Tensor:
         return await self.compute.run(self.backend.logprobs, await rows.segments_for(self.backend), reference)

@@ -14,6 +14,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 
 from agentrl.chat import ChatFormat, images, plain_messages
 from agentrl.errors import TaskError
+from agentrl.images import plain_data_url
 from agentrl.rollouts.session import ContextFull
 from agentrl.tools.results import to_content
 from agentrl.trajectory import StopReason
@@ -278,7 +279,7 @@ def test_a_square_stays_visible_however_its_picture_arrives(name, tmp_path):
         (message,) = plain_messages([{"role": "user", "content": content}])
         url = message["content"][0]["image_url"]["url"]
         images.ImageCache(processor).expand(url)
-        seen.append(pixels(images.plain_data_url(url)))
+        seen.append(pixels(plain_data_url(url)))
     assert len({each.tobytes() for each in seen}) == 1
     grey = seen[0].convert("L")
     assert abs(grey.getpixel((8, 8)) - grey.getpixel((0, 0))) > 100
@@ -291,4 +292,4 @@ def test_a_photograph_is_turned_upright_once(tmp_path):
     with PIL.Image.open(path) as opened:
         for content in ([path], [opened], to_content(opened)):
             (message,) = plain_messages([{"role": "user", "content": content}])
-            assert pixels(images.plain_data_url(message["content"][0]["image_url"]["url"])).size == (40, 60)
+            assert pixels(plain_data_url(message["content"][0]["image_url"]["url"])).size == (40, 60)

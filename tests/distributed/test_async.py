@@ -11,6 +11,7 @@ import agentrl
 from agentrl import AgentRLError, EmbeddedEngine, Recipe, Sampling
 from agentrl.engines.protocol import Request
 from agentrl.errors import EngineError
+from agentrl.outages import RETRIES
 from agentrl.store import read_episodes
 
 SMALL = {"groups_per_step": 2, "group_size": 2, "max_new_tokens": 3}
@@ -81,7 +82,7 @@ async def test_every_launched_episode_is_accounted_for(tiny_model, tmp_path, cap
     assert "12 episodes launched: 5 finished, 1 failed, 6 cancelled" in caplog.text
     assert '"failed_episodes": 1' in metrics.read_text()
     failed, *others = sorted(read_episodes(tmp_path / "store"), key=lambda episode: episode.key)
-    assert (failed.tags["reward"], failed.tags["step"]) == (None, None)
+    assert (failed.tags["reward"], failed.tags["step"]) == (0, 1)
     assert "the tool's host is down" in failed.tags["error"]
     assert [episode.tags["step"] for episode in others] == [1] * 5
 
@@ -96,7 +97,7 @@ def test_an_engine_that_always_fails_ends_the_run_with_its_error(tiny_model, tmp
     monkeypatch.setattr(EmbeddedEngine, "generate", generate)
     with pytest.raises(AgentRLError, match="out of memory"):
         agentrl.train(Recipe(model=tiny_model, agent=reply, tasks=[{"prompt": "Hi."}], **SMALL), tmp_path)
-    assert len(requests) < 40
+    assert len(requests) < 40 * (RETRIES + 1)
 
 
 def test_the_example(ray_session, tiny_model, tmp_path):

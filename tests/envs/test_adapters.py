@@ -27,7 +27,7 @@ async def test_a_continuous_env_matches_direct_play_and_ends_when_truncated():
     direct = gymnasium.make("Pendulum-v1")
     direct.reset(seed=5)
     expected = [direct.step(np.array([0.5], dtype=np.float32))[1] for _ in range(2)]
-    agent = AgentLoop(env=partial(GymnasiumEnv, "Pendulum-v1", max_episode_steps=2))
+    agent = AgentLoop(env=partial(GymnasiumEnv, "Pendulum-v1", invalid_reward=-1, max_episode_steps=2))
     _, trajectory = await play(agent, "[9]", "[0.5]", "[0.5]", task={}, group_seed=5)
     assert [turn.reward for turn in trajectory.turns] == [-1, *expected]
 

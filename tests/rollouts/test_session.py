@@ -216,16 +216,26 @@ async def test_other_tools_start_a_new_segment():
 
 @pytest.mark.parametrize("compact", [False, True])
 @pytest.mark.parametrize("used", [0, 1, 2])
-async def test_of_retries_only_the_reply_that_was_used_is_kept(used, compact):
+async def test_of_drafts_only_the_reply_that_was_used_is_kept(used, compact):
     script = [f"Try {i}{END}" for i in range(3)]
     session = scripted("qwen2_5", *script, "Next" + END)
-    replies = [reply.message for reply in await asyncio.gather(*(session.complete(HI) for _ in script))]
-    assert trained(session) == [[script[-1]]]
+    replies = [reply.message for reply in await asyncio.gather(*(session.complete(HI, keep=False) for _ in script))]
+    assert trained(session) == []
 
     await session.chat([user("In short") if compact else HI[0], dict(replies[used]), user("b")])
     assert trained(session) == ([[script[used]], ["Next" + END]] if compact else [[script[used], "Next" + END]])
     assert session.counters["discarded_replies"] == 2
     assert_exact(session)
+
+
+async def test_a_huge_observation_is_refused_without_being_encoded(monkeypatch):
+    session = scripted("qwen2_5", "Go" + END, max_tokens=8192)
+    reply = await session.chat(HI)
+    encoded, encode = [], session.chat_format.codec._encode
+    monkeypatch.setattr(session.chat_format.codec, "_encode", lambda text: encoded.append(len(text)) or encode(text))
+    with pytest.raises(ContextFull):
+        await session.chat([*HI, reply, user("some log line\n" * 360_000)])
+    assert sum(encoded) < 100_000
 
 
 async def test_every_vote_of_an_agent_is_trained_on():
@@ -250,7 +260,7 @@ async def test_equal_replies_with_other_ids_are_told_apart():
 
 async def test_the_final_history_says_which_reply_was_used():
     session = scripted("qwen2_5", "One" + END, "Two" + END)
-    first, _ = [(await session.complete(HI)).message for _ in range(2)]
+    first, _ = [(await session.complete(HI, keep=False)).message for _ in range(2)]
     session.finish(StopReason.MAX_TURNS, [*HI, first, user("Bye")])
     session.finish(StopReason.ERROR, error="broke")
     trajectory = session.trajectory()

@@ -14,7 +14,9 @@ import transformers
 
 import agentrl
 from agentrl import ChatFormat, ConfigError, Recipe
+from agentrl.settings import Settings
 from agentrl.store import export_episodes, read_episodes
+from agentrl.trainers.reward_model import RewardModel
 from agentrl.trainers.supplied import SuppliedData, load_supplied
 from examples.custom_backend import SGDBackend
 from tests.architectures import naive_logprobs
@@ -216,8 +218,23 @@ def test_a_reward_model_scores_with_its_own_template(reference_column, toy, tmp_
     assert len(plain) > 3 and [each.reward for each in plain] == pytest.approx(expected, abs=1e-4)
     with pytest.raises(ConfigError, match="not a reward model"):
         agentrl.rollout(recipe, reward_model=toy)
-    [silent] = agentrl.rollout(recipe, agent=lambda *_: asyncio.sleep(9), episode_timeout=0.01, group_size=1)
-    assert (silent.stop_reason, silent.reward) == ("timeout", None)
+    with pytest.raises(agentrl.AgentRLError, match="timed out before the first reply"):
+        agentrl.rollout(recipe, agent=lambda *_: asyncio.sleep(9), episode_timeout=0.01, group_size=1)
+
+
+def test_a_reward_model_keeps_both_ends_of_a_long_conversation(tmp_path):
+    classifier = transformers.AutoModelForSequenceClassification
+    folder = save_model(tmp_path, classifier, num_labels=1, max_position_embeddings=16)
+    judge = RewardModel.load(folder, Settings(dtype="float32"))
+
+    def conversation(question, middle, answer):
+        return [
+            {"role": "user", "content": f"{question} {'c ' * 20}{middle} {'c ' * 20}"},
+            {"role": "assistant", "content": answer},
+        ]
+
+    base, *others = judge.score([conversation(*words) for words in ("aaa", "baa", "aba", "aab")])
+    assert [score == base for score in others] == [False, True, False]
 
 
 def test_evaluations_keep_the_best_model_and_their_completions(toy, tmp_path):

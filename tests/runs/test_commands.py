@@ -1,6 +1,5 @@
 import asyncio
 import json
-import math
 import subprocess
 import sys
 from itertools import combinations
@@ -10,7 +9,7 @@ import torch
 import transformers
 
 import agentrl
-from agentrl import AgentLoop, AgentRLError, StopReason
+from agentrl import AgentLoop, StopReason
 from agentrl.cli import build_parser, main
 from agentrl.rollouts.report import confidence_interval, pass_at
 from agentrl.runs.display import Display
@@ -135,16 +134,6 @@ def test_a_task_that_is_too_long_is_skipped_counted_and_replaced(toy, tmp_path):
     tasks = [{"prompt": "a " * 70}, {"prompt": "a"}]
     [row] = agentrl.train(toy_recipe(toy, tasks=tasks, eval_tasks=None, max_tokens=64, steps=1), tmp_path).metrics
     assert row["episodes"] == 32 and row["skipped_tasks"] >= 3
-
-
-def test_a_failing_reward_is_never_zero_and_stops_the_run_if_it_keeps_failing(toy, tmp_path):
-    def flaky(trajectory, task):
-        return [1.0, math.inf, None][trajectory.segments[0].ids[-1] % 3]
-
-    [row] = agentrl.train(toy_recipe(toy, reward=flaky, eval_tasks=None, steps=1), tmp_path / "some").metrics
-    assert row["reward"] == 1.0 and row["failed_episodes"] > 0
-    with pytest.raises(AgentRLError, match="ZeroDivisionError"):
-        agentrl.train(toy_recipe(toy, reward=lambda *_: 1 / 0, eval_tasks=None), tmp_path / "all")
 
 
 def test_a_slow_episode_holds_up_no_other_and_ends_at_its_deadline(toy):

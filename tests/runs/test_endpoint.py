@@ -1,5 +1,7 @@
 """`rollout` and `eval` on an OpenAI-compatible endpoint: agentrl's own server, and a stub for what it never does."""
 
+import base64
+import io
 import json
 import socket
 from contextlib import contextmanager
@@ -7,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from itertools import compress
 from threading import Thread
 
+import PIL.Image
 import pytest
 
 import agentrl
@@ -45,7 +48,8 @@ def stub(*answers):
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self):
             requests.append((self.headers, json.loads(self.rfile.read(int(self.headers["content-length"])))))
-            status, body = answers.pop(0) if len(answers) > 1 else answers[0]
+            answer = answers.pop(0) if len(answers) > 1 else answers[0]
+            status, body = answer(requests[-1][1]) if callable(answer) else answer
             self.send_response(status)
             self.send_header("content-type", "application/json" if isinstance(body, dict) else "text/html")
             self.send_header("retry-after-ms", "1")
@@ -196,9 +200,38 @@ def test_a_wrong_endpoint_is_found_before_a_folder_is_tied_to_it(answer, message
     assert not (tmp_path / "run.json").exists()
 
 
-def test_a_model_may_refuse_the_probes_limit_of_one_token():
-    with stub((400, {"error": {"message": "this model needs a higher max_tokens"}}), says()) as (url, _):
+@pytest.mark.parametrize("refused", [{"seed"}, {"temperature", "top_p"}])
+def test_fields_that_an_endpoint_refuses_are_left_out_if_they_change_nothing(refused):
+    with stub(lambda request: (400, {}) if request.keys() >= refused else says()) as (url, requests):
         assert agentrl.evaluate(SUMS, endpoint=url)["reward"] == 1
+    assert requests[-1][1]["temperature"] == 0
+
+
+def test_an_endpoint_gets_images_that_any_decoder_shows():
+    PIL.Image.new("RGBA", (2, 2)).save(file := io.BytesIO(), "PNG")
+    clear = {
+        "type": "image_url",
+        "image_url": {"url": f"data:image/png;base64,{base64.b64encode(file.getvalue()).decode()}"},
+    }
+    with stub(says()) as (url, requests):
+        agentrl.rollout(SUMS, endpoint=url, tasks=[{"messages": [{"role": "user", "content": [clear]}], "answer": "9"}])
+    sent = requests[-1][1]["messages"][0]["content"][0]["image_url"]["url"]
+    assert PIL.Image.open(io.BytesIO(base64.b64decode(sent.partition(",")[2]))).getpixel((0, 0)) == (255, 255, 255)
+
+
+def test_a_setting_that_an_endpoint_refuses_is_found_at_the_start():
+    refusal = 400, {"error": {"message": "temperature must be 1"}}
+    with stub(lambda request: says() if request["temperature"] == 1 else refusal) as (url, _):
+        assert agentrl.rollout(SUMS, endpoint=url)[0].reward == 1
+        with pytest.raises(ConfigError, match="temperature must be 1"):
+            agentrl.evaluate(SUMS, endpoint=url)
+
+
+def test_a_reply_that_the_endpoint_broke_off_is_an_outage():
+    broken = 200, {"choices": [{"finish_reason": "error", "message": {"role": "assistant", "content": "The ans"}}]}
+    with stub(says(), broken, says()) as (url, _):
+        metrics = agentrl.evaluate(SUMS, endpoint=url)
+    assert (metrics["reward"], metrics["retries"]) == (1, 1)
 
 
 def test_an_unusable_url_gets_one_error():
@@ -214,8 +247,8 @@ def test_an_unusable_url_gets_one_error():
 def test_failures_are_retried_then_recorded_and_the_same_command_runs_them_again(tmp_path):
     broken_call = says(None, tool_calls=[{"type": "function", "function": {"name": "add", "arguments": "{"}}])
     outage = [(500, {})] * (endpoint.RETRIES + 1)
-    with stub((400, {}), *outage, says(), (429, {}), broken_call, says()) as (url, _):
+    with stub(says(), *outage, says(), (429, {}), broken_call, says()) as (url, _):
         with pytest.raises(AgentRLError, match=r"no episode finished.*500"):
-            agentrl.rollout(SUMS, tmp_path, endpoint=url)
+            agentrl.rollout(SUMS, tmp_path, endpoint=url, retries=0)
         [episode] = agentrl.rollout(SUMS, tmp_path, endpoint=url)
     assert (episode.reward, episode.counters["tool_errors"]) == (1, 1)

@@ -64,7 +64,7 @@ async def test_stop_strings_and_reasoning_in_each_shape():
 
 
 @pytest.mark.parametrize("used", [None, 1])
-async def test_of_n_choices_the_one_that_was_used_is_stored(used):
+async def test_of_n_choices_all_are_stored_and_the_one_that_was_used_is_the_answer(used):
     async with serve(saying("a", "b", "c")) as server:
         session = await server.create()
         async with openai_client(session["base_url"]) as client:
@@ -75,7 +75,8 @@ async def test_of_n_choices_the_one_that_was_used_is_stored(used):
         final = {"messages": [*QUESTION, {"role": "assistant", "content": texts[used]}]} if used else {}
         row = await server.finish(session, reward=1, **final)
     assert sorted(texts) == ["a", "b", "c"] and completion.usage.completion_tokens == 6
-    assert [segment["ids"][-2:] for segment in row["segments"]] == [ids(texts[used or 0])]
+    assert sorted(segment["ids"][-2:] for segment in row["segments"]) == sorted(map(ids, texts))
+    assert row["messages"][-1]["content"] == texts[used or 0]
 
 
 @pytest.mark.parametrize(

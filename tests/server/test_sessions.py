@@ -37,13 +37,58 @@ async def test_a_client_that_times_out_and_retries_leaves_only_the_reply_it_used
         assert sampled(await server.finish(session, reward=1)) == [ids("used")]
 
 
-async def test_a_reply_that_was_sampled_but_never_arrived_is_left_out():
-    async with serve(saying("lost", "used")) as server:
+async def test_every_reply_that_a_client_resamples_is_trained_on():
+    async with serve(saying("bad", "worse", "{}")) as server:
         session = await server.create()
-        await server.ask(session)
+        for _ in range(3):
+            await server.ask(session)
+        row = await server.finish(session, reward=1)
+    assert sampled(row) == [ids("bad"), ids("worse"), ids("{}")] and row["messages"][-1]["content"] == "{}"
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_choice_that_was_sampled_for_a_client_that_left_is_not_trained_on(stream):
+    class HoldsTheSecond:
+        def __init__(self):
+            self.script, self.calls, self.cancelled = saying("lost", "used"), 0, False
+
+        async def generate(self, request, on_token=None):
+            self.calls += 1
+            if self.calls == 2:
+                try:
+                    await asyncio.Event().wait()
+                finally:
+                    self.cancelled = True
+            return await self.script.generate(request, on_token)
+
+    async with serve(engine := HoldsTheSecond()) as server:
+        session = await server.create()
+        asking = asyncio.ensure_future(server.ask(session, n=2, stream=stream))
+        recorded = server.sessions.directory.open[session["id"]].session
+        await until(lambda: recorded.trajectory().turns)
+        asking.cancel()
+        await until(lambda: engine.cancelled)
         await server.ask(session)
         row = await server.finish(session, reward=1)
     assert (sampled(row), row["counters"]) == ([ids("used")], {"discarded_replies": 1})
+
+
+async def test_sessions_that_fail_or_expire_rank_last_and_outages_are_left_out():
+    feed = SessionFeed(7)
+    feed.open(1)
+    async with serve(saying(*"abcdefg"), feed=feed) as server:
+        sessions = [await server.create(group="g") for _ in range(7)]
+        for session in sessions:
+            await server.ask(session)
+        down = await server.ask(sessions[5])  # the script has run out, so the engine fails
+        endings = [{"reward": 1}, {"reward": -2}, {"error": "bad JSON"}, {}, {"outage": True}, {"reward": -9}]
+        for session, ending in zip(sessions, endings, strict=False):
+            await server.finish(session, **ending)
+        server.sessions.directory.open[sessions[6]["id"]].last_used -= 10**6
+        await server.sessions.tidy()
+        [group] = await feed.take(1)
+    assert down.status_code == 500
+    assert [group.rewards.get(session["id"]) for session in sessions] == [1, -2, -2, -2, None, None, -2]
 
 
 async def test_sub_agents_at_once_and_a_compacted_history_become_exact_segments():
@@ -58,14 +103,14 @@ async def test_sub_agents_at_once_and_a_compacted_history_become_exact_segments(
     ]
 
 
-async def test_a_session_with_no_model_call_or_a_failed_agent_is_flagged_and_not_scored():
+async def test_a_session_with_no_model_call_is_not_scored_and_a_failed_agent_earns_nothing():
     async with serve(adding()) as server:
         empty, failed = await server.finish(await server.create(), reward=1), await server.create()
         await server.ask(failed)
         failed = await server.finish(failed, reward=1, error="the browser crashed")
     assert (empty["reward"], empty["stop_reason"], empty["segments"]) == (None, "error", [])
     assert "never called the model" in empty["error"]
-    assert (failed["reward"], failed["stop_reason"], failed["error"]) == (None, "error", "the browser crashed")
+    assert (failed["reward"], failed["stop_reason"], failed["error"]) == (0, "error", "the browser crashed")
 
 
 async def test_turns_are_rewarded_by_id_or_index_and_add_up():

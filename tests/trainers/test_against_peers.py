@@ -60,7 +60,7 @@ def test_the_grpo_family_matches_trl(name, tiny_model, tmp_path):
         old, reference = (logprobs.detach() + spread * torch.randn(12, LONGEST) for _ in range(2))
         inputs |= {"completion_mask": mask.long(), "num_items_in_batch": mask.sum().float(), "advantages": ours}
         inputs |= {"old_per_token_logps": old, "ref_per_token_logps": reference, "old_logps": (old * mask).sum(1)}
-        peer.beta, peer.args.use_bias_correction_kl = kl_coef, False
+        peer.beta = kl_coef
         peer._get_per_token_logps_and_entropies = lambda *_, own=logprobs, **__: (own, torch.zeros_like(own), None)
         expected = peer._compute_loss(peer.model, inputs)
 
@@ -78,7 +78,7 @@ def test_the_grpo_family_matches_trl(name, tiny_model, tmp_path):
 
 def test_the_overlong_penalty_matches_trl():
     expected = get_soft_overlong_punishment(100, 20)([[0] * length for length in range(110)])
-    assert [advantages.overlong_penalty(length, 100, 0.2) for length in range(110)] == pytest.approx(expected)
+    assert [advantages.overlong_penalty(length / 100, 0.2) for length in range(110)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("seed", range(10))

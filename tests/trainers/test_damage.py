@@ -14,7 +14,7 @@ import agentrl
 from agentrl import AgentRLError, ConfigError
 from agentrl.models.policy import Policy
 from agentrl.store import read_episodes
-from agentrl.trainers.checksums import checked_json
+from agentrl.trainers.checksums import write_record
 from agentrl.trainers.torch_backend import TorchBackend
 from tests.released import recipes as released
 from tests.released.test_released import STORED, runs  # noqa: F401 (a fixture)
@@ -213,7 +213,7 @@ def test_a_progress_file_that_is_still_json_is_noticed(crashed, straight, old, n
 
 
 def test_a_checkpoint_of_a_later_version_is_not_taken_for_damage(finished):
-    (finished / "checkpoints/step-8/progress.json").write_text(checked_json({"format": 3}))
+    write_record(finished / "checkpoints/step-8/progress.json", {"format": 3})
     with pytest.raises(ConfigError, match=r"has format 3.*upgrade"):
         agentrl.train(RECIPE, finished)
 
@@ -266,14 +266,18 @@ def test_other_names_among_the_checkpoints_are_left_alone(crashed, straight):
 
 
 @pytest.mark.parametrize(
-    ("table", "old", "new"),
-    [("metrics", '"step": 2', '"stap": 2'), ("metrics", '"kl_coef": 0', '"kl_coef": 8'), ("completions", "2,", "3,")],
+    ("table", "old", "new", "lost"),
+    [
+        ("metrics", '"step": 2', '"stap": 2', 1),
+        ("metrics", '"kl_coef": 0', '"kl_coef": 8', 0),
+        ("completions", "2,", "3,", 0),
+    ],
 )
-def test_a_damaged_row_costs_only_itself(finished, straight, table, old, new, caplog):
+def test_a_damaged_row_costs_only_itself(finished, straight, table, old, new, lost, caplog):
     replace_in(finished / f"{table}.jsonl", old, new)
     agentrl.train(RECIPE, finished)
-    assert f"{table}.jsonl is damaged at line" in caplog.text
-    assert len(agentrl.dataframe(finished, table)) == len(agentrl.dataframe(straight, table)) - 1
+    assert f"{table}.jsonl is damaged" in caplog.text
+    assert len(agentrl.dataframe(finished, table)) == len(agentrl.dataframe(straight, table)) - lost
 
 
 @pytest.mark.parametrize("name", ["metrics.jsonl", "completions.jsonl"])
@@ -284,7 +288,7 @@ def test_lost_rows_are_reported(finished, name, damage, caplog):
     assert f"{name} has lost rows" in caplog.text
 
 
-def test_a_row_without_a_checksum_does_not_steer_training(crashed, straight):
+def test_a_changed_row_does_not_steer_training(crashed, straight):
     rows = [row | {"kl_coef": 8.0} for row in agentrl.Run.load(crashed).metrics]
     (crashed / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     assert_same_weights(agentrl.train(RECIPE, crashed).model, straight.model)

@@ -15,7 +15,6 @@ from safetensors.torch import load_file
 
 import agentrl
 from agentrl import AgentRLError, ConfigError, Recipe
-from agentrl.engines.weights import EngineWeights
 from agentrl.runs.identity import identity
 from agentrl.runs.runtime import plan
 from agentrl.store import read_episodes
@@ -162,12 +161,6 @@ def test_a_full_disk_stops_the_run_and_spoils_nothing(recipe, straight, tmp_path
         assert_same_run(agentrl.train(recipe, tmp_path / "run"), straight)
     finally:
         subprocess.run(["umount", "--lazy", tmp_path], check=True)
-
-
-def test_an_engine_that_keeps_its_old_weights_is_reported(recipe, tmp_path, monkeypatch, caplog):
-    monkeypatch.setattr(EngineWeights, "load", lambda *_: None)
-    agentrl.train(recipe, tmp_path, steps=3, learning_rate=0.1)
-    assert "step 3: logprob_gap" in caplog.text and "step 1:" not in caplog.text
 
 
 def test_a_live_folder_is_refused(recipe, straight):

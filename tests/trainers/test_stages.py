@@ -9,6 +9,7 @@ import torch
 from agentrl import ConfigError, StopReason, Trajectory
 from agentrl.models.hardware import ComputeThread
 from agentrl.rollouts.group import Group, episode_tags
+from agentrl.rollouts.outcomes import outcome_of
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore
 from agentrl.trainers import advantages
@@ -57,6 +58,7 @@ async def step(groups, previous=None, functions=None, **settings):
         for index, (trajectory, reward) in enumerate(group):
             key = f"{number}/{index}"
             tags[key] = episode_tags(trajectory, str(number), "tasks") | {"reward": reward}
+            tags[key]["outcome"] = outcome_of(trajectory, outage=reward is None).value
             await episodes.put(key, trajectory, {}, tags[key])
         stored.append(Group(episodes=tags))
     algorithm = Algorithm.of(settings, **(functions or {}))
@@ -133,10 +135,56 @@ async def test_whitening_spans_the_step():
     assert (whitened.mean().item(), whitened.std().item()) == pytest.approx((0, 1), abs=1e-5)
 
 
-@pytest.mark.parametrize(("kl", "coef"), [(1.0, 0.6), (0.11, 0.55), (0.001, 0.4)])
+@pytest.mark.parametrize(("kl", "coef"), [(1.0, 0.51), (0.11, 0.505), (0.001, 0.49)])
 async def test_the_kl_coefficient_follows_its_target(kl, coef):
     _, metrics = await step([scored(0.0, 1.0)], {"step": 3, "kl": kl, "kl_coef": 0.5}, kl_coef=0.1, kl_target=0.1)
     assert metrics["kl_coef"] == pytest.approx(coef)
+
+
+def test_fifty_steps_under_the_kl_target_leave_a_third_of_the_coefficient():
+    coef = 0.04
+    for _ in range(50):
+        coef = advantages.adapted_kl_coef(coef, kl=0.001, target=0.1)
+    assert coef == pytest.approx(0.015, abs=5e-4)
+
+
+def kl_gradient(logprobs, reference, leaf, weights=1.0):
+    zeros = torch.zeros(len(reference))
+    columns = {"sampler_logprobs": logprobs.detach(), "ref_logprobs": reference, "advantages": zeros}
+    columns |= {"sequences": zeros.long(), "supplied": zeros, "entropy": zeros}
+    return torch.autograd.grad((Objective(kl_coef=1.0)(logprobs, columns)[0] * weights).sum(), leaf)[0]
+
+
+def test_the_kl_term_has_the_gradient_of_the_policys_kl_from_the_reference():
+    torch.manual_seed(0)
+    logits, reference = torch.randn(6, requires_grad=True), torch.randn(6).log_softmax(0)
+    exact = torch.autograd.grad((logits.softmax(0) * (logits.log_softmax(0) - reference)).sum(), logits)[0]
+    torch.testing.assert_close(kl_gradient(logits.log_softmax(0), reference, logits, logits.softmax(0).detach()), exact)
+
+
+def test_one_token_far_below_the_reference_has_a_bounded_gradient():
+    logprobs = torch.tensor([-15.0, -60.0], requires_grad=True)
+    assert kl_gradient(logprobs, torch.tensor([-1.0, -1.0]), logprobs).tolist() == [-14, -59]
+
+
+async def test_by_default_the_first_token_of_a_long_reply_gets_the_whole_reward():
+    backend, _ = await step([[(episode([0] + [1] * 256), 1.0)]], algorithm="ppo")
+    assert backend.batches[0].columns["returns"][0] == 1
+
+
+def failed(reward):
+    return replace(episode([0, 1]), stop_reason=StopReason.TIMEOUT), reward
+
+
+async def test_clipping_and_the_overlong_penalty_never_let_a_failure_win():
+    long = replace(episode([0, 1, 1, 1, 1]), turns=[Turn(segment=0, start=1, end=5)])
+    backend, _ = await step([[(long, 0.0), failed(0.0), *scored(1.0)]], overlong=0.5, max_new_tokens=4)
+    of_long, *_, of_failed, _ = backend.batches[0].columns["advantages"].tolist()
+    assert of_failed == of_long < 0
+
+    costly = episode([0, 1, 1, 1], rewards={0: -1.0, 1: -1.0, 2: -1.0})
+    backend, _ = await step([[(costly, -3.0)], [failed(0.0)]], reward_clip=1.0, **PLAIN_PPO)
+    assert backend.batches[0].columns["returns"].tolist() == [-3, -2, -1, -3]
 
 
 async def test_a_users_advantage_is_used_and_checked():

@@ -4,7 +4,7 @@ import PIL.Image
 import pytest
 
 import agentrl
-from agentrl.chat.images import data_url
+from agentrl.images import data_url
 from agentrl.store import Episodes, LocalStore
 from tests.runs.toy import save_model, toy_recipe
 from tests.viewer.kit import HOSTILE, new_run, put, said

@@ -12,7 +12,6 @@ import PIL.Image
 import pytest
 import torch
 
-from agentrl.chat.images import plain_data_url
 from agentrl.engines.protocol import EngineUnavailable
 from agentrl.engines.vllm import engine as engine_module
 from agentrl.engines.vllm import nccl
@@ -22,6 +21,7 @@ from agentrl.engines.vllm.model import ModelFacts
 from agentrl.engines.vllm.shipments import Adapter, Checkpoint
 from agentrl.engines.vllm.transfer import Transfer
 from agentrl.errors import ConfigError, EngineError
+from agentrl.images import plain_data_url
 from agentrl.models.hardware import ComputeThread
 from agentrl.runs.vllm import Servers
 from agentrl.trajectory import Image, PlacedImage
@@ -224,7 +224,7 @@ async def test_images_go_unexpanded_with_the_ban_and_another_expansion_is_refuse
         picture.save(buffer := io.BytesIO(), "PNG")
         return f"data:image/png;base64,{base64.b64encode(buffer.getvalue()).decode()}"
 
-    url = url_of(PIL.Image.new("RGBA", (4, 4), (255, 0, 0, 0)))
+    url = url_of(PIL.Image.new("RGBA", (4, 4), (255, 0, 0, 255)))
     placed = PlacedImage(start=1, end=5, image=Image(digest="red", inputs={}, url=url))
     asked = replace(ASKED, prompt=[5, 8, 9, 9, 8, 4], images=[placed])
     engine = await VllmEngine.connect(Client(server.url), replace(model, banned_ids=(9,), image_id=9))

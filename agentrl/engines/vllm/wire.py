@@ -45,7 +45,7 @@ def request_body(request: Request, model: ModelFacts, served_name: str) -> dict[
 
 def _pictures(request: Request, model: ModelFacts) -> dict[str, Any]:
     """The server expands each placeholder itself, and sends the ids back so that they can be compared with ours."""
-    from agentrl.chat.images import plain_data_url
+    from agentrl.images import plain_data_url
 
     if model.image_id is None or not all(placed.image.url for placed in request.images):
         raise EngineError("vLLM needs a model that takes images, and each image's data URL")

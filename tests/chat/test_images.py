@@ -171,8 +171,8 @@ async def test_a_canvas_that_is_redrawn_shows_what_it_held_at_each_turn(keep_his
 
 
 async def test_a_bad_image_fails_its_task_by_name(tmp_path, monkeypatch):
-    monkeypatch.setattr(images, "MAX_IMAGE_PIXELS", 10_000)
-    monkeypatch.setattr(images, "MAX_IMAGE_BYTES", 2**20)
+    monkeypatch.setattr("agentrl.images.MAX_IMAGE_PIXELS", 10_000)
+    monkeypatch.setattr("agentrl.images.MAX_IMAGE_BYTES", 2**20)
     (tmp_path / "cut.png").write_bytes(png(PIL.Image.effect_noise((90, 90), 50))[:2000])
     (tmp_path / "notes.png").write_text("not a picture")
     (tmp_path / "heavy.png").write_bytes(png(picture()) + bytes(2**20))

@@ -5,6 +5,7 @@ So it only finds the answer here. The whole formula is then read, and units are 
 """
 
 import dataclasses
+import itertools
 import math
 import re
 from decimal import Decimal
@@ -32,6 +33,8 @@ _TERM = rf"(?<![A-Za-z])(?!{_WORD})(?:(?!-{_WORD})[^\s=*<>]|(?<=[\w)])\*+(?=[\w(
 _OPERATOR = r"(?:[-+*/^<>≤≥≠÷\u00d7]|times|sin|cos|tan|ln|log)"
 _VARIABLE = r"(?:[b-z]|[a-c]{2}|[x-z]{2}|pi|π)\b(?![-'/]|\.\w)"
 _FORMULA = re.compile(rf"{_TERM}(?: {_OPERATOR} {_TERM}| {_VARIABLE}| \d+/\d+| (?=\\){_TERM})*")
+_OR = re.compile(r"(?P<unit> [A-Za-z]+)??,? \(?or (?:maybe |perhaps |possibly )?(?:[a-z] ?= ?)?", re.IGNORECASE)
+_PAIR = re.compile(r"-?\d[\d.,/ ]* (and|to) -?\d[\d./]*")
 _SCALES = {"hundred": 100, "thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12, "dozen": 12}
 _SCALED = re.compile(rf"(\d[\d,]*(?:\.\d+)?)(?:\\?\s|\\text\{{\s*)+({'|'.join(_SCALES)})\b")
 _SYMBOLS = {"π": r"\pi ", "\u00d7": "*", " times ": "*", "÷": "/", "²": "^2", "³": "^3", "**": "^"}
@@ -114,7 +117,7 @@ def _delimited(text: str) -> str:
         return text
     prose = _PROSE.search(_COMMAND.sub("+", text))
     short = _QUANTITY.fullmatch(text) and (len(text.split()) == 2 or known_unit(text.partition(" ")[2]))
-    return text if prose and not short else _as_latex(text.rstrip("."))
+    return text if prose and not (short or _PAIR.fullmatch(text)) else _as_latex(text.rstrip("."))
 
 
 def _as_latex(formula: str) -> str:
@@ -137,10 +140,31 @@ def _formula_around(number: str, text: str) -> tuple[str, str]:
     # As the library chooses: the first after the word "answer", or else the last.
     label = text.lower().rfind("answer")
     chosen = next((each for each in formulas if each.start() > label >= 0), formulas[-1])
-    formula = re.sub(r"(?<=\d)(st|nd|rd|th)$", "", chosen[0].rstrip(".,;:!?"))
-    if formula.count(")") > formula.count("("):
-        formula = formula.removesuffix(")")
+    formula = _trimmed(chosen[0])
+    offered = _alternatives(chosen, text)
+    if any(not _equal(_parse_formula(formula), _parse_formula(other)) for other in offered if other != formula):
+        return ", ".join(offered), ""
     return formula, text[chosen.end() :] if formula == chosen[0] else ""
+
+
+def _trimmed(formula: str) -> str:
+    """Without the sentence's punctuation, or the ending of `5th`."""
+    formula = re.sub(r"(?<=\d)(st|nd|rd|th)$", "", formula.rstrip(".,;:!?"))
+    return formula.removesuffix(")") if formula.count(")") > formula.count("(") else formula
+
+
+def _alternatives(chosen: re.Match[str], text: str) -> list[str]:
+    """The formulas that `or` joins to the chosen one, and itself. `2 or 3` is both numbers, and equals neither."""
+    numbers = [each for each in _FORMULA.finditer(text) if re.search(r"\d", each[0])]
+    runs = [numbers[:1]]
+    for before, after in itertools.pairwise(numbers):
+        link = _OR.fullmatch(text, before.end(), after.start())
+        # With another unit it is said again, as in "120 minutes or 2 hours".
+        if link and text.startswith(link["unit"] or "", after.end()):
+            runs[-1].append(after)
+        else:
+            runs.append([after])
+    return [_trimmed(each[0]) for run in runs if chosen.span() in map(re.Match.span, run) for each in run]
 
 
 def _opening_unit(text: str) -> str | None:

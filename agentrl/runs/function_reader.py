@@ -16,17 +16,21 @@ from typing import Any
 from agentrl.recipe import BUNDLED
 
 _WHERE_OR_HOW_FAST = re.compile(
-    r"(^|_)(urls?|uri|host|port|endpoint|api_base|headers|secret|password|apikey"
+    r"(^|_)(urls?|uri|host|port|endpoint|address|api_base|headers|password|apikey|run_id|debug"
     r"|timeout|concurrency|slots|workers|retries|verbose)(_s|_seconds)?$"
 )
-_CREDENTIAL = re.compile(r"(^|_)(key|token)$")
+_PLANNED_CRASH = re.compile(r"(^|_)(crash|kill)_(at|after)(_|$)")
+_CREDENTIAL = re.compile(r"(^|_)key$|(api|auth|access|client|hf)_(token|secret)$")
+_CREDENTIAL_IF_LONG = re.compile(r"(^|_)(token|secret)$")
+"""A short one is more likely a word that the policy should say or guess."""
+_SHORTEST_CREDENTIAL = 16
 _NO_CREDENTIAL = re.compile(r"answer|label|target|column|field|task|reward|score|start|stop|end|eos|bos|pad|special")
 _URL_OR_KEY = re.compile(r"\w+://\S*|(sk-|hf_|Bearer )\S+")
 _MUTATORS = {"append", "appendleft", "extend", "insert", "add", "update", "setdefault"}
 _MUTATORS |= {"pop", "popleft", "popitem", "remove", "discard", "clear"}
 _DIFFERS_EACH_TIME = {"time", "time_ns", "monotonic", "perf_counter", "now", "utcnow", "today", "strftime"}
 _DIFFERS_EACH_TIME |= {"uuid1", "uuid4", "token_hex", "urandom", "getpid", "gethostname", "cpu_count"}
-_DIFFERS_EACH_TIME |= {"mkstemp", "mktemp", "NamedTemporaryFile"}
+_DIFFERS_EACH_TIME |= {"mkstemp", "mkdtemp", "mktemp", "NamedTemporaryFile", "token_urlsafe", "getsockname"}
 _INSTALLED = (Path(sysconfig.get_path("stdlib")), Path(__file__).parents[1])
 
 
@@ -35,6 +39,12 @@ def is_incidental(name: str, value: Any) -> bool:
     name = name.lower().replace("-", "_")
     if _CREDENTIAL.search(name) and not _NO_CREDENTIAL.search(name):
         return value is None or isinstance(value, str)
+    if _CREDENTIAL_IF_LONG.search(name) and not _NO_CREDENTIAL.search(name):
+        return value is None or (isinstance(value, str) and not 0 < len(value) < _SHORTEST_CREDENTIAL)
+    if _PLANNED_CRASH.search(name):
+        return True
+    if isinstance(value, int | float) and value < 0:  # a penalty, as in {"timeout": -1}
+        return False
     return bool(_WHERE_OR_HOW_FAST.search(name))
 
 
@@ -65,19 +75,49 @@ def unrepeatable(module: ast.Module) -> set[str]:
     """The slots that get a value such as the time, which no other process would get, or a value made from one."""
     found: set[str] = set()
     for node in ast.walk(module):
-        match node:
-            case ast.Assign(value=ast.Dict(keys, values)):
-                given = {f"[{k.value!s}]": v for k, v in zip(keys, values, strict=True) if isinstance(k, ast.Constant)}
-            case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
-                given = {_slot(target): value for target in _targets(node)}
-            case _:
-                continue
-        for slot, value in given.items():
-            called = {_slot(each.func).lstrip(".") for each in ast.walk(value) if isinstance(each, ast.Call)}
-            used = {each.id for each in ast.walk(value) if isinstance(each, ast.Name)}
-            if called & _DIFFERS_EACH_TIME or (used & found and node in module.body):
+        for slot, value in _given(node).items():
+            parts = list(_parts(value))
+            called = {_slot(each.func).lstrip(".") for each in parts if isinstance(each, ast.Call)}
+            used = {each.id for each in parts if isinstance(each, ast.Name)}
+            # Within a function only text counts as made from one: a score may well depend on the time taken.
+            is_derived = used & found and (node in module.body or isinstance(value, ast.JoinedStr))
+            if called & _DIFFERS_EACH_TIME or is_derived or _asks_for_a_file(value):
                 found.add(slot)
     return found
+
+
+def _given(node: ast.AST) -> dict[str, ast.expr]:
+    """The slots that an assignment, a keyword argument or default arguments fill, each with its expression."""
+    match node:
+        case ast.Assign(value=ast.Dict(keys, values)):
+            return {f"[{k.value!s}]": v for k, v in zip(keys, values, strict=True) if isinstance(k, ast.Constant)}
+        case ast.AnnAssign(ast.Name(name), value=ast.Call(keywords=[ast.keyword("default_factory", factory), *_])):
+            return {f".{name}": ast.Call(factory, [], [])}
+        case ast.Assign(value=value) | ast.AnnAssign(value=ast.expr() as value):
+            return {_slot(target): value for target in _targets(node)}
+        case ast.keyword(str(name), value):
+            return dict.fromkeys([name, f".{name}", f"[{name}]"], value)
+        case ast.arguments(args=parameters, defaults=defaults):
+            return {each.arg: value for each, value in zip(reversed(parameters), reversed(defaults), strict=False)}
+    return {}
+
+
+def _parts(node: ast.AST) -> Iterator[ast.AST]:
+    """The parts of an expression, without keyword arguments, which have slots of their own."""
+    if not isinstance(node, ast.keyword):
+        yield node
+        for child in ast.iter_child_nodes(node):
+            yield from _parts(child)
+
+
+def _asks_for_a_file(value: ast.expr) -> bool:
+    """A flag such as `not marker.exists()` tells a first attempt from a later one."""
+    match value:
+        case ast.UnaryOp(ast.Not(), operand):
+            return _asks_for_a_file(operand)
+        case ast.Call(ast.Attribute(_, "exists" | "is_file" | "isfile")):
+            return True
+    return False
 
 
 class FunctionReader:

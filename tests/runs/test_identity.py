@@ -53,6 +53,25 @@ CACHE = {"warm": 1}
 BEGAN, NAME = time.perf_counter(), uuid.uuid4().hex
 LABEL = f"run {NAME}"
 calls = 0
+IS_FIRST = not Path("no marker").exists()
+CRASH_AT = -1
+GOOD_TOKEN, SECRET = "aye", 1234
+OUTCOMES = dict(timeout=-0.32, won=0.33, began=time.monotonic())
+
+
+@dataclasses.dataclass
+class Stamped:
+    label: str
+    created: float = dataclasses.field(default_factory=time.monotonic)
+
+    def __call__(self, trajectory, task, loaded=time.monotonic()):
+        return self.label, self.created, loaded, IS_FIRST, CRASH_AT, GOOD_TOKEN, SECRET, OUTCOMES
+
+
+def logging_reward():
+    stamp = time.time_ns()
+    file = f"logs/{stamp}.txt"
+    return lambda trajectory, task: file
 
 
 class Mode(enum.Enum):
@@ -132,6 +151,8 @@ class Game:
 reward = {
     "globals": by_globals,
     "closure": make(0.1),
+    "stamped": Stamped(label=uuid.uuid4().hex),
+    "logging": logging_reward(),
     "object": Reward(Scorer(0.19, "first key", ["earlier"]), weight=0.2),
     "method": Slotted(0.21).score,
     "modules": functools.partial(by_modules, weight=0.22),
@@ -181,6 +202,10 @@ def original(tmp_path_factory):
         ('"gamma"', '"delta"', "WORDS"),
         ("number * 7", "min(number, 1998) * 7", "TABLE"),
         ("0.12", "0.5", "CONFIG[bonus]"),
+        ('"aye"', '"nay"', "GOOD_TOKEN"),
+        ("1234", "4321", "SECRET"),
+        ("0.32", "0.5", "OUTCOMES[timeout]"),
+        ("0.33", "0.5", "OUTCOMES[won]"),
         ("0.13", "0.5", "ARGS.scale"),
         ("yes|no", "yes", "PATTERN"),
         ("0.14", "0.5", "VECTOR"),
@@ -218,6 +243,8 @@ def test_a_change_is_noticed_and_named(original, tmp_path, old, new, named):
         ('"calls": 0', '"calls": 9'),
         ('"warm": 1', '"warmer": 2'),
         ("seen=[]", "seen=[1]"),
+        ('"no marker"', "__file__"),
+        ("CRASH_AT = -1", "CRASH_AT = 7"),
         ('"earlier"', '"later"'),
         ('"steps": 40', '"steps": 80'),
         ("runs/first", "runs/second"),

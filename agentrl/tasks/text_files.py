@@ -18,8 +18,10 @@ from agentrl.tasks.rows import FULLY_CHECKED, Rows, Spool
 logger = logging.getLogger(__name__)
 
 _BATCH_BYTES = 1 << 18
-_ENCODINGS = ["utf-16", "utf-32", *(f"cp{page}" for page in (*range(1250, 1259), 874, 932, 949)), "gb18030", "big5"]
-"""Those that Excel and Windows write."""
+# The encodings that Excel and Windows write.
+_ENCODINGS = ["utf-16", "utf-32", "cp1252", "cp932", "cp949", "gb18030", "big5"]
+_OTHER_LATIN = ["cp1250", "cp1254", "cp1257", "cp1258"]
+_OTHER_ALPHABETS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874"]
 
 
 class TextRows(Rows):
@@ -91,7 +93,14 @@ def _other_encoding(path: Path) -> str:
     marks = re.findall("[^\0-\x7f]", sample.decode(errors="replace"))
     if marks.count("\ufffd") <= len(marks) / 2:
         return UTF8  # with damage in it. Any other encoding would garble all the rest.
-    return chardet.detect(sample, include_encodings=_ENCODINGS)["encoding"] or UTF8
+    return chardet.detect(sample, include_encodings=_plausible(sample))["encoding"] or UTF8
+
+
+def _plausible(sample: bytes) -> list[str]:
+    """A few stray marks tell chardet too little: it would read the last letter of `café` as Greek."""
+    has_whole_words = re.search(rb"[\x80-\xff]{3}", sample)
+    has_many_accents = len(set(re.findall(rb"[\xa0-\xff]", sample))) >= 4
+    return _ENCODINGS + (_OTHER_ALPHABETS if has_whole_words else []) + (_OTHER_LATIN if has_many_accents else [])
 
 
 def _undecodable_line(path: Path, encoding: str) -> int:

@@ -1,5 +1,6 @@
 """Recognising an outage among errors, and how long to wait before trying again."""
 
+import errno
 import random
 import socket
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ RETRIES = 5
 FIRST_PAUSE = 1.0
 LONGEST_PAUSE = 30.0
 
-_BUSY_STATUSES = (429, 502, 503, 504, 529)
+_BUSY_STATUSES = (408, 429, 502, 503, 504, 529)
 """A 500 is not among them: a server often gives it for an input that it cannot handle."""
 _CLIENT_ERRORS = {
     "APIConnectionError",  # openai and anthropic
@@ -49,6 +50,10 @@ def _says_so(error: BaseException) -> bool:
         return False
     if isinstance(error, OutageError | EngineError | socket.gaierror):
         return True
+    if isinstance(error, OSError) and error.errno in (errno.EHOSTUNREACH, errno.ENETUNREACH, errno.ENETDOWN):
+        return True
+    if isinstance(error, ExceptionGroup):
+        return all(map(is_outage, error.exceptions))
     if any(kind.__name__ in _CLIENT_ERRORS for kind in type(error).__mro__):
         return True
     answer = getattr(error, "response", error)

@@ -59,7 +59,7 @@ def test_they_run_on_a_tiny_model_and_show_masks_progress_and_curves(tiny_model,
         run, table = pages(outputs[name], "execute_result")[:2]
         assert "Seconds per stage" in run and "<table" in table
     printed = "".join(each.get("text", "") for own in outputs.values() for each in own)
-    assert not re.search(r"warning:(?! no signal)|Traceback|step \d", printed)
+    assert not re.findall(r"warning:(?! no signal).*|Traceback|step \d", printed)
 
 
 @pytest.mark.slow

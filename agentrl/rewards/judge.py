@@ -106,18 +106,18 @@ class Judge:
         while True:
             try:
                 options = {"timeout": min(self.timeout, 0.9 * clock.seconds_left)} | self.options
-                choice = create(model=self.model, messages=messages, **options).choices[0]
-            except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
-                raise ConfigError(f"the judge at {self.base_url} answered: {error!s:.500}") from error
-            except openai.RateLimitError:
+                choices = create(model=self.model, messages=messages, **options).choices
+            except openai.APIStatusError as error:
+                if error.status_code in (401, 402, 403, 404):
+                    raise ConfigError(f"the judge at {self.base_url} answered: {error!s:.500}") from error
                 pause = next(waits, None)
-                if pause is None or pause > 0.8 * clock.seconds_left:
+                if error.status_code != 429 or pause is None or pause > 0.8 * clock.seconds_left:
                     raise
                 time.sleep(pause)
                 continue
-            if choice.finish_reason == "error":
-                raise OutageError(f"the judge at {self.base_url} broke off its reply")
-            return choice
+            if not choices or choices[0].finish_reason in ("error", "abort"):  # gateways send errors with status 200
+                raise OutageError(f"the judge at {self.base_url} gave no whole reply")
+            return choices[0]
 
     def _client(self) -> Any:
         with self._connection.lock:

@@ -18,6 +18,7 @@ import cloudpickle
 
 from agentrl.calling import DeadlineExceeded, RemoteFailure, call, describe
 from agentrl.errors import ConfigError, OutageError, TaskError
+from agentrl.outages import is_outage
 
 _MAX_WORKERS = min(os.cpu_count() or 1, 8)
 _START_SECONDS = 120.0
@@ -145,4 +146,4 @@ def _portable(error: BaseException) -> Exception:
     for kind in _KEPT_ERRORS:
         if isinstance(error, kind):
             return kind(str(error))
-    return RemoteFailure(describe(error))
+    return OutageError(describe(error)) if is_outage(error) else RemoteFailure(describe(error))

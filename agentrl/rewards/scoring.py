@@ -89,8 +89,8 @@ class Rewards:
         return [_number(value) for value in values]
 
     async def _value(self, name: str, episodes: Trajectory | list[Trajectory], task: Task, retries: int) -> Any:
-        """What a function returns, or a `_Failure`. An outage is tried again, within the function's timeout."""
-        give_up_at = time.monotonic() + (self._rewards[name].timeout or math.inf)
+        """What a function returns, or a `_Failure`. An outage is tried again, for at most the function's timeout."""
+        give_up_at = math.inf
         waits = pauses(retries)
         while True:
             try:
@@ -99,6 +99,7 @@ class Rewards:
                 raise
             except Exception as error:
                 pause = next(waits, math.inf)
+                give_up_at = min(give_up_at, time.monotonic() + (self._rewards[name].timeout or math.inf))
                 if not is_outage(error) or time.monotonic() + pause >= give_up_at:
                     return _Failure(f"failed with {describe(error)}", error)
             await asyncio.sleep(pause)

@@ -15,7 +15,7 @@ from agentrl.envs.driver import EnvDriver, check_factory, declared_tools
 from agentrl.envs.protocol import InvalidAction, Step
 from agentrl.errors import ConfigError
 from agentrl.messages import Message, Task, ToolSchema, opening_messages
-from agentrl.rollouts.outcomes import UNPLAYED_TURNS
+from agentrl.rollouts.outcomes import COSTLY_STEPS, UNPLAYED_TURNS
 from agentrl.rollouts.session import ContextFull, Reply, Session
 from agentrl.tools import Tool, Toolbox, ToolContext, ToolSource
 from agentrl.tools.context import CLOSE_TIMEOUT
@@ -137,6 +137,8 @@ class AgentLoop:
                 steps.append(await env.step(copy.deepcopy(reply.message)))
                 observation, reward, done = steps[-1]
                 messages += observation
+                if not (done or isinstance(steps[-1], InvalidAction)) and (reward or 0.0) < 0:
+                    session.counters[COSTLY_STEPS] += 1
                 if reward is not None:
                     session.reward_turn(reward, reply.turn)
             if cut or done:

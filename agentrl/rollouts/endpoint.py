@@ -172,7 +172,7 @@ class EndpointSession(Session):
         sampling = self._fitted(sampling or self.sampling, 0, number)
         optional = {"tools": [*map(_standard, schemas)], "stop": stop, "tool_choice": _tool_choice(tool_choice)}
         try:
-            with self.engine_watch.request():
+            with self.engine_watch.request(path[-1]):
                 completion = await self._endpoint.complete(
                     messages=[_with_plain_images(node.message) for node in path],
                     **_sampling_fields(sampling),

@@ -1,5 +1,6 @@
 """Watching one episode's requests, to tell an engine that fails or hangs from a policy that stalls."""
 
+import asyncio
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -9,10 +10,16 @@ from agentrl.errors import EngineError
 
 class EngineWatch:
     def __init__(self) -> None:
-        self.error: EngineError | None = None
-        """What the latest request failed with. An agent may have caught it, and given up."""
+        self.unanswered_tokens: int | None = None
+        """How many tokens the latest request has had, if it is still open or was given up."""
+        self._errors: dict[object, EngineError] = {}
         self._last_heard: dict[object, float] = {}
         self._longest_silence = 0.0
+
+    @property
+    def error(self) -> EngineError | None:
+        """A failure that asking again has not made good. The agent may have caught it, and gone on."""
+        return next(iter(self._errors.values()), None)
 
     @property
     def longest_silence(self) -> float:
@@ -21,22 +28,33 @@ class EngineWatch:
         return max([self._longest_silence, *(now - heard for heard in self._last_heard.values())])
 
     @contextmanager
-    def request(self) -> Iterator[Callable[[], None]]:
+    def request(self, prompt: object) -> Iterator[Callable[[], None]]:
         """Watch the request that the block makes. Call what this gives for each token."""
         request = object()
+        given_up = False
 
-        def heard() -> None:
+        def note_silence() -> None:
             now = time.monotonic()
             self._longest_silence = max(self._longest_silence, now - self._last_heard[request])
             self._last_heard[request] = now
 
+        def heard() -> None:
+            note_silence()
+            self.unanswered_tokens = (self.unanswered_tokens or 0) + 1
+
         self._last_heard[request] = time.monotonic()
+        self.unanswered_tokens = 0
         try:
             yield heard
-            self.error = None
+            self._errors.pop(prompt, None)
         except EngineError as error:
-            self.error = error
+            self._errors[prompt] = error
+            raise
+        except asyncio.CancelledError:
+            given_up = True
             raise
         finally:
-            heard()
+            note_silence()
             del self._last_heard[request]
+            if not given_up:
+                self.unanswered_tokens = None

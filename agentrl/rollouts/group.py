@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, Protocol, Self
 
 from agentrl.messages import Task
-from agentrl.rollouts.outcomes import Outcome, counted_rewards, outcome_of
+from agentrl.rollouts.outcomes import COSTLY_STEPS, UNPLAYED_TURNS, Outcome, counted_rewards, outcome_of
 from agentrl.rollouts.session import Session
 from agentrl.sampling import Sampling
 from agentrl.trajectory import Trajectory
@@ -46,6 +46,11 @@ class Group:
     traceback: str | None = None
     """Of one exception in the agent, env or reward."""
 
+    @classmethod
+    def joined(cls, groups: Iterable["Group"]) -> Self:
+        """Several groups as one, for ranking episodes across tasks."""
+        return cls(episodes={key: tags for group in groups for key, tags in group.episodes.items()})
+
     @property
     def rewards(self) -> dict[str, float]:
         """The rewards by key. Episodes that were left out have none."""
@@ -53,7 +58,12 @@ class Group:
 
     @property
     def outcomes(self) -> dict[str, Outcome]:
-        return {key: stored_outcome(tags) for key, tags in self.episodes.items()}
+        """Each episode's outcome. Once any shows that steps cost, every unplayed turn has avoided a cost."""
+        outcomes = {key: stored_outcome(tags) for key, tags in self.episodes.items()}
+        if any(self._counter(COSTLY_STEPS).values()):
+            stalled = (key for key, turns in self._counter(UNPLAYED_TURNS).items() if turns)
+            outcomes |= {key: Outcome.CUT_SHORT for key in stalled if outcomes[key] == Outcome.FINISHED}
+        return outcomes
 
     @property
     def is_complete(self) -> bool:
@@ -70,10 +80,19 @@ class Group:
         """The problem, with its traceback if there is one."""
         return "\n".join(filter(None, [self.problem, self.traceback])).rstrip()
 
-    def counted(self, lowest: float | None = None) -> Self:
+    def counted_rewards(self, earned: Mapping[str, float | None]) -> dict[str, float]:
+        """Apply the rule for outcomes to some rewards of these episodes."""
+        return counted_rewards(earned, self.outcomes, self._counter(UNPLAYED_TURNS))
+
+    def counted(self) -> Self:
         """This group with the rule for outcomes applied to its rewards."""
-        rewards = counted_rewards({k: tags.get("reward") for k, tags in self.episodes.items()}, self.outcomes, lowest)
+        return self.with_rewards(self.counted_rewards({key: tags.get("reward") for key, tags in self.episodes.items()}))
+
+    def with_rewards(self, rewards: Mapping[str, float]) -> Self:
         return replace(self, episodes={key: tags | {"reward": rewards.get(key)} for key, tags in self.episodes.items()})
+
+    def _counter(self, name: str) -> dict[str, int]:
+        return {key: tags["counters"].get(name, 0) for key, tags in self.episodes.items()}
 
     @property
     def problem(self) -> str | None:
@@ -88,13 +107,6 @@ class Rollouts(Protocol):
     async def update_weights(self, weights: Mapping[str, "Tensor"], version: int) -> None:
         """Returns once every engine samples with them."""
         ...
-
-
-def lowest_finished(groups: Iterable[Group]) -> float | None:
-    """The lowest reward of any finished episode."""
-    episodes = (tags for group in groups for tags in group.episodes.values())
-    rewards = (tags.get("reward") for tags in episodes if stored_outcome(tags) == Outcome.FINISHED)
-    return min((reward for reward in rewards if reward is not None), default=None)
 
 
 def stored_outcome(tags: Tags) -> Outcome:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from agentrl.errors import AgentRLError
-from agentrl.rollouts.group import Group, lowest_finished, stored_outcome
+from agentrl.rollouts.group import Group
 from agentrl.rollouts.outcomes import Outcome
 
 Z_95 = 1.96
@@ -45,33 +45,47 @@ def _mean_rewards(groups: Sequence[Group]) -> dict[str, float]:
     return {name: statistics.fmean(each) for name, each in values.items()}
 
 
-def held_out_summary(groups: Sequence[Group], pass_reward: float, lowest: float | None = None) -> dict[str, Any]:
-    """The metrics of an evaluation, with pass@k and a 95% interval for the reward.
+def ranked_across_tasks(groups: Sequence[Group], lowest: float | None = None) -> tuple[list[Group], float | None]:
+    """The groups of an evaluation with the rewards that count, and the lowest reward that any episode has earned.
 
-    A task often has one episode here, so a failure is ranked against the finished episodes of every task, and against
-    `lowest`, from earlier evaluations. A task that cannot start counts as failed. Only outages leave gaps.
+    A task often has one episode here. So one that did not finish gets no more than that lowest reward, of any task.
+    `lowest` is the one from earlier evaluations.
     """
-    lowest = min((each for each in (lowest, lowest_finished(groups)) if each is not None), default=None)
-    groups = [group.counted(lowest) for group in groups]
-    means, passes = [], []
+    whole = Group.joined(groups).counted()
+    outcomes = whole.outcomes
+    earned = [reward for key, reward in whole.rewards.items() if outcomes[key] != Outcome.FAILED]
+    lowest = min(earned if lowest is None else [*earned, lowest], default=None)
+    ceiling = math.inf if lowest is None else lowest
+    rewards = {key: r if outcomes[key] == Outcome.FINISHED else min(r, ceiling) for key, r in whole.rewards.items()}
+    return [group.with_rewards(rewards) for group in groups], lowest
+
+
+def held_out_summary(groups: Sequence[Group], pass_reward: float, lowest: float | None = None) -> dict[str, Any]:
+    """The metrics of an evaluation, with pass@k and a 95% interval. A task that cannot start counts as failed."""
+    groups, lowest = ranked_across_tasks(groups, lowest)
+    outcomes = Group.joined(groups).outcomes
+    means, passes, unfinished = [], [], []
     for group in groups:
         if group.rewards:
+            finished = [reward for key, reward in group.rewards.items() if outcomes[key] == Outcome.FINISHED]
             means.append(statistics.fmean(group.rewards.values()))
-            passes.append([_passed(group, key, pass_reward) for key in group.rewards])
+            passes.append((len(group.rewards), sum(reward >= pass_reward for reward in finished)))
+            unfinished.append(1 - len(finished) / len(group.rewards))
         elif group.skipped:
             means.append(min(0.0, lowest or 0.0))
-            passes.append([False])
+            passes.append((1, 0))
+            unfinished.append(1.0)
     metrics = summarize(groups) | {"tasks": len(groups), "left_out_tasks": len(groups) - len(means)}
     if not any(group.rewards for group in groups):
         return metrics
-    metrics["reward"], metrics["lowest_reward"] = statistics.fmean(means), lowest
+    metrics |= {"reward": statistics.fmean(means), "lowest_reward": lowest, "unfinished": statistics.fmean(unfinished)}
     # Tasks are the independent draws; their episodes are not. A task that was left out could have gone either way.
     gaps = metrics["left_out_tasks"]
     metrics["reward_low"], _ = confidence_interval(means + [min(0.0, *means)] * gaps)
     _, metrics["reward_high"] = confidence_interval(means + [max(pass_reward, *means)] * gaps)
     samples = max(len(group.episodes) for group in groups)
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
-        metrics[f"pass@{k}"] = statistics.fmean(pass_at(min(k, len(each)), len(each), sum(each)) for each in passes)
+        metrics[f"pass@{k}"] = statistics.fmean(pass_at(min(k, count), count, passed) for count, passed in passes)
     return metrics
 
 
@@ -80,10 +94,6 @@ def require_a_result(groups: Sequence[Group]) -> None:
     if not any(group.has_run for group in groups):
         last = next((group for group in reversed(groups) if group.traceback), groups[-1])
         raise AgentRLError(f"no episode finished. The last error: {last.explanation}")
-
-
-def _passed(group: Group, key: str, pass_reward: float) -> bool:
-    return group.episodes[key]["reward"] >= pass_reward and stored_outcome(group.episodes[key]) != Outcome.FAILED
 
 
 def pass_at(k: int, samples: int, passed: int) -> float:

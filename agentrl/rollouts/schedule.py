@@ -146,15 +146,19 @@ async def one_pass(
         return await rollouts.run_group(plan.job(position, draw, stored_groups.get(plan.group_name(position), {})))
 
     running: set[asyncio.Task[Group]] = set()
+    unwatched: deque[asyncio.Task[Group]] = deque()
     try:
         while True:
             while len(running) * plan.size < at_once and (following := next(waiting, None)):
-                running.add(asyncio.create_task(run(*following)))
+                unwatched.append(asyncio.create_task(run(*following)))
+                running.add(unwatched[-1])
             if not running:
                 return
             for task in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
                 running.remove(task)
-                watch.see(task.result())
                 yield task.result()
+            # In launch order, since failures finish together, and would look like many in a row.
+            while unwatched and unwatched[0] not in running:
+                watch.see(unwatched.popleft().result())
     finally:
         await cancel_all(running)

@@ -170,7 +170,7 @@ class Session:
 
         opening = parser.opened_by(context.added.ending) + prefill
         stream = ReplyStream(chat, parser, opening=opening, stop=[*filter(None, stop)], on_delta=on_delta)
-        generation = await self._generate(request, stream)
+        generation = await self._generate(request, stream, path[-1])
         ids = [token.id for token in generation.tokens]
         text, stop_token = chat.decode_reply(ids, stopped=generation.finish == "stop" and not stream.stop_string)
         said = stream.text if stream.stop_string else text
@@ -248,13 +248,13 @@ class Session:
         )
         return trajectory.read_by(self.chat_format and self.chat_format.tokenizer)
 
-    async def _generate(self, request: Request, stream: ReplyStream) -> Generation:
+    async def _generate(self, request: Request, stream: ReplyStream, asked: Node) -> Generation:
         def on_token(token: Token) -> None:
             heard()
             if request.streamed:
                 stream.on_token(token)
 
-        with self.engine_watch.request() as heard:
+        with self.engine_watch.request(asked) as heard:
             try:
                 return await self.engine.generate(request, on_token)
             except StopStringFound:

@@ -18,6 +18,7 @@ from agentrl.messages import Task
 from agentrl.outages import is_outage, pauses
 from agentrl.rewards import Rewards
 from agentrl.rollouts.endpoint import Endpoint, EndpointSession
+from agentrl.rollouts.engine_watch import EngineWatch
 from agentrl.rollouts.group import Group, Job, Tags, session_tags, stored_outcome
 from agentrl.rollouts.outcomes import Outcome, outcome_of
 from agentrl.rollouts.session import ContextFull, Session
@@ -137,7 +138,8 @@ class AgentLoopWorker:
         if reward is not None:
             trajectory.reward = reward
         # Only an env or an engine can have been too slow before the first reply.
-        outage = is_outage(error) if error else trajectory.stop_reason == StopReason.TIMEOUT and not trajectory.turns
+        too_slow = trajectory.stop_reason == StopReason.TIMEOUT and not trajectory.turns
+        outage = _is_outage(error, session.engine_watch) if error else too_slow
         if not trajectory.turns and not trajectory.error:
             trajectory.error = "the episode timed out before the first reply" if outage else NEVER_CALLED
             trajectory.stop_reason = StopReason.TIMEOUT if outage else StopReason.ERROR
@@ -186,6 +188,13 @@ class AgentLoopWorker:
             episodes[key]["reward"] = tags[key].get("env_reward") if score.error else score.total
         traceback = next((score.traceback for score in scores if score.traceback), None)
         return Group(episodes=episodes, reward_seconds=time.perf_counter() - start, traceback=traceback).counted()
+
+
+def _is_outage(error: Exception, watch: EngineWatch) -> bool:
+    """If the agent's own deadline ended a request, the engine is at fault only if no token had come."""
+    if watch.unanswered_tokens is not None and "Timeout" in type(error).__name__:
+        return watch.unanswered_tokens == 0
+    return is_outage(error)
 
 
 def _runs_again(stored: Tags) -> bool:

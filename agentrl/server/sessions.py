@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agentrl.errors import AgentRLError, EngineError
+from agentrl.errors import AgentRLError
 from agentrl.messages import Message, Task
 from agentrl.rollouts.group import Group, session_tags
 from agentrl.rollouts.session import ContextFull, Session
@@ -143,7 +143,7 @@ class Sessions:
         trajectory = conversation.session.trajectory()
         if reward is not None:
             trajectory.reward = reward
-        outage = outage or isinstance(conversation.failure, EngineError)
+        outage = outage or conversation.session.engine_watch.error is not None
         tags = session_tags(conversation.session, trajectory, purpose.group or key, "sessions", outage=outage)
         if conversation.trained or trajectory.reward is not None:
             # The feed applies the rule again once it has the whole group.

@@ -15,6 +15,8 @@ SEARCH_SECONDS = 30
 def warn_of_overlap(held_out: TaskSet, name: str, trained: list[TaskSet]) -> None:
     """Rows count as the same if they have the same prompt, whatever their other columns."""
     unseen = Counter(held_out.prompt_hashes())
+    if len(unseen) == 1 < unseen.total():  # copies of one row stand for an env that makes its problems from seeds
+        return
     shared, extent = 0, ""
     deadline = time.monotonic() + SEARCH_SECONDS
     for searched, prompt in enumerate((prompt for tasks in trained for prompt in tasks.prompt_hashes()), 1):

@@ -10,6 +10,7 @@ import fcntl
 import itertools
 import os
 import select
+import signal
 import struct
 from pathlib import Path
 
@@ -72,7 +73,8 @@ class Supervisor:
 
     def _refusal(self, flags: int) -> int:
         """The error number for a new task with these flags, or 0 if it may start."""
-        if flags & _NEW_NAMESPACES:
+        # The low byte is the signal that the task sends when it ends. SIGCONT would wake a paused sandbox.
+        if flags & _NEW_NAMESPACES or flags & 0xFF not in (0, signal.SIGCHLD):
             return errno.EPERM
         processes = self._processes()
         if sum(map(len, processes)) >= MAX_THREADS:

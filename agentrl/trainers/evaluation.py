@@ -11,11 +11,11 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.rollouts.group import Group, Rollouts
-from agentrl.rollouts.report import held_out_summary, require_a_result
+from agentrl.rollouts.report import held_out_summary, ranked_across_tasks, require_a_result
 from agentrl.rollouts.schedule import Plan, launch_order, one_pass
 from agentrl.store import Episode
 from agentrl.trainers.offload import trainer_turn
-from agentrl.trainers.run_folder import RunFolder
+from agentrl.trainers.run_folder import Rating, RunFolder
 from agentrl.trainers.stages import Stages
 from agentrl.trainers.supplied import SuppliedData
 
@@ -43,13 +43,13 @@ class Evaluator:
         merit = -metrics["loss"] if by_loss else metrics["reward"]
         if gaps := metrics.get("left_out_episodes"):
             logger.warning("step %d: the evaluation lacks %d episodes, so its model cannot become best/", step, gaps)
-        # With no finished episode to rank failures against, their 0 could beat a policy that pays for every step.
-        unranked = not by_loss and metrics.get("lowest_reward") is None
-        if settings.eval_every and not (gaps or unranked) and math.isfinite(merit):
+        if settings.eval_every and not gaps and math.isfinite(merit):
             # A resumed run may have other held-out rows, whose figures do not compare with the earlier ones.
             rows = self.data.rows if by_loss and self.data else self.tasks and self.tasks.tasks
             measure = f"{'loss' if by_loss else 'reward'} on {rows and rows.fingerprint()}"
-            await self.stages.compute.run(self.folder.offer_best, step, merit, measure, self.export)
+            floor = 0.0 if by_loss else min(0.0, metrics["lowest_reward"] or 0.0)
+            rating = Rating(merit=merit, measure=measure, floor=floor, unfinished=metrics.get("unfinished", 0.0))
+            await self.stages.compute.run(self.folder.offer_best, step, rating, self.export)
         return metrics | {"seconds": time.perf_counter() - start}
 
     async def discard_leftovers(self) -> None:
@@ -78,7 +78,7 @@ class Evaluator:
         earlier = [row.get("eval_lowest_reward") for row in self.folder.metrics.rows()]
         lowest = next((reward for reward in reversed(earlier) if reward is not None), None)
         metrics = held_out_summary(groups, self.stages.settings.pass_reward, lowest)
-        counted = {key: r for group in groups for key, r in group.counted(metrics.get("lowest_reward")).rewards.items()}
+        counted = Group.joined(ranked_across_tasks(groups, lowest)[0]).rewards
         completions = [row | {"reward": counted.get(row["id"])} for row in completions]
         completions.sort(key=lambda row: launch_order(row["id"]))
         self.folder.completions.append(completions)

@@ -112,7 +112,8 @@ class ModelScored:
         start = time.perf_counter()
         # A resumed group may have been scored already.
         unscored = [key for key in group.rewards if PART not in group.episodes[key].get("rewards", {})]
-        keys = [key for key in unscored if group.outcomes[key] != Outcome.FAILED]
+        outcomes = group.outcomes
+        keys = [key for key in unscored if outcomes[key] != Outcome.FAILED]
         conversations = [episode.trajectory.messages for episode in await self.episodes.get(keys)]
         scores = await self.model.score(conversations)
         if reference is not None:

@@ -38,6 +38,23 @@ class Progress:
     """This step's row."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Rating:
+    """How good an evaluation found a model."""
+
+    merit: float
+    measure: str
+    floor: float
+    """The most that an unfinished episode could get, if that was below 0."""
+    unfinished: float
+    """The share of such episodes."""
+
+    def beats(self, earlier: Mapping[str, Any]) -> bool:
+        """The floor falls as evaluations see lower rewards, so the earlier unfinished episodes are rated again."""
+        correction = earlier.get("unfinished", 0.0) * (self.floor - earlier.get("floor", 0.0))
+        return earlier.get("measure") != self.measure or self.merit > earlier["merit"] + correction
+
+
 class RunFolder:
     def __init__(self, path: Path, identity: Mapping[str, Any]) -> None:
         self.path, self.identity = path, identity
@@ -146,19 +163,19 @@ class RunFolder:
 
         publish(self.model, write)
 
-    def offer_best(self, step: int, merit: float, measure: str, export: Callable[[Path], None]) -> None:
+    def offer_best(self, step: int, rating: Rating, export: Callable[[Path], None]) -> None:
         """Keep this step's model, unless an earlier one was as good by the same measure."""
 
         def write(draft: Path) -> None:
             export(draft)
-            seal(draft / self._best.name, {"step": step, "merit": merit, "measure": measure})
+            seal(draft / self._best.name, {"step": step} | asdict(rating))
 
         try:
             best = read_record(self._best, _BEST_SHAPE) if self._best.parent.exists() else {}
         except DamagedFile as damage:
             self._set_best_aside(damage)
             best = {}
-        if best.get("measure") != measure or merit > best["merit"]:
+        if rating.beats(best):
             publish(self._best.parent, write)
 
     def _write_identity(self, file: Path) -> None:

@@ -14,7 +14,6 @@ from torch import Tensor
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread
 from agentrl.rollouts.group import Group
-from agentrl.rollouts.outcomes import counted_rewards
 from agentrl.settings import Settings
 from agentrl.store import Episode, Episodes
 from agentrl.trainers import advantages
@@ -125,7 +124,7 @@ class Stages:
             shaped = {
                 k: min(max(r, -limit), limit) + self._penalty(group.episodes[k]) for k, r in group.rewards.items()
             }
-            rewards = list(counted_rewards(shaped, group.outcomes).values())  # a penalty must not make failing pay
+            rewards = list(group.counted_rewards(shaped).values())  # a penalty must not make failing pay
             values = [float(value) for value in self.algorithm.advantage(rewards)]
             if len(values) != len(rewards) or not all(map(math.isfinite, values)):
                 raise ConfigError(f"the advantage function must give one finite number for each of {rewards}: {values}")
@@ -154,14 +153,14 @@ class Stages:
 
     def _token_rewards(self, groups: Sequence[Group], episodes: Sequence[Episode]) -> list[Tensor]:
         """A critic compares the episodes of different tasks, so failures are ranked against the whole step."""
-        step = Group(episodes={key: tags for group in groups for key, tags in group.episodes.items()})
+        step = Group.joined(groups)
         limit, rewards = self.settings.reward_clip or math.inf, {}
         for episode in episodes:
             tags = step.episodes[episode.key]
             rewards[episode.key] = advantages.token_rewards(episode.trajectory, tags["reward"], limit)
             rewards[episode.key][-1] += self._penalty(tags)
         totals = {key: each.sum().item() for key, each in rewards.items()}
-        for key, counted in counted_rewards(totals, step.outcomes).items():
+        for key, counted in step.counted_rewards(totals).items():
             rewards[key][-1] += counted - totals[key]
         return list(rewards.values())
 

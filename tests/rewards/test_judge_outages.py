@@ -46,7 +46,7 @@ async def test_time_in_the_judges_queue_does_not_count(wrapped, episode):
     assert [score.total for score in scores] == [1] * 8
 
 
-@pytest.mark.parametrize(("statuses", "retries"), [([429] * 7, 0), ([500, 503, 502], 5)])
+@pytest.mark.parametrize(("statuses", "retries"), [([429] * 7, 0), ([500, 408, 502], 5)])
 async def test_rate_limits_and_server_errors_are_waited_out(statuses, retries, episode):
     with judge(statuses) as grader:
         [score] = await Rewards.of(grader).score([episode()], {}, retries)
@@ -58,6 +58,16 @@ async def test_a_judge_that_misses_the_deadline_is_an_outage(trouble, episode):
     with judge(**trouble) as grader:
         [score] = await Rewards.of(Reward(grader, timeout=1)).score([episode()], {})
     assert score.outage and score.total is None
+
+
+async def test_a_reward_in_a_process_can_have_an_outage(episode):
+    def refused(trajectory, task):
+        raise ConnectionRefusedError
+
+    rewards = Rewards.of(Reward(refused, process=True))
+    [score] = await rewards.score([episode()], {}, retries=0)
+    await rewards.aclose()
+    assert score.outage
 
 
 async def test_a_wrong_key_stops_the_run(episode):

@@ -1,8 +1,11 @@
 """What the policy can cause counts against it, and what it cannot cause never lowers a score."""
 
 import asyncio
+import contextlib
+import errno
 import json
 import random
+import uuid
 from collections import Counter
 from functools import partial
 
@@ -165,6 +168,13 @@ async def test_no_way_of_ending_early_pays_in_an_env_with_a_cost_per_step(seed):
     assert played_on == -sum(costs[::-1][:6]) and max(left) <= played_on
 
 
+async def test_stalling_does_not_pay_when_nobody_finishes_or_a_bonus_lifts_it_above_zero():
+    loop = AgentLoop(tools=[wait], env=partial(Toll, [1] * 9), max_turns=4)
+    scripts = ["CALL wait {}", "walk"], ["CALL wait {}"], ["raise"]
+    group = await run(in_turn(*scripts)(loop), 3, reward=lambda *_: 0.5)
+    assert rewards(group) == [-3.5] * 3 and held_out_summary([group], -13)["pass@1"] == 0
+
+
 async def test_on_cliff_walking_a_cut_or_invalid_reply_never_beats_the_best_route_even_alone():
     agent = AgentLoop(env=partial(GymnasiumEnv, "CliffWalking-v1"), max_turns=20)
     best, _ = await play(agent, "0", *"1" * 11, "2")
@@ -241,6 +251,17 @@ async def test_an_engine_that_hangs_or_fails_is_tried_again_whatever_the_agent_m
     assert rewards(group) == [1] * 4 and summarize([group])["retries"] == 0.5
 
 
+async def test_an_outage_counts_even_if_the_agent_goes_on_or_times_out_by_itself():
+    async def two_questions(session, task):
+        for question in ("a", "b"):
+            with contextlib.suppress(EngineUnavailable):
+                await asyncio.wait_for(session.chat([{"role": "user", "content": question}]), 0.3)
+        return session.trajectory().num_turns
+
+    for engine in (Unreliable({1}, EngineUnavailable("down")), Unreliable({2})):
+        assert rewards(await run(two_questions, 1, engine)) == [2]
+
+
 async def test_a_policy_that_talks_past_the_deadline_or_the_cache_is_no_outage():
     class Rambling:
         async def generate(self, request, on_token):
@@ -254,6 +275,7 @@ async def test_a_policy_that_talks_past_the_deadline_or_the_cache_is_no_outage()
         await session.chat([*ASK, await session.chat(ASK), *ASK])
 
     assert rewards(await run(agent, 1, Rambling(), episode_timeout=1.0)) == [0]
+    assert rewards(await run(lambda *args: asyncio.wait_for(agent(*args), 0.5), 1, Rambling())) == [0]
     assert rewards(await run(agent, 1, Unreliable({2}, RequestTooLong("the cache is full")))) == [0]
 
 
@@ -297,6 +319,7 @@ def status(code):
 def test_outages_are_told_from_errors_that_a_reply_can_cause():
     wrapped = RuntimeError("the framework failed")
     wrapped.__cause__ = ConnectionResetError()
+    assert is_outage(ExceptionGroup("", [OutageError()])) and is_outage(OSError(errno.EHOSTUNREACH, ""))
     assert all(map(is_outage, [wrapped, httpx.ConnectTimeout(""), status(503), status(429)]))
     policys = [json.JSONDecodeError("", "", 0), BrokenPipeError(), TimeoutError(), httpx.ReadTimeout(""), status(500)]
     assert not any(map(is_outage, policys))
@@ -306,7 +329,7 @@ def task_with(*samples):
     """A number is a finished episode's reward. Otherwise it is the outcome."""
     tags = {"source": "", "tokens": 1, "sampled_tokens": 1, "turns": 1, "counters": {}, "stop_reason": "done"}
     outcomes = [{"outcome": each} if isinstance(each, str) else {"reward": each} for each in samples]
-    return Group(episodes={str(at): tags | outcome for at, outcome in enumerate(outcomes)})
+    return Group(episodes={uuid.uuid4().hex: tags | outcome for outcome in outcomes})
 
 
 @pytest.mark.parametrize(("second", "first_chance"), [("failed", 1 / 3), ("left_out", 2 / 3)])
@@ -316,8 +339,8 @@ def test_every_task_counts_in_every_pass_at_k(second, first_chance):
 
 
 def test_an_evaluation_counts_tasks_that_cannot_start_and_shows_its_gaps():
-    whole = held_out_summary([task_with(1)] * 3 + [Group(skipped="too long")], 1)
-    gaps = held_out_summary([task_with(1)] * 3 + [task_with("left_out")], 1)
+    whole = held_out_summary([task_with(1) for _ in range(3)] + [Group(skipped="too long")], 1)
+    gaps = held_out_summary([task_with(1) for _ in range(3)] + [task_with("left_out")], 1)
     assert (whole["reward"], whole["pass@1"], whole["tasks"], whole["left_out_tasks"]) == (0.75, 0.75, 4, 0)
     assert (gaps["reward"], gaps["left_out_tasks"], gaps["reward_low"]) == (1, 1, whole["reward_low"])
 

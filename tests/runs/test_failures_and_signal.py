@@ -74,6 +74,33 @@ def test_the_best_model_is_never_chosen_on_an_evaluation_with_gaps(toy, tmp_path
     assert "lacks 8 episodes" in caplog.text
 
 
+def test_failing_on_costly_tasks_does_not_make_the_best_model(toy, tmp_path):
+    trained = []
+
+    async def agent(session, task):
+        await says(session, task)
+        if "cost" not in task:
+            trained.append(task)
+        elif task["cost"] > 1 and not trained:
+            raise ValueError("too hard")
+        return -task.get("cost", 0.0)
+
+    held_out = [{"prompt": "a", "cost": cost} for cost in (1, 8, 10)]
+    recipe = toy_recipe(toy, agent=agent, reward=None, eval_tasks=held_out, eval_samples=1, steps=1, eval_every=1)
+    before, after = agentrl.train(recipe, tmp_path).metrics
+    assert (before["eval_reward"], after["eval_reward"]) == pytest.approx((-1, -19 / 3))
+    assert json.loads((tmp_path / "best" / "best.json").read_text())["step"] == 1
+
+
+def test_scattered_tasks_that_are_left_out_do_not_stop_an_evaluation(toy):
+    async def agent(session, task):
+        assert task["number"] % 5
+        return float(bool(await says(session, task)))
+
+    tasks = [{"prompt": "a", "number": number} for number in range(100)]
+    assert agentrl.evaluate(toy_recipe(toy, agent=agent), tasks=tasks, eval_samples=1)["left_out_tasks"] == 20
+
+
 def lookup(word: str) -> str:
     """Look up a word."""
     return word

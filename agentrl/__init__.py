@@ -8,7 +8,17 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
     from agentrl.chat import ChatFormat as ChatFormat
-    from agentrl.engines.embedded import EmbeddedEngine as EmbeddedEngine
+    from agentrl.commands.rollout import aevaluate as aevaluate
+    from agentrl.commands.rollout import arollout as arollout
+    from agentrl.commands.rollout import evaluate as evaluate
+    from agentrl.commands.rollout import rollout as rollout
+    from agentrl.commands.serve import aserve as aserve
+    from agentrl.commands.serve import serve as serve
+    from agentrl.commands.serve import serve_in_background as serve_in_background
+    from agentrl.commands.serve import serving as serving
+    from agentrl.commands.train import atrain as atrain
+    from agentrl.commands.train import train as train
+    from agentrl.engines.embedded.engine import EmbeddedEngine as EmbeddedEngine
     from agentrl.envs import Env as Env
     from agentrl.envs import Step as Step
     from agentrl.errors import AgentRLError as AgentRLError
@@ -22,18 +32,8 @@ if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
     from agentrl.rollouts.agent_loop import AgentLoop as AgentLoop
     from agentrl.rollouts.session import Session as Session
     from agentrl.rollouts.worker import AgentLoopWorker as AgentLoopWorker
-    from agentrl.runs.passes import aevaluate as aevaluate
-    from agentrl.runs.passes import arollout as arollout
-    from agentrl.runs.passes import evaluate as evaluate
-    from agentrl.runs.passes import rollout as rollout
     from agentrl.runs.result import Run as Run
     from agentrl.runs.result import dataframe as dataframe
-    from agentrl.runs.serving import aserve as aserve
-    from agentrl.runs.serving import serve as serve
-    from agentrl.runs.serving import serve_in_background as serve_in_background
-    from agentrl.runs.serving import serving as serving
-    from agentrl.runs.training import atrain as atrain
-    from agentrl.runs.training import train as train
     from agentrl.sampling import Sampling as Sampling
     from agentrl.tasks import Source as Source
     from agentrl.tools import ToolContext as ToolContext
@@ -44,7 +44,7 @@ if TYPE_CHECKING:  # editors and type checkers cannot follow `__getattr__`
 
 _HOMES = {
     "chat": ["ChatFormat"],
-    "engines.embedded": ["EmbeddedEngine"],
+    "engines.embedded.engine": ["EmbeddedEngine"],
     "envs": ["Env", "Step"],
     "errors": ["AgentRLError", "ConfigError", "OutageError", "TaskError"],
     "messages": ["Message", "Task"],
@@ -53,10 +53,10 @@ _HOMES = {
     "rollouts.agent_loop": ["AgentLoop"],
     "rollouts.session": ["Session"],
     "rollouts.worker": ["AgentLoopWorker"],
-    "runs.passes": ["aevaluate", "arollout", "evaluate", "rollout"],
+    "commands.rollout": ["aevaluate", "arollout", "evaluate", "rollout"],
     "runs.result": ["Run", "dataframe"],
-    "runs.serving": ["aserve", "serve", "serve_in_background", "serving"],
-    "runs.training": ["atrain", "train"],
+    "commands.serve": ["aserve", "serve", "serve_in_background", "serving"],
+    "commands.train": ["atrain", "train"],
     "sampling": ["Sampling"],
     "tasks": ["Source"],
     "tools": ["ToolContext", "tool"],

@@ -22,25 +22,25 @@ if TYPE_CHECKING:
 
 
 def _train(recipe: "Recipe", out: str, overrides: dict[str, Any]) -> None:
-    from agentrl.runs.training import train
+    from agentrl.commands.train import train
 
     train(recipe, out, **overrides)
 
 
 def _rollout(recipe: "Recipe", out: str, overrides: dict[str, Any]) -> None:
-    from agentrl.runs.passes import roll_out
+    from agentrl.commands.rollout import roll_out
 
     print(json.dumps(run_blocking(roll_out(recipe.override(**overrides), out))))
 
 
 def _eval(recipe: "Recipe", out: str | None, overrides: dict[str, Any]) -> None:
-    from agentrl.runs.passes import evaluate
+    from agentrl.commands.rollout import evaluate
 
     print(json.dumps(evaluate(recipe, out, **overrides)))
 
 
 def _check(recipe: "Recipe", out: None, overrides: dict[str, Any]) -> None:
-    from agentrl.runs.check import check
+    from agentrl.commands.check import check
 
     run_blocking(check(recipe.override(**overrides)))
 
@@ -68,15 +68,15 @@ def _serve(out: str, recipe: str | None = None, **options: Any) -> None:
         # Each client takes a file descriptor, and the usual soft limit is 1,024.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
+    from agentrl.commands.serve import serve
     from agentrl.recipe import Recipe
-    from agentrl.runs.serving import serve
 
     serve(Recipe.load(recipe) if recipe else options["model"], out, **options)
 
 
 def _export(folder: Path, file: Path) -> None:
+    from agentrl.runs.folder import RunFolder
     from agentrl.store import export_episodes
-    from agentrl.trainers.run_folder import RunFolder
 
     print(f"wrote {export_episodes(RunFolder.open(folder).store, file)} episodes to {file}")
 

@@ -18,7 +18,7 @@ from unittest.mock import patch
 
 import torch
 
-from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.protocol import Request
 from agentrl.engines.vllm.server import Launch, VllmServer
 from agentrl.models.hardware import KERNEL_CACHES

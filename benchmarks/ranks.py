@@ -12,8 +12,8 @@ import torch
 from agentrl.cluster import ray_cluster
 from agentrl.settings import Settings
 from agentrl.trainers.backend import Batch
-from agentrl.trainers.layers import load_large
-from agentrl.trainers.ranks import RankGroup
+from agentrl.trainers.torch.layers import load_large
+from agentrl.trainers.torch.rank_group import RankGroup
 from agentrl.trajectory import Segment
 
 

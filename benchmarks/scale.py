@@ -22,11 +22,11 @@ from agentrl.cluster import ray_cluster
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model import ModelFacts
-from agentrl.engines.vllm.transfer import write_shards
+from agentrl.engines.vllm.pool import write_shards
 from agentrl.store import ShardedStore
 from benchmarks.store import DTYPES, token_rows
+from tests.commands.toy import toy_recipe
 from tests.engines.contract import request, save_model
-from tests.runs.toy import toy_recipe
 from tests.vllm.recording import ASKED, Playback
 
 GROUPS, GROUP_SIZE, STEPS = 32, 8, 6

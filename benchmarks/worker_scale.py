@@ -13,10 +13,10 @@ from transformers import AutoTokenizer
 
 import agentrl
 from agentrl.cluster import ray_cluster
+from agentrl.cluster.shipped_code import Parcel
 from agentrl.rewards import Rewards
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.manager import AgentLoopManager
-from agentrl.rollouts.parcel import Parcel
 from agentrl.rollouts.worker import Program
 from agentrl.server.host import SessionHost
 from agentrl.settings import Settings

@@ -6,12 +6,12 @@ import pytest
 import torch
 
 import agentrl
-from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.models import attention
 from agentrl.models.policy import Policy
 from agentrl.models.scoring import end_to_end, score
 from agentrl.settings import Settings
-from agentrl.trainers.torch_backend import TorchBackend
+from agentrl.trainers.torch.backend import TorchBackend
 from tests.architectures import (
     ARCHITECTURES,
     TREES,
@@ -20,8 +20,8 @@ from tests.architectures import (
     naive_sampled_logprobs,
     stock_model,
 )
+from tests.commands.toy import save_model, toy_recipe
 from tests.engines.test_embedded import play_episodes
-from tests.runs.toy import save_model, toy_recipe
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 

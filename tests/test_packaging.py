@@ -20,16 +20,16 @@ PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 USUAL = ["--constraint", ROOT / "constraints.txt"]
 PYTEST = ["pytest", "pytest-asyncio", "pytest-timeout", "hypothesis", "jsonschema", "psutil"]
 CORE_TESTS = [
-    "tests/runs/test_commands.py",
-    "tests/runs/test_pictures.py",
+    "tests/commands/test_commands.py",
+    "tests/commands/test_pictures.py",
     "tests/store/test_episodes.py",
     "tests/tasks/test_layouts.py",
     "tests/tools/test_definition.py",
     "tests/test_calling.py",
 ]
 EXTRA_TESTS = [
-    "tests/runs/test_endpoint.py",
-    "tests/runs/test_sinks.py",
+    "tests/commands/test_endpoint.py",
+    "tests/commands/test_sinks.py",
     "tests/rewards/test_builtin.py",
     "tests/tasks/test_files.py",
     "tests/trainers/test_torch_backend.py",

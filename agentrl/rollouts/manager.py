@@ -13,12 +13,12 @@ from typing import TYPE_CHECKING, Any, Self
 import cloudpickle
 import ray
 
-from agentrl.actors import Actor, Supervisor, Watched, answer, cancelling
+from agentrl.cluster.shipped_code import Parcel
+from agentrl.cluster.supervisor import Actor, Supervisor, Watched, answer, cancelling
 from agentrl.concurrency import cancel_all, gather_or_cancel, uninterrupted
 from agentrl.engines.protocol import Generation, Request, Token
-from agentrl.engines.remote import EngineActor, RemoteEngine, share_weights
+from agentrl.engines.ray_replicas import EngineActor, RemoteEngine, share_weights
 from agentrl.rollouts.group import Group, Job
-from agentrl.rollouts.parcel import Parcel
 from agentrl.settings import Settings
 from agentrl.store import Episodes
 from agentrl.store.episode import EPISODES

@@ -7,20 +7,20 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
+from agentrl.cluster.placement import Places, replica_count
+from agentrl.cluster.shipped_code import Parcel
 from agentrl.models.hardware import ComputeThread
 from agentrl.models.policy import Policy
 from agentrl.recipe import Recipe
 from agentrl.rollouts.endpoint import Endpoint
-from agentrl.rollouts.parcel import Parcel
 from agentrl.rollouts.schedule import Plan
-from agentrl.runs.layout import Places, replica_count
 from agentrl.runs.placement import compute_thread, load_engine, load_replica
 from agentrl.settings import Settings
 from agentrl.store import Episodes
-from agentrl.trainers.scorer import portable
+from agentrl.trainers.frozen.host import portable
 
 if TYPE_CHECKING:
-    from agentrl.runs.vllm import Servers
+    from agentrl.engines.vllm.provider import Servers
 
 
 @dataclass(kw_only=True)
@@ -45,7 +45,7 @@ class Engines:
                     Endpoint.connect(recipe.model, settings, plans[0].sampling)
                 )
             elif settings.engine == "vllm":
-                from agentrl.runs.vllm import Servers
+                from agentrl.engines.vllm.provider import Servers
 
                 engines.servers = Servers.of(recipe, settings, processor, train=train)
                 for connect in engines.servers.connections():

@@ -7,13 +7,13 @@ from contextlib import contextmanager
 import torch
 
 from agentrl.cluster import ray_cluster
-from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.cluster.placement import Places
+from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread, keep_freed_memory, pick_device, pick_dtype
 from agentrl.models.policy import Policy
-from agentrl.runs.layout import Places
 from agentrl.settings import Settings
-from agentrl.trainers.layers import load_frozen
+from agentrl.trainers.torch.layers import load_frozen
 
 
 @contextmanager
@@ -25,7 +25,7 @@ def placed(model: str, settings: Settings, *, train: bool, built_in: bool) -> It
         yield Places()
         return
     with ray_cluster(settings.ray_address):
-        from agentrl.runs.reservation import cluster_layout, reserve
+        from agentrl.cluster.reservation import cluster_layout, reserve
 
         with reserve(settings, cluster_layout(model, settings, train=train, built_in=built_in)) as places:
             yield places

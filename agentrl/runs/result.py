@@ -8,8 +8,8 @@ from typing import Any, Literal, Self
 
 from agentrl import render
 from agentrl.errors import ConfigError, import_extra
+from agentrl.runs.folder import RunFolder, verify_model
 from agentrl.store import episode_rows
-from agentrl.trainers.run_folder import RunFolder, verify_model
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -16,7 +16,7 @@ from agentrl.calling import OwnThread, call, describe
 from agentrl.concurrency import cancel_all
 from agentrl.errors import import_extra
 from agentrl.recipe import Recipe
-from agentrl.trainers.run_folder import read_identity
+from agentrl.runs.folder import read_identity
 
 logger = logging.getLogger(__name__)
 

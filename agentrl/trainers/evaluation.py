@@ -13,11 +13,11 @@ from typing import Any
 from agentrl.rollouts.group import Group, Rollouts
 from agentrl.rollouts.report import held_out_summary, ranked_across_tasks, require_a_result
 from agentrl.rollouts.schedule import Plan, launch_order, one_pass
+from agentrl.runs.folder import Rating, RunFolder
 from agentrl.store import Episode
-from agentrl.trainers.offload import trainer_turn
-from agentrl.trainers.run_folder import Rating, RunFolder
+from agentrl.trainers.demonstrations.encoding import SuppliedData
 from agentrl.trainers.stages import Stages
-from agentrl.trainers.supplied import SuppliedData
+from agentrl.trainers.torch.offload import trainer_turn
 
 logger = logging.getLogger(__name__)
 

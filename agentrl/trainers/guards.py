@@ -10,9 +10,9 @@ from agentrl.errors import AgentRLError, EngineError
 from agentrl.rollouts.group import Group, Rollouts
 from agentrl.rollouts.signal import likely_cause
 from agentrl.trainers.agreement import Gap, gap_limit, sample_afresh
-from agentrl.trainers.offload import trainer_turn
-from agentrl.trainers.rows import sampler_logprobs
 from agentrl.trainers.stages import Stages
+from agentrl.trainers.stored_batch import sampler_logprobs
+from agentrl.trainers.torch.offload import trainer_turn
 
 logger = logging.getLogger(__name__)
 

@@ -14,12 +14,12 @@ from agentrl.errors import AgentRLError, ConfigError
 from agentrl.rollouts.group import Group, Rollouts
 from agentrl.rollouts.report import summarize
 from agentrl.rollouts.signal import count_informative
+from agentrl.runs.folder import Progress, RunFolder
 from agentrl.settings import RL
+from agentrl.store.recall import recall
 from agentrl.trainers.guards import Guards
-from agentrl.trainers.offload import trainer_turn
-from agentrl.trainers.recall import recall
-from agentrl.trainers.run_folder import Progress, RunFolder
 from agentrl.trainers.stages import Stages
+from agentrl.trainers.torch.offload import trainer_turn
 from agentrl.trajectory import Trajectory
 
 logger = logging.getLogger(__name__)

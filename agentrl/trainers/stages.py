@@ -19,10 +19,10 @@ from agentrl.store import Episode, Episodes
 from agentrl.trainers import advantages
 from agentrl.trainers.algorithms import Algorithm
 from agentrl.trainers.backend import Backend, CriticBackend
+from agentrl.trainers.demonstrations.encoding import SuppliedData
+from agentrl.trainers.frozen.teacher import Teacher
 from agentrl.trainers.replay import ReplaySampler, informative, replayed
-from agentrl.trainers.rows import Rows, sampler_logprobs, stored_rows
-from agentrl.trainers.supplied import SuppliedData
-from agentrl.trainers.teachers import Teacher
+from agentrl.trainers.stored_batch import Rows, sampler_logprobs, stored_rows
 from agentrl.trainers.update import Update
 from agentrl.trajectory import Segment
 

@@ -15,7 +15,7 @@ from agentrl.store import Episodes
 from agentrl.trainers.algorithms import Algorithm
 from agentrl.trainers.backend import Backend
 from agentrl.trainers.losses import Objective
-from agentrl.trainers.rows import Rows, stored_rows, supplied_rows
+from agentrl.trainers.stored_batch import Rows, stored_rows, supplied_rows
 from agentrl.trajectory import Segment
 
 SUMMED_METRICS = ("computed_tokens", "skipped_updates")

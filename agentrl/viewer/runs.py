@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.errors import ConfigError
+from agentrl.runs.folder import RunFolder, read_identity
 from agentrl.store.catalog import Catalog
-from agentrl.trainers.run_folder import RunFolder, read_identity
 from agentrl.viewer.held_out import HeldOut
 from agentrl.viewer.listing import Listing
 

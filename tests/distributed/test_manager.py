@@ -16,10 +16,10 @@ from transformers import AutoTokenizer
 pytest.importorskip("ray")
 
 from agentrl import AgentRLError, ChatFormat, ConfigError, Recipe, Sampling
+from agentrl.cluster.shipped_code import Parcel
 from agentrl.rewards import Rewards
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.manager import AgentLoopManager
-from agentrl.rollouts.parcel import Parcel
 from agentrl.rollouts.worker import Program
 from agentrl.server.host import SessionHost
 from agentrl.settings import Settings
@@ -129,7 +129,7 @@ async def test_a_dead_workers_episodes_are_reused_or_start_clean(cluster, tmp_pa
 async def test_a_group_that_keeps_killing_its_worker_ends_the_run(cluster, tmp_path, monkeypatch):
     """This ends the shared manager, so it stays the last to use it."""
     manager, episodes, _ = cluster
-    monkeypatch.setattr("agentrl.actors.MAX_DEATHS", 2)
+    monkeypatch.setattr("agentrl.cluster.supervisor.MAX_DEATHS", 2)
     bystander = await two_of_three_stored(manager, episodes, job(tmp_path, "bystander", "waits")[0])
     crashing, journal = job(tmp_path, "crashing", "crashes")
     for waiting in (manager.run_group(crashing), bystander):

@@ -10,7 +10,7 @@ import torch
 pytest.importorskip("ray")
 
 from agentrl.engines.protocol import EngineUnavailable, Request
-from agentrl.engines.remote import RemoteEngine
+from agentrl.engines.ray_replicas import RemoteEngine
 from agentrl.errors import AgentRLError, ConfigError, EngineError
 from agentrl.rollouts.manager import AgentLoopManager
 from agentrl.sampling import Sampling
@@ -100,7 +100,7 @@ async def test_an_engine_that_dies_whenever_it_loads_is_given_up(monkeypatch):
     async def load():
         os._exit(1)
 
-    monkeypatch.setattr("agentrl.actors.MAX_DEATHS", 2)
+    monkeypatch.setattr("agentrl.cluster.supervisor.MAX_DEATHS", 2)
     with pytest.raises(AgentRLError, match="engine 0 died 2 times"):
         async with engine_alone(load):
             pass

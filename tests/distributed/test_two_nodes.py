@@ -19,8 +19,8 @@ UNSHARE = ["unshare", "--net", "--pid", "--fork", "--mount-proc", "--kill-child"
 GPUS_OF_ENGINES = """
 import sys, ray
 from agentrl.cluster import ray_cluster
-from agentrl.runs.layout import plan_layout
-from agentrl.runs.reservation import reserve
+from agentrl.cluster.placement import plan_layout
+from agentrl.cluster.reservation import reserve
 from agentrl.settings import Settings
 
 class Engine:

@@ -15,7 +15,7 @@ from agentrl.engines.protocol import Request
 from agentrl.errors import EngineError
 from agentrl.sampling import Sampling
 from tests.architectures import naive_logprobs
-from tests.runs import toy
+from tests.commands import toy
 
 VOCABULARY, CONTEXT = len(toy.WORDS), 2048
 PROMPT = [3 + number % 11 for number in range(300)]

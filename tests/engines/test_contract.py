@@ -2,7 +2,7 @@
 
 import pytest
 
-from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.engines.embedded.engine import EmbeddedEngine
 from tests.engines.contract import EngineContract, Subject, save_model
 
 

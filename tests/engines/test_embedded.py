@@ -7,8 +7,8 @@ from collections import Counter
 import pytest
 import torch
 
-from agentrl.engines.embedded import EmbeddedEngine
-from agentrl.engines.packed import FusedLayer
+from agentrl.engines.embedded.engine import EmbeddedEngine
+from agentrl.engines.embedded.packed import FusedLayer
 from agentrl.engines.protocol import Request
 from agentrl.errors import EngineError
 from agentrl.models.scoring import score

@@ -8,9 +8,9 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from agentrl.engines import graphs, prefix_cache
-from agentrl.engines.embedded import EmbeddedEngine
-from agentrl.engines.weights import EngineWeights
+from agentrl.engines.embedded import graphs, prefix_cache
+from agentrl.engines.embedded.engine import EmbeddedEngine
+from agentrl.engines.embedded.weights import EngineWeights
 from agentrl.models import attention
 from tests.architectures import TREES, branching_segments, policy_of, stock_model
 from tests.engines.test_embedded import play_episodes

@@ -7,7 +7,7 @@ import torch
 import transformers as tf
 
 from agentrl import ChatFormat, Sampling, Session
-from agentrl.engines.embedded import EmbeddedEngine
+from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.protocol import Request
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import load_model, load_processor

@@ -21,7 +21,7 @@ from agentrl.rollouts.session import ContextFull, PromptTooLong
 from agentrl.server.host import SessionHost
 from agentrl.testing import ScriptedEngine
 from tests.chat.kit import chat_format
-from tests.runs.toy import save_model
+from tests.commands.toy import save_model
 from tests.server.clients import PLAIN, reference
 from tests.server.kit import QUESTION, HeldEngine, adding, ids, openai_client, saying, until
 

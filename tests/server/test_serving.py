@@ -19,9 +19,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from agentrl import ConfigError, Recipe
 from agentrl.cli import main
-from agentrl.runs.serving import serve_in_background, serving
+from agentrl.commands.serve import serve_in_background, serving
 from agentrl.store import read_episodes
-from tests.runs.toy import save_model, toy_recipe
+from tests.commands.toy import save_model, toy_recipe
 from tests.server.kit import QUESTION, openai_client
 
 SMALL = {"groups_per_step": 1, "group_size": 2, "max_new_tokens": 4, "learning_rate": 0.01, "port": 0}

@@ -16,7 +16,7 @@ from agentrl.errors import ConfigError
 from agentrl.store import Episodes, LocalStore, ShardedStore, StoreError, export_episodes, read_episodes
 from agentrl.store.catalog import Catalog
 from agentrl.store.log import records
-from tests.runs.toy import save_model, toy_recipe
+from tests.commands.toy import save_model, toy_recipe
 from tests.store.samples import dense, names, picture, trajectory
 
 KINDS = ["flip", "zeros", "cut", "delete"]

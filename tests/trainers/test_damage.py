@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 import agentrl
 from agentrl import AgentRLError, ConfigError
 from agentrl.models.policy import Policy
+from agentrl.runs.checksums import write_record
 from agentrl.store import read_episodes
-from agentrl.trainers.checksums import write_record
-from agentrl.trainers.torch_backend import TorchBackend
+from agentrl.trainers.torch.backend import TorchBackend
 from tests.released import recipes as released
 from tests.released.test_released import STORED, runs  # noqa: F401 (a fixture)
 from tests.trainers.test_resume import crash, during_step

@@ -14,10 +14,10 @@ from agentrl.errors import AgentRLError, ConfigError
 from agentrl.models.hardware import ComputeThread
 from agentrl.settings import Settings
 from agentrl.trainers import losses
-from agentrl.trainers.reward_model import load_reward_model
-from agentrl.trainers.teachers import load_teacher
+from agentrl.trainers.frozen.reward_model import load_reward_model
+from agentrl.trainers.frozen.teacher import load_teacher
 from tests.architectures import naive_sampled_logprobs, segment
-from tests.runs.toy import save_model, toy_recipe
+from tests.commands.toy import save_model, toy_recipe
 
 DEMONSTRATIONS = [{"prompt": f"{first} f", "completion": "yes yes"} for first in "abc"]
 

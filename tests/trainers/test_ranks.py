@@ -21,12 +21,12 @@ from agentrl.models.policy import Policy
 from agentrl.rollouts.group import Group
 from agentrl.settings import Settings
 from agentrl.store import Episodes, ShardedStore
-from agentrl.trainers import balance
 from agentrl.trainers.backend import Batch
 from agentrl.trainers.losses import Objective
-from agentrl.trainers.ranks import RankGroup
-from agentrl.trainers.rows import Row, Rows, stored_rows, supplied_rows
-from agentrl.trainers.torch_backend import TorchBackend
+from agentrl.trainers.stored_batch import Row, Rows, stored_rows, supplied_rows
+from agentrl.trainers.torch import balance
+from agentrl.trainers.torch.backend import TorchBackend
+from agentrl.trainers.torch.rank_group import RankGroup
 from agentrl.trajectory import Image, StopReason, Trajectory
 from tests.architectures import (
     ARCHITECTURES,

@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 
 import agentrl
 from agentrl import AgentRLError, ConfigError, Recipe
-from agentrl.runs.identity import identity
-from agentrl.runs.runtime import plan
+from agentrl.commands.build import plan
+from agentrl.identity.run_identity import identity
+from agentrl.runs.folder import Progress, RunFolder
 from agentrl.store import read_episodes
-from agentrl.trainers.run_folder import Progress, RunFolder
 from agentrl.trainers.stages import Stages
 
 STEPS = 6

@@ -9,7 +9,7 @@ from agentrl.models.policy import Policy
 from agentrl.settings import Settings
 from agentrl.testing.backend_contract import BackendContract
 from agentrl.trainers.backend import Batch
-from agentrl.trainers.torch_backend import TorchBackend
+from agentrl.trainers.torch.backend import TorchBackend
 from examples.custom_backend import SGDBackend
 from tests.architectures import (
     TOKENS,

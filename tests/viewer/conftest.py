@@ -6,7 +6,7 @@ import pytest
 import agentrl
 from agentrl.images import data_url
 from agentrl.store import Episodes, LocalStore
-from tests.runs.toy import save_model, toy_recipe
+from tests.commands.toy import save_model, toy_recipe
 from tests.viewer.kit import HOSTILE, new_run, put, said
 
 

@@ -9,7 +9,7 @@ import sys
 from contextlib import contextmanager
 
 from agentrl.rollouts.group import episode_tags
-from agentrl.trainers.checksums import write_record
+from agentrl.runs.checksums import write_record
 from agentrl.trajectory import Segment, StopReason, Trajectory, Turn
 
 HOSTILE = "\"'><img class=injected src=x onerror=document.title=1><script class=injected>&amp;"

@@ -11,7 +11,7 @@ from agentrl.store import Episodes, LocalStore
 from agentrl.viewer import listing
 from agentrl.viewer.app import build_app
 from agentrl.viewer.runs import find_runs
-from tests.runs.toy import toy_recipe
+from tests.commands.toy import toy_recipe
 from tests.viewer.kit import new_run, put, said
 
 

@@ -13,8 +13,8 @@ import pytest
 
 from agentrl.engines.vllm import probes
 from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.pool import write_shards
 from agentrl.engines.vllm.server import VllmServer
-from agentrl.engines.vllm.transfer import write_shards
 from agentrl.engines.vllm.wire import GENERATE, request_body
 from tests.engines.contract import request, save_model, variant
 from tests.vllm.kit import launch

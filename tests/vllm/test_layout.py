@@ -6,11 +6,11 @@ import sys
 import pytest
 import torch
 
+from agentrl.cluster.placement import Layout, check_memory, plan_layout
 from agentrl.errors import ConfigError
-from agentrl.runs.layout import Layout, check_memory, plan_layout
 from agentrl.runs.placement import load_policy
 from agentrl.settings import Settings
-from agentrl.trainers.torch_backend import TorchBackend
+from agentrl.trainers.torch.backend import TorchBackend
 from tests.architectures import branching_segments, naive_sampled_logprobs, stock_model
 
 VLLM = {"engine": "vllm", "workers": 1}
@@ -91,8 +91,8 @@ RESERVING = """
 import json, ray
 from agentrl.cluster import ray_cluster
 from agentrl.errors import ConfigError
-from agentrl.runs.layout import Layout
-from agentrl.runs.reservation import cluster_layout, reserve
+from agentrl.cluster.placement import Layout
+from agentrl.cluster.reservation import cluster_layout, reserve
 from agentrl.settings import Settings
 
 class Actor:

@@ -13,16 +13,17 @@ import pytest_asyncio
 import torch
 
 import agentrl
+from agentrl.commands.check import check
+from agentrl.commands.serve import serving
 from agentrl.engines.protocol import EngineUnavailable
 from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.pool import Transfer
 from agentrl.engines.vllm.server import VllmServer
 from agentrl.engines.vllm.shipments import Adapter, NcclGroup
-from agentrl.engines.vllm.transfer import Transfer
 from agentrl.errors import ConfigError
-from agentrl.runs.check import check
-from agentrl.runs.serving import serving
+from tests.commands.toy import toy_recipe
 from tests.distributed.kit import until
 from tests.engines.contract import (
     CONTEXT,
@@ -34,7 +35,6 @@ from tests.engines.contract import (
     under_way,
     variant,
 )
-from tests.runs.toy import toy_recipe
 from tests.vllm import recording
 from tests.vllm.kit import PYTHON, family, launch, requests_held
 

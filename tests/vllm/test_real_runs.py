@@ -12,17 +12,17 @@ import torch
 import agentrl
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.pool import Transfer
 from agentrl.engines.vllm.server import VllmServer
-from agentrl.engines.vllm.transfer import Transfer
 from agentrl.errors import ConfigError
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import load_processor
 from agentrl.settings import Settings
 from agentrl.trainers.stages import logprob_gap
-from agentrl.trainers.torch_backend import TorchBackend
+from agentrl.trainers.torch.backend import TorchBackend
+from tests.commands.toy import toy_recipe
 from tests.distributed.kit import until
 from tests.engines.contract import save_model
-from tests.runs.toy import toy_recipe
 from tests.vllm.kit import PYTHON, family, launch
 
 pytestmark = pytest.mark.vllm

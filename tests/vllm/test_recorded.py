@@ -18,12 +18,12 @@ from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.pool import Transfer
+from agentrl.engines.vllm.provider import Servers
 from agentrl.engines.vllm.shipments import Adapter, Checkpoint
-from agentrl.engines.vllm.transfer import Transfer
 from agentrl.errors import ConfigError, EngineError
 from agentrl.images import plain_data_url
 from agentrl.models.hardware import ComputeThread
-from agentrl.runs.vllm import Servers
 from agentrl.trajectory import Image, PlacedImage
 from tests.distributed.kit import until
 from tests.engines.contract import assert_exact, ids_of, save_model, under_way, variant

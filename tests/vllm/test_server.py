@@ -11,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from agentrl.engines.vllm import nccl, transfer
+from agentrl.engines.vllm import nccl
+from agentrl.engines.vllm import pool as transfer
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.server import Launch, VllmServer
 from agentrl.engines.vllm.shipments import NcclGroup

@@ -1,0 +1,92 @@
+"""Taking a layout's GPUs from the Ray cluster, all at once."""
+
+import os
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import ray
+import torch
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
+
+from agentrl.cluster.placement import Layout, Places, check_memory, plan_layout, replica_count
+from agentrl.errors import ConfigError
+from agentrl.models.hardware import pick_device
+from agentrl.models.skeleton import model_skeleton
+from agentrl.settings import Settings
+
+RESERVE_SECONDS = 60
+"""Enough for another run's actors to go, and for a process to start."""
+
+
+def cluster_layout(model: str, settings: Settings, *, train: bool, built_in: bool = True) -> Layout:
+    """`built_in` says that the backend is ours, so that its use of memory is known."""
+    here, device = ray.get_runtime_context().get_node_id(), pick_device(settings.device)
+    nodes = [node["Resources"] for node in sorted(ray.nodes(), key=lambda n: n["NodeID"] != here) if node["Alive"]]
+    on_gpu = device.type == "cuda"
+    if device.index and (settings.starts_vllm or settings.ranks):
+        raise ConfigError(f"Ray picks the GPUs here, so leave out device={device}, and set CUDA_VISIBLE_DEVICES")
+    layout = plan_layout(settings, [int(node.get("GPU", 0)) for node in nodes], train=train, driver_has_gpu=on_gpu)
+    kinds = {name for node in nodes for name in node if name.startswith("accelerator_type:")}
+    # Ray does not tell a GPU's memory, so that is known only if all are like ours.
+    if on_gpu and len(kinds) == 1 and layout != Layout():
+        parameters = sum(each.numel() for each in model_skeleton(model).get_decoder().parameters())
+        memory = torch.cuda.get_device_properties(device).total_memory
+        check_memory(settings, layout, parameters, memory, train=train and built_in)
+    return layout
+
+
+@contextmanager
+def reserve(settings: Settings, layout: Layout) -> Iterator[Places]:
+    engines: list[dict[str, Any]] = [{}] * replica_count(settings)
+    ranks: list[dict[str, Any]] = [{}] * settings.ranks
+    borrowed: list[str | None] = [None] * len(engines)
+    with ExitStack() as stack:
+        if layout.driver:
+            # Ray does not know of the driver's GPU. It hands out a node's GPUs in order, so cuda:0 if that is free.
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+            [given] = stack.enter_context(_held({"num_gpus": 1, "scheduling_strategy": here}))
+            if str(given) != (used := os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]):
+                raise ConfigError(
+                    f"this process computes on GPU {used}, but the first that Ray has free here is {given}: "
+                    f"set CUDA_VISIBLE_DEVICES={given}, or train with --ranks"
+                )
+        shared = min(layout.ranks, layout.engine_gpus) if settings.colocate else 0
+        if sizes := [layout.per_replica] * layout.replicas + [1] * (layout.ranks - shared):
+            group = ray.util.placement_group([{"GPU": size} for size in sizes])
+            stack.callback(ray.util.remove_placement_group, group)
+            _wait(group.ready(), sum(sizes))
+
+            def place(bundle: int, gpus: int) -> dict[str, Any]:
+                return {"num_gpus": gpus, "scheduling_strategy": PlacementGroupSchedulingStrategy(group, bundle)}
+
+            for number in range(layout.replicas):
+                engines[number] = place(number, 0 if shared else layout.per_replica)
+                if shared:
+                    with _held(place(number, layout.per_replica)) as ids:
+                        borrowed[number] = ",".join(map(str, ids))
+            bundles = [rank // layout.per_replica for rank in range(shared)] + [*range(layout.replicas, len(sizes))]
+            ranks = [place(bundle, 1) for bundle in bundles]
+        on_gpus = layout != Layout()
+        scorer_gpus = 1 if layout.scorers else None if on_gpus else 0
+        yield Places(engines=engines, ranks=ranks, engine_gpus=borrowed, on_gpus=on_gpus, scorer_gpus=scorer_gpus)
+
+
+@contextmanager
+def _held(options: dict[str, Any]) -> Iterator[list[Any]]:
+    # The class goes by value. A process that imported this module, and so torch, might not answer in time.
+    holder = ray.remote(num_cpus=0, **options)(type("Holder", (), {})).remote()
+    try:
+        yield _wait(holder.__ray_call__.remote(lambda _: ray.get_gpu_ids()), options["num_gpus"])
+    finally:
+        ray.kill(holder)
+
+
+def _wait(call: ray.ObjectRef, gpus: int) -> Any:
+    try:
+        return ray.get(call, timeout=RESERVE_SECONDS)
+    except TimeoutError as error:
+        free, total = (counts.get("GPU", 0) for counts in (ray.available_resources(), ray.cluster_resources()))
+        raise ConfigError(
+            f"found no room for {gpus} GPUs within {RESERVE_SECONDS} s: {free:g} of the cluster's {total:g} are free"
+        ) from error

@@ -1,0 +1,181 @@
+"""`agentrl check`: what training would see, shown before a long run."""
+
+import statistics
+import time
+from dataclasses import replace
+from itertools import chain, groupby
+
+from rich.console import Console
+from rich.text import Text
+from torch import Tensor
+
+from agentrl.commands.build import Runtime, Setup, plan
+from agentrl.commands.train import Material, supplied_data
+from agentrl.concurrency import gather_or_cancel
+from agentrl.engines.protocol import Generation, Request
+from agentrl.errors import AgentRLError
+from agentrl.recipe import Recipe
+from agentrl.rollouts.group import Group
+from agentrl.rollouts.report import require_a_result, summarize
+from agentrl.rollouts.schedule import Plan
+from agentrl.rollouts.signal import count_informative, likely_cause
+from agentrl.rollouts.worker import AgentLoopWorker
+from agentrl.settings import RL
+from agentrl.store import Episodes, LocalStore
+from agentrl.tasks import TaskSet
+from agentrl.terminal import printable
+from agentrl.trainers.agreement import Gap, gap_limit
+from agentrl.trainers.stored_batch import sampler_logprobs
+from agentrl.trainers.torch.backend import TorchBackend
+from agentrl.trainers.torch.offload import trainer_turn
+from agentrl.trajectory import Segment
+
+MEASURED_TASKS = 200
+MEASURING_SECONDS = 2
+MEASURED_ROWS = 50
+SAMPLED_GROUPS = 4
+TRIED_TASKS = 20
+
+
+async def check(recipe: Recipe) -> None:
+    """Print a report, and raise if the recipe would not train."""
+    recipe.check_trainable()
+    # One engine and the trainer, as the run would have them: a large model may need its ranks to fit.
+    address = recipe.ray_address if recipe.ranks or recipe.starts_vllm else None
+    one = {"engines": 1, "vllm_urls": next(iter(recipe.vllm_servers), None), "ray_address": address}
+    recipe = recipe.override(workers=0, shards=0, max_lag=0, kl_coef=0.0, **one)
+    tasks = None if recipe.algorithm == "sft" else plan(recipe, "train", recipe.tasks)
+    material = Material.load(recipe)
+    async with Setup.load(recipe, [*filter(None, [tasks, material.held_out])], needs_reward=True) as setup:
+        _show("tool format", setup.chat_format.tool_format)
+        _show("template forks", " ".join(setup.chat_format.forks()) or "never")
+        for line in material.reports:
+            _print(Text(printable(line)))
+        material.warn_of_overlap(tasks.tasks if tasks else None)
+        supplied = await _check_data(setup, material.data) if material.data else []
+        if tasks:
+            _show("task lengths", await _lengths(setup, tasks))
+        async with Runtime.start(setup, None, train=True) as runtime:
+            assert runtime.backend is not None
+            if isinstance(runtime.backend, TorchBackend):
+                shared = runtime.backend.policy.shares_prefixes
+                _show("prefix sharing", "on" if shared else "off, since this model takes one sequence per row")
+            if supplied:
+                logprobs = await _trainer_logprobs(runtime, supplied[:SAMPLED_GROUPS])
+                _show("loss on the first supplied rows", f"{-logprobs.mean().item():.3f}")
+            if tasks:
+                await _check_episodes(setup, runtime, tasks)
+
+
+def _show(label: str, finding: object) -> None:
+    _print(Text.assemble((f"{label}: ", "bold"), printable(str(finding))))
+
+
+def _print(text: Text) -> None:
+    Console(highlight=False, soft_wrap=True).print(text)
+
+
+def _show_segments(segments: list[Segment], setup: Setup) -> None:
+    for number, segment in enumerate(segments, 1):
+        _show(f"segment {number} of {len(segments)}", "trained tokens are between ⟦ and ⟧")
+        _print(_highlighted(segment, setup))
+
+
+async def _check_data(setup: Setup, rows: TaskSet) -> list[Segment]:
+    """Encode the first supplied rows as training would, and show one."""
+    count = min(MEASURED_ROWS, rows.size or MEASURED_ROWS)
+    segments, skipped = await (await supplied_data(setup, rows)).segments(range(count))
+    trained = sum(sum(segment.mask) for segment in segments)
+    _show("supplied rows", f"{count - skipped} of the first {count} can be used, with {trained} trained tokens")
+    if not trained:
+        raise AgentRLError(f"the first {count} supplied rows have nothing to train on")
+    _show_segments(segments[:1], setup)
+    return segments
+
+
+async def _check_episodes(setup: Setup, runtime: Runtime, tasks: Plan) -> None:
+    settings, groups = setup.settings, await _sample_groups(runtime, tasks)
+    keys = [key for group in groups for key, tags in group.episodes.items() if tags["turns"]]
+    for episode in await runtime.episodes.get(keys[:1]):
+        trajectory = episode.trajectory
+        _show_segments(trajectory.segments, setup)
+        _show("episode", f"{trajectory.num_turns} turns, {trajectory.stop_reason}, reward {trajectory.reward}")
+    require_a_result(groups)
+    played = [group for group in groups if not group.skipped]
+    if failed := summarize(played)["failed_episodes"]:
+        example = next((f", such as: {group.problem}" for group in played if group.problem), "")
+        _show("failed episodes", f"{failed} of {len(played) * tasks.size}{example}")
+    if settings.algorithm in RL:
+        informative = count_informative(played, compares_episodes=settings.compares_episodes)
+        cause = "" if informative else f", so there is nothing to learn: {likely_cause(played, settings.pass_reward)}"
+        _show("signal", f"{informative} of {len(played)} groups have rewards that differ{cause}")
+
+    segments = list(chain(*await runtime.episodes.segments(keys)))
+    gap = Gap.between(sampler_logprobs(segments), await _trainer_logprobs(runtime, segments))
+    _show("sampler/trainer logprob gap", f"{gap.mean:.6f}")
+    if gap.exceeds(gap_limit(settings.dtype)):
+        raise AgentRLError(f"the sampler and the trainer disagree by {gap.mean:.3f}; try --dtype float32")
+
+
+async def _sample_groups(runtime: Runtime, tasks: Plan) -> list[Group]:
+    """The run's first groups, and any tasks between them that cannot start."""
+    groups: list[Group] = []
+    missing = SAMPLED_GROUPS
+    while missing and len(groups) < TRIED_TASKS:
+        positions = range(len(groups), len(groups) + missing)
+        jobs = [tasks.job(position, tasks.tasks.draw(position), {}) for position in positions]
+        groups += await gather_or_cancel(map(runtime.rollouts.run_group, jobs))
+        missing = SAMPLED_GROUPS - sum(not group.skipped for group in groups)
+    return groups
+
+
+async def _trainer_logprobs(runtime: Runtime, segments: list[Segment]) -> Tensor:
+    assert runtime.backend is not None
+    async with trainer_turn(runtime.rollouts):
+        return await runtime.compute.run(runtime.backend.logprobs, segments)
+
+
+class _Measured(Exception):
+    pass
+
+
+class _Ruler:
+    """An engine that ends each episode at its first request, which shows the prompt as the agent really builds it."""
+
+    def __init__(self) -> None:
+        self.lengths: list[int] = []
+
+    async def generate(self, request: Request, on_token: object = None) -> Generation:
+        self.lengths.append(len(request.prompt))
+        raise _Measured
+
+
+async def _lengths(setup: Setup, tasks: Plan) -> str:
+    ruler, limit, problems = _Ruler(), setup.settings.max_tokens, []
+    unlimited = replace(setup.settings, max_tokens=None)
+    worker = AgentLoopWorker(ruler, setup.chat_format, Episodes(await LocalStore.open()), setup.programs, unlimited)
+    deadline = time.monotonic() + MEASURING_SECONDS
+    for position in range(min(MEASURED_TASKS, tasks.tasks.size or MEASURED_TASKS)):
+        measured = len(ruler.lengths)
+        attempt = await worker.run_episode(tasks.job(position, tasks.tasks.draw(position), {}), 0)
+        if len(ruler.lengths) == measured:
+            problems.append(attempt.error or attempt.trajectory.error)
+        if time.monotonic() > deadline:
+            break
+    report = [f"{position + 1} of {tasks.tasks.size or 'the'} tasks measured"]
+    if lengths := ruler.lengths:
+        report.append(f"prompts have {min(lengths)} to {max(lengths)} tokens, median {statistics.median(lengths):g}")
+        report.append(f"{sum(n >= limit for n in lengths)} reach the limit of {limit}" if limit else "no limit")
+    if problems:
+        report.append(f"{len(problems)} cannot start, such as: {problems[0]}")
+    return "; ".join(report)
+
+
+def _highlighted(segment: Segment, setup: Setup) -> Text:
+    pictures = {depth: placed for placed in segment.images for depth in range(placed.start, placed.end)}
+    text = Text()
+    for (trained, picture), depths in groupby(range(len(segment.ids)), lambda d: (segment.mask[d], pictures.get(d))):
+        ids = [segment.ids[depth] for depth in depths]
+        piece = f"[image, {len(ids)} tokens]" if picture else printable(setup.chat_format.tokenizer.decode(ids))
+        text.append(f"⟦{piece}⟧" if trained else piece, "bold green" if trained else "dim")
+    return text

@@ -1,0 +1,158 @@
+"""The embedded engine: continuous batching over a transformers model in this process."""
+
+import asyncio
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from agentrl.engines.embedded.row_decoder import RowDecoder
+from agentrl.engines.embedded.sampler import sample
+from agentrl.engines.embedded.sequence import Decoder, Decoding
+from agentrl.engines.embedded.tree_decoder import TreeDecoder
+from agentrl.engines.embedded.weights import EngineWeights
+from agentrl.engines.protocol import Generation, Request, RequestTooLong, Token
+from agentrl.errors import EngineError
+from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
+from agentrl.models.policy import Policy
+from agentrl.models.pretrained import context_length
+
+MAX_BATCH = 256
+"""Requests beyond these wait their turn."""
+
+
+@dataclass(kw_only=True)
+class _Caller:
+    result: asyncio.Future[Generation]
+    on_token: Callable[[Token], None] | None
+    tokens: list[Token] = field(default_factory=list)
+
+
+class EmbeddedEngine:
+    """Requests join and leave between steps. Callers live on the event loop; the decoder, on the compute thread."""
+
+    def __init__(self, policy: Policy, decoder: Decoder, weights: EngineWeights, compute: ComputeThread) -> None:
+        self.policy, self.decoder, self.version = policy, decoder, 0
+        self._weights, self._compute = weights, compute
+        self._end_ids = _end_ids(policy)
+        self._callers: dict[Decoding, _Caller] = {}
+        self._pump: asyncio.Task[None] | None = None
+        self._running: list[Decoding] = []
+
+    @classmethod
+    def load(cls, model: str, *, device: str = "auto", dtype: str = "auto", cache_gb: float | None = None) -> Self:
+        def load() -> Any:
+            policy = Policy.load(model, pick_device(device))
+            policy.cast(pick_dtype(policy.device, dtype))
+            return cls.of(policy, cache_gb=cache_gb, compute=compute)
+
+        compute = ComputeThread()
+        return compute.call(load)
+
+    @classmethod
+    @torch.no_grad()
+    def of(cls, policy: Policy, *, cache_gb: float | None = None, compute: ComputeThread | None = None) -> Self:
+        """The engine takes `policy` over. The cache may grow to 2 GB on a CPU, and to a quarter of a GPU's memory."""
+        on_gpu = policy.device.type == "cuda"
+        default_bytes = torch.cuda.get_device_properties(policy.device).total_memory // 4 if on_gpu else 2 * 10**9
+        cache_bytes = default_bytes if cache_gb is None else int(cache_gb * 1e9)
+        weights = EngineWeights(policy)
+        weights.pack()
+        decoder: Decoder
+        if policy.shares_prefixes:
+            decoder = TreeDecoder.within(policy, cache_bytes, prefill_tokens=8192 if on_gpu else 1024)
+        else:
+            decoder = RowDecoder(policy, cache_bytes)
+        return cls(policy, decoder, weights, compute or ComputeThread())
+
+    async def generate(self, request: Request, on_token: Callable[[Token], None] | None = None) -> Generation:
+        self._check(request)
+        sequence = Decoding.begin(request, self.policy)
+        caller = self._callers[sequence] = _Caller(result=asyncio.get_running_loop().create_future(), on_token=on_token)
+        if self._pump is None or self._pump.done():
+            self._pump = asyncio.create_task(self._run())
+        try:
+            return await caller.result
+        finally:
+            self._callers.pop(sequence, None)
+
+    async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
+        """Takes effect between two steps. Requests in flight go on, their context recomputed by the new weights."""
+        self._weights.check(weights)
+
+        @torch.no_grad()
+        def swap() -> None:
+            self._weights.load(weights)
+            self.decoder.clear(self._running)
+            self.version = version
+
+        await self._compute.run(swap)
+
+    def _check(self, request: Request) -> None:
+        config = self.policy.model.config
+        request.check(config.get_text_config().vocab_size, context_length(config), self.policy.banned_ids)
+        length = len(request.prompt) + request.sampling.max_new_tokens
+        if isinstance(self.decoder, TreeDecoder) and length > self.decoder.cache.capacity:
+            capacity = self.decoder.cache.capacity
+            raise RequestTooLong(f"the request needs {length} tokens, and the cache holds {capacity}: raise cache_gb")
+
+    async def _run(self) -> None:
+        while batch := list(islice((s for s, c in self._callers.items() if not c.result.done()), MAX_BATCH)):
+            try:
+                tokens = await self._compute.run(self._step, batch)
+            except Exception as error:
+                failure = EngineError(f"generation failed: {type(error).__name__}: {error}")
+                failure.__cause__ = error
+                for sequence in batch:
+                    self._fail(sequence, failure)
+                continue
+            for sequence, token in tokens.items():
+                try:
+                    self._deliver(sequence, token)
+                except Exception as error:
+                    self._fail(sequence, error)
+
+    @torch.no_grad()
+    def _step(self, batch: list[Decoding]) -> dict[Decoding, Token]:
+        for sequence in set(self._running).difference(batch):
+            self.decoder.release(sequence)
+        self._running = batch
+        try:
+            logits, rows = self.decoder.step(batch)
+        except BaseException:
+            self.decoder.clear(batch)  # the cache may list nodes that were never computed
+            raise
+        if logits is None or not rows:
+            return {}
+        tokens = dict(zip(rows, sample(logits, rows, self.policy.banned_ids, self.version), strict=True))
+        for sequence, token in tokens.items():
+            sequence.append(token.id)
+        return tokens
+
+    def _deliver(self, sequence: Decoding, token: Token) -> None:
+        caller, request = self._callers.get(sequence), sequence.request
+        if caller is None or caller.result.done():
+            return
+        if not math.isfinite(token.logprob):
+            raise EngineError("the model's logits are not finite")
+        caller.tokens.append(token)
+        if caller.on_token:
+            caller.on_token(token)
+        stopped = token.id in request.stop_ids or token.id in self._end_ids
+        if (stopped or len(caller.tokens) == request.sampling.max_new_tokens) and not caller.result.done():
+            caller.result.set_result(Generation(tokens=caller.tokens, finish="stop" if stopped else "length"))
+
+    def _fail(self, sequence: Decoding, error: Exception) -> None:
+        caller = self._callers.get(sequence)
+        if caller and not caller.result.done():
+            caller.result.set_exception(error)
+
+
+def _end_ids(policy: Policy) -> frozenset[int]:
+    """The only thing that is taken from the checkpoint's generation config."""
+    ids = policy.model.generation_config.eos_token_id
+    return frozenset([ids] if isinstance(ids, int) else ids or ())

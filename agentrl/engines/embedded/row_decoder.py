@@ -1,0 +1,134 @@
+"""Decoding for models that cannot run as a tree, such as those with recurrent layers, on their own caches."""
+
+import copy
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
+
+from agentrl.engines.embedded.sequence import Decoding
+from agentrl.engines.embedded.stacking import may_stack, step_together
+from agentrl.models.attention import agree
+from agentrl.models.policy import Policy
+from agentrl.models.tree import Run
+
+CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class _State:
+    """The model's cache after `keys`, and the logits that follow them. A recurrent state cannot be cut shorter."""
+
+    keys: list[int]
+    cache: Any
+    logits: Tensor
+
+
+class RowDecoder:
+    """A prompt gets a pass of its own, and replies share one. States are kept where a prompt or a reply ends."""
+
+    def __init__(self, policy: Policy, cache_bytes: int) -> None:
+        self.policy, self.cache_bytes = policy, cache_bytes
+        self.computed_tokens = 0
+        self._argument = next((name for name in CACHE_ARGUMENTS if name in policy.arguments), None)
+        self._kept: dict[_State, int] = {}
+        """Each with its size, oldest first."""
+        self._resumes, self.batches = self._resumes_exactly(), self._batches_exactly()
+
+    def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
+        replying = [each for each in sequences if self.batches and each.state]
+        if len(replying) > 1:
+            self._advance_together(replying)
+        ready: list[Decoding] = []
+        running_bytes = 0
+        for sequence in sequences:
+            if running_bytes > self.cache_bytes:
+                sequence.state = None
+                continue
+            self._advance(sequence)
+            running_bytes += _size(sequence.state)
+            ready.append(sequence)
+        while self._kept and running_bytes + sum(self._kept.values()) > self.cache_bytes:
+            del self._kept[next(iter(self._kept))]
+        return torch.cat([each.state.logits for each in ready]), {each: row for row, each in enumerate(ready)}
+
+    def _advance_together(self, sequences: list[Decoding]) -> None:
+        runs = [each.run(np.arange(len(each.keys)), len(each.keys) - 1) for each in sequences]
+        logits = step_together(self.policy, runs, [each.state.cache for each in sequences], str(self._argument))
+        self.computed_tokens += len(runs)
+        for sequence, row in zip(sequences, logits.split(1), strict=True):
+            sequence.state = _State(keys=list(sequence.keys), cache=sequence.state.cache, logits=row)
+
+    def _advance(self, sequence: Decoding) -> None:
+        keys, is_new = sequence.keys, sequence.state is None
+        if is_new:
+            # Models whose image tokens see each other allow that only in a first pass.
+            shortest = max((p.end for p in sequence.request.images), default=0) if self._resumes else len(keys)
+            usable = (s for s in self._kept if len(s.keys) >= shortest and s.keys == keys[: len(s.keys)])
+            sequence.state = copy.deepcopy(max(usable, key=lambda state: len(state.keys), default=None))
+        state = sequence.state
+        if state and len(state.keys) == len(keys):
+            return
+        cache = state.cache if state else None
+        run = sequence.run(np.arange(len(keys)), 0 if cache is None else len(state.keys))
+        cache, logits = self._forward(run, cache)
+        self.computed_tokens += len(run)
+        sequence.state = _State(keys=list(keys), cache=cache, logits=logits)
+        if is_new:
+            self._kept[copy.deepcopy(sequence.state)] = _size(sequence.state)
+
+    def _forward(self, run: Run, cache: Any) -> tuple[Any, Tensor]:
+        if self._argument is None:
+            return None, self.policy.logits([run], [len(run) - 1])
+        output = self.policy.forward([run], [len(run) - 1], use_cache=True, **{self._argument: cache})
+        return output.get(self._argument), output.logits[0]
+
+    def _resumes_exactly(self) -> bool:
+        """Some recurrent layers ignore their state when they are given several tokens at once."""
+        ids = [11, 12, 13, 14, 15, 16, 17]
+        cache, _ = self._forward(self.policy.probe(ids[:5]), None)
+        if cache is None:
+            return False
+        try:
+            _, resumed = self._forward(self.policy.probe(ids, start=5), cache)
+        except (RuntimeError, ValueError):
+            return False
+        expected = self._forward(self.policy.probe(ids), None)[1]
+        return agree(resumed - expected.mean(), expected - expected.mean())  # a common offset would hide a difference
+
+    def _batches_exactly(self) -> bool:
+        """Tried for two steps on sequences of unequal length, against each one alone."""
+        texts = [[11, 12, 13, 14, 15, 16, 17, 18, 19], [21, 22, 23, 24]]
+        caches = [self._forward(self.policy.probe(ids[:-2]), None)[0] for ids in texts]
+        if not may_stack(self.policy, caches[0]):
+            return False
+        try:
+            for back in (1, 0):
+                runs = [self.policy.probe(ids[: len(ids) - back], start=len(ids) - back - 1) for ids in texts]
+                logits = step_together(self.policy, runs, caches, str(self._argument))
+        except (RuntimeError, ValueError, TypeError, KeyError, IndexError):
+            return False
+        return agree(logits, torch.cat([self._forward(self.policy.probe(ids), None)[1] for ids in texts]))
+
+    def release(self, sequence: Decoding) -> None:
+        if sequence.state is not None:
+            own = {id(tensor): tensor.clone() for tensor in _tensors(sequence.state)}  # a view would keep its batch
+            self._kept[copy.deepcopy(sequence.state, own)] = _size(sequence.state)
+            sequence.state = None
+
+    def clear(self, sequences: list[Decoding]) -> None:
+        self._kept.clear()
+        for sequence in sequences:
+            sequence.state = None
+
+
+def _size(state: _State) -> int:
+    return sum(tensor.nbytes for tensor in _tensors(state))
+
+
+def _tensors(state: _State) -> list[Tensor]:
+    parts = [state.logits, *(vars(layer) for layer in getattr(state.cache, "layers", ()))]
+    return [leaf for leaf in tree_leaves(parts) if isinstance(leaf, Tensor)]

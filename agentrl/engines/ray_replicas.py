@@ -1,0 +1,125 @@
+"""An engine in a Ray actor, and the client that sessions call."""
+
+from __future__ import annotations
+
+import asyncio
+import pickle
+import warnings
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Literal
+
+import ray
+
+from agentrl.cluster.supervisor import DEATHS, Watched, answer, cancelling, revived
+from agentrl.engines.protocol import EngineUnavailable, Generation, Request, Token
+from agentrl.errors import EngineError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+STREAM_SECONDS = 0.02
+BACKUP_SECONDS = 1.0
+"""Tokens that nobody waits for are still sent this often, so that an engine's death costs little of a long reply."""
+
+
+def share_weights(weights: Mapping[str, Tensor]) -> ray.ObjectRef:
+    """As arrays of bytes, which Ray's object store hands to every engine on a node without a copy."""
+    import torch
+
+    return ray.put(
+        {name: (t.cpu().flatten().view(torch.uint8).numpy(), t.dtype, t.shape) for name, t in weights.items()}
+    )
+
+
+def _tensors(shared: dict[str, Any]) -> dict[str, Tensor]:
+    import torch
+
+    with warnings.catch_warnings(action="ignore"):  # that the arrays are read-only; they are only read
+        return {name: torch.from_numpy(data).view(dtype).view(shape) for name, (data, dtype, shape) in shared.items()}
+
+
+class _Starting(Exception):
+    pass
+
+
+class EngineActor(Watched):
+    """A new process serves nothing until `start` has told it which weights are current."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._version = -1
+        self._engine: Any = None
+        self._changing = asyncio.Lock()
+
+    async def start(self, load: bytes, weights: Any, version: int) -> None:
+        """Also the way to update. Calls may repeat or overtake each other: the newest version wins.
+
+        `weights` are shared tensors, or the record that tells a vLLM server where to get them."""
+        async with self._changing:
+            self._engine = self._engine or await pickle.loads(load)()
+            if weights is not None and version > self._version:
+                await self._engine.update_weights(_tensors(weights) if isinstance(weights, dict) else weights, version)
+                self._version = version
+        self.started.set()
+
+    async def call(self, method: str | None = None) -> Any:
+        """Waits until the engine serves, and then calls this method of it."""
+        await self.started.wait()
+        return method and await getattr(self._engine, method)()
+
+    async def generate(
+        self, request: Request, seconds: float
+    ) -> AsyncIterator[tuple[list[Token], Literal["stop", "length"] | None]]:
+        if not self.started.is_set():
+            raise _Starting
+        unsent: list[Token] = []
+        work = asyncio.create_task(self._engine.generate(request, unsent.append))
+        try:
+            while not (await asyncio.wait([work], timeout=seconds))[0]:
+                # The newest token may be the last, and a client must never hold that without knowing it.
+                tokens, unsent[:-1] = unsent[:-1], []
+                if tokens:
+                    yield tokens, None
+            yield unsent, work.result().finish
+        finally:
+            work.cancel()
+
+
+class RemoteEngine:
+    """Asks the first replica that can serve. If that one fails, the reply goes on from the tokens that have arrived."""
+
+    def __init__(self, *actors: Any) -> None:
+        self._actors = actors
+
+    async def generate(self, request: Request, on_token: Callable[[Token], None] | None = None) -> Generation:
+        tokens: list[Token] = []
+        while True:
+            coming_back = []
+            for actor in self._actors:
+                try:
+                    return await self._ask(actor, request, tokens, on_token)
+                except (*DEATHS, _Starting):
+                    coming_back.append(actor)
+                except EngineUnavailable:
+                    if actor is self._actors[-1] and not coming_back:
+                        raise
+            await revived(coming_back[0])
+            with suppress(*DEATHS):
+                await coming_back[0].call.remote()
+
+    async def _ask(
+        self, actor: Any, request: Request, tokens: list[Token], on_token: Callable[[Token], None] | None
+    ) -> Generation:
+        seconds = STREAM_SECONDS if on_token and request.streamed else BACKUP_SECONDS
+        stream = actor.generate.remote(request.after(tokens), seconds)
+        with cancelling(stream):
+            async for reply in stream:
+                fresh, finish = await answer(reply)
+                tokens += fresh
+                if on_token:
+                    for token in fresh:
+                        on_token(token)
+                if finish:
+                    return Generation(tokens=tokens, finish=finish)
+        raise EngineError("the engine ended a reply without finishing it")

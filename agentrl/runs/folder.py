@@ -1,0 +1,253 @@
+"""The folder that a run writes: what it is a run of, its metrics, its checkpoints and its final model."""
+
+import json
+import logging
+import re
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+import filelock
+
+from agentrl.errors import ConfigError
+from agentrl.runs.changes import changes
+from agentrl.runs.checksums import DamagedFile, read_record, seal, verify, write_record
+from agentrl.runs.files import Journal, discard, publish
+
+logger = logging.getLogger(__name__)
+
+OUTPUTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "best", "store")
+RUN_COPY = "run.copy.json"
+MODEL_RECORD = "agentrl-checksums.json"
+
+_PROGRESS_SHAPE = {"progress": {"step": int, "cursor": int, "metrics": {"step": int}}}
+_BEST_SHAPE = {"step": int, "merit": int | float, "measure": str}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Progress:
+    """All of a run's state besides the backend's. Task order and seeds are functions of the cursor."""
+
+    step: int = 0
+    cursor: int = 0
+    metrics: dict[str, Any] = field(default_factory=lambda: {"step": 0})
+    """This step's row."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Rating:
+    """How good an evaluation found a model."""
+
+    merit: float
+    measure: str
+    floor: float
+    """The most that an unfinished episode could get, if that was below 0."""
+    unfinished: float
+    """The share of such episodes."""
+
+    def beats(self, earlier: Mapping[str, Any]) -> bool:
+        """The floor falls as evaluations see lower rewards, so the earlier unfinished episodes are rated again."""
+        correction = earlier.get("unfinished", 0.0) * (self.floor - earlier.get("floor", 0.0))
+        return earlier.get("measure") != self.measure or self.merit > earlier["merit"] + correction
+
+
+class RunFolder:
+    def __init__(self, path: Path, identity: Mapping[str, Any]) -> None:
+        self.path, self.identity = path, identity
+        self.store, self.model = path / "store", path / "model"
+        self.metrics, self.completions = Journal(path / "metrics.jsonl"), Journal(path / "completions.jsonl")
+        self._checkpoints = path / "checkpoints"
+        self._best = path / "best" / "best.json"
+        self._progress: Progress | None = None
+        self._journal_marks: dict[str, dict[str, Any]] = {}
+        self.damaged: dict[int, str] = {}
+        """What is wrong with each checkpoint that `progress` passed over, by its step."""
+
+    @classmethod
+    def open(cls, path: str | PathLike[str]) -> Self:
+        """For reading. It takes no lock, so the run may still be going."""
+        return cls(Path(path), read_identity(Path(path)))
+
+    @classmethod
+    @contextmanager
+    def claim(cls, path: Path, identity: Mapping[str, Any]) -> Iterator[Self]:
+        """Lock a folder that is new, or holds a run of the same recipe. The lock goes when the process does."""
+        lock = filelock.FileLock(path / ".lock", thread_local=False)
+        try:
+            path.mkdir(parents=True, exist_ok=True)
+            lock.acquire(blocking=False)
+        except filelock.Timeout as error:
+            raise ConfigError(f"another run is using {path}; stop it, or choose another folder") from error
+        except OSError as error:
+            raise ConfigError(f"cannot use {path} as a run folder: {error.strerror}") from error
+        try:
+            folder = cls(path, json.loads(json.dumps(identity)))
+            folder._check_identity()
+            yield folder
+        finally:
+            lock.release()
+
+    def _check_identity(self) -> None:
+        if not (self.path / "run.json").exists():
+            if taken := [name for name in OUTPUTS if (self.path / name).exists()]:
+                raise ConfigError(
+                    f"{self.path} is not a run folder: it has no run.json, yet holds {taken[0]}; "
+                    f"choose another folder{_copy_advice(self.path)}"
+                )
+            return
+        if changed := changes(read_identity(self.path), self.identity):
+            raise ConfigError(
+                f"{self.path} holds a different run: {'; '.join(changed)}. Undo that, or choose another folder"
+            )
+
+    def begin(self) -> None:
+        """Called once everything has loaded, so that a mistyped name does not tie the folder to itself."""
+        if not (self.path / "run.json").exists():
+            publish(self.path / "run.json", self._write_identity)
+
+    def checkpoint(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step}"
+
+    def progress(self) -> Progress:
+        """That of the newest whole checkpoint. The first call reads all of its files, to check them."""
+        if self._progress is None:
+            self._progress = self._newest_whole()
+            if not self._progress.step and not self.damaged and self.model.exists():
+                raise ConfigError(
+                    f"{self.path} holds a finished model, but {self._checkpoints} has no checkpoint to go on from. "
+                    f"Put it back, or train a new run from {self.model} in another folder"
+                )
+        return self._progress
+
+    def check_outputs(self, steps: int) -> None:
+        """Before resuming: report damaged outputs, and refuse to replace the model with one of fewer `steps`."""
+        for journal in (self.metrics, self.completions):
+            journal.check(self._journal_marks.get(journal.path.name))
+        if self.model.exists() and (finished := self._model_step()) > steps:
+            raise ConfigError(
+                f"{self.model} has trained {finished} steps already, more than steps={steps}. "
+                "Move it away if it is to be replaced"
+            )
+        if self._best.parent.exists():
+            try:
+                verify(self._best, _BEST_SHAPE)
+            except DamagedFile as damage:
+                self._set_best_aside(damage)
+
+    def save_checkpoint(self, progress: Progress, save: Callable[[Path], None], keep: int) -> None:
+        marks = {journal.path.name: journal.sync() for journal in (self.metrics, self.completions)}
+
+        def write(draft: Path) -> None:
+            draft.mkdir(parents=True)
+            save(draft)
+            self._write_identity(draft / RUN_COPY)
+            seal(draft / "progress.json", {"progress": asdict(progress), "journals": marks})
+
+        publish(self.checkpoint(progress.step), write)
+        self._progress = progress
+        # The damaged ones go first, so that none of them counts among those that are kept.
+        for step in self.damaged.keys() - {progress.step}:
+            discard(self.checkpoint(step))
+        self.damaged.clear()
+        for step in self._checkpoint_steps()[:-keep]:
+            discard(self.checkpoint(step))
+
+    def save_model(self, export: Callable[[Path], None]) -> None:
+        def write(draft: Path) -> None:
+            export(draft)
+            seal(draft / MODEL_RECORD, {"step": self.progress().step})
+
+        publish(self.model, write)
+
+    def offer_best(self, step: int, rating: Rating, export: Callable[[Path], None]) -> None:
+        """Keep this step's model, unless an earlier one was as good by the same measure."""
+
+        def write(draft: Path) -> None:
+            export(draft)
+            seal(draft / self._best.name, {"step": step} | asdict(rating))
+
+        try:
+            best = read_record(self._best, _BEST_SHAPE) if self._best.parent.exists() else {}
+        except DamagedFile as damage:
+            self._set_best_aside(damage)
+            best = {}
+        if rating.beats(best):
+            publish(self._best.parent, write)
+
+    def _write_identity(self, file: Path) -> None:
+        write_record(file, {"recipe": self.identity})
+
+    def _checkpoint_steps(self) -> list[int]:
+        """Oldest first. Anything with another name, such as a person's `step-6.bak`, is not ours."""
+        names = (re.fullmatch("step-([1-9][0-9]*)", path.name) for path in self._checkpoints.glob("*/"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def _newest_whole(self) -> Progress:
+        for step in reversed(self._checkpoint_steps()):
+            try:
+                record = _verify_checkpoint(self.checkpoint(step), step)
+            except DamagedFile as damage:
+                logger.warning("%s. That checkpoint is passed over", damage)
+                self.damaged[step] = str(damage)
+            else:
+                self._journal_marks = record.get("journals", {})
+                return Progress(**{name: record["progress"][name] for name in _PROGRESS_SHAPE["progress"]})
+        return Progress()
+
+    def _model_step(self) -> int:
+        """The step of the finished model, or at worst the last step that the run reached."""
+        record = self.model / MODEL_RECORD
+        try:
+            if record.exists():
+                return verify(record, {"step": int})["step"]
+        except DamagedFile as damage:
+            logger.warning("%s. The model is written again when training ends", damage)
+        return max((row["step"] for row in self.metrics.rows()), default=0)
+
+    def _set_best_aside(self, damage: DamagedFile) -> None:
+        aside = self._best.parent.rename(self.path / f"best.damaged-{time.time_ns()}")
+        logger.warning("%s. The folder is now %s, and best/ starts again at the next evaluation", damage, aside)
+
+
+def read_identity(path: Path) -> dict[str, Any]:
+    if not (path / "run.json").is_file():
+        raise ConfigError(f"{path} is not a run folder: it has no run.json{_copy_advice(path)}")
+    try:
+        return read_record(path / "run.json", {"recipe": dict})["recipe"]
+    except DamagedFile as damage:
+        raise DamagedFile(f"{damage}{_copy_advice(path)}") from damage
+
+
+def verify_model(folder: Path) -> None:
+    """Raise if a model that a run wrote, as its `model/` or `best/`, has changed since. Other folders pass."""
+    for record in (folder / MODEL_RECORD, folder / "best.json"):
+        try:
+            if record.is_file():
+                verify(record, {"step": int})
+        except DamagedFile as damage:
+            raise DamagedFile(
+                f"{damage}. The run's own command writes model/ again. If the change was meant, delete {record}"
+            ) from damage
+
+
+def _verify_checkpoint(folder: Path, step: int) -> dict[str, Any]:
+    file = folder / "progress.json"
+    record = verify(file, _PROGRESS_SHAPE)
+    if not record["progress"]["step"] == record["progress"]["metrics"]["step"] == step:
+        raise DamagedFile(f"{file} is damaged: it is not of step {step}")
+    if record["format"] == 1:
+        from agentrl.runs.backend_state import check_state  # it loads torch, which those who only read do not need
+
+        if list(folder.iterdir()) == [file]:
+            raise DamagedFile(f"{folder} has no file but {file.name}")
+        check_state(folder)
+    return record
+
+
+def _copy_advice(path: Path) -> str:
+    copy = next(path.glob(f"checkpoints/step-*/{RUN_COPY}"), None)
+    return f". To repair the run, copy {copy} to {path / 'run.json'}" if copy else ""

@@ -1,0 +1,246 @@
+"""The backend on plain PyTorch: float32 master weights, and a working copy in the compute type.
+
+It is the same on one process and on each of several ranks. Its `Sharding` knows the difference.
+"""
+
+import copy
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from agentrl.models.policy import Policy
+from agentrl.models.scoring import Scores, end_to_end, score
+from agentrl.runs.backend_state import read_state, write_state
+from agentrl.settings import Settings
+from agentrl.trainers.backend import Batch, Loss
+from agentrl.trainers.torch import layers
+from agentrl.trainers.torch.export import TrainedModel, Weights
+from agentrl.trainers.torch.lora import Lora
+from agentrl.trainers.torch.offload import Offload
+from agentrl.trainers.torch.sharding import Sharding
+from agentrl.trajectory import Segment
+
+CRITIC = "critic:"
+"""Starts the name of each parameter that only the critic has."""
+
+
+@dataclass(kw_only=True)
+class TorchBackend:
+    policy: Policy
+    settings: Settings
+    dtype: torch.dtype
+    sharding: Sharding
+    reference: Policy | None = None
+    lora: Lora | None = None
+    value_head: torch.nn.Linear | None = None
+    critic: Policy | None = None
+    """The value head's own trunk, unless it sits on the policy's."""
+    masters: dict[str, Tensor] = field(default_factory=dict)
+    """Of each trained parameter, the part that this rank holds."""
+    _offload: Offload = field(default_factory=Offload)
+
+    @classmethod
+    def of(cls, policy: Policy, dtype: torch.dtype, settings: Settings, sharding: Sharding | None = None) -> Self:
+        """Takes over a float32 policy. In float32, the masters are the working weights and cost nothing more."""
+        sharding = sharding or Sharding(policy.device)
+        backend = cls(policy=policy, settings=settings, dtype=dtype, sharding=sharding)
+        if settings.kl_coef and not settings.lora_rank:
+            backend.reference = sharding.copy(policy, dtype)
+        if settings.freeze_layers:
+            layers.freeze_lower_layers(policy.model, settings.freeze_layers)
+        if settings.algorithm == "ppo":
+            backend.critic = sharding.copy(policy) if settings.critic == "separate" else None
+            width = policy.model.get_output_embeddings().in_features
+            backend.value_head = torch.nn.Linear(width, 1, device=sharding.device)
+            torch.nn.init.zeros_(backend.value_head.weight)
+            torch.nn.init.zeros_(backend.value_head.bias)
+        if settings.lora_rank:
+            backend.lora = Lora.inject(policy.model, settings.lora_rank, settings.lora_alpha, settings.seed)
+        for trunk in backend._trunks():
+            sharding.distribute(trunk, dtype)
+        for name, parameter in backend._working().items():
+            backend.masters[name] = sharding.part(parameter)
+            if not sharding.is_sharded(parameter):
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, backend.masters[name]))
+        for trunk in backend._trunks():
+            sharding.compute_in(trunk, dtype)
+        for trunk in filter(None, (policy, backend.critic)):
+            if settings.activation_checkpointing:
+                layers.checkpoint_activations(trunk.model)
+            if settings.compile:
+                layers.compile_layers(trunk.model)
+        return backend
+
+    @cached_property
+    def optimizer(self) -> torch.optim.AdamW:
+        settings = self.settings
+        groups = [
+            {"params": [m for name, m in self.masters.items() if name.startswith(CRITIC) == is_critic], "peak": peak}
+            for is_critic, peak in ((False, settings.learning_rate), (True, settings.critic_learning_rate))
+        ]
+        return torch.optim.AdamW([g for g in groups if g["params"]], weight_decay=settings.weight_decay, fused=True)
+
+    @torch.no_grad()
+    def logprobs(self, segments: Sequence[Segment], reference: bool = False) -> Tensor:
+        if reference and not (self.reference or self.lora):
+            raise ValueError("no reference model is kept when kl_coef is 0")
+        self.reload()
+        policy = (self.reference if reference else None) or self.policy
+        with self.lora.disabled() if reference and self.lora else nullcontext():
+            if reference and self.lora:  # its encoded pictures may come from an adapted tower
+                policy = copy.copy(policy)
+                policy.weights_changed()
+            scoring = partial(score, policy, token_budget=self.settings.token_budget)
+            return end_to_end(list(self.sharding.passes(scoring, segments)), "logprobs")
+
+    @torch.no_grad()
+    def logprobs_and_values(self, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
+        self.reload()
+        trees = list(self.sharding.passes(self._score_with_values, segments))
+        return end_to_end(trees, "logprobs"), end_to_end(trees, "values")
+
+    def update(self, batch: Batch, loss: Loss) -> dict[str, float]:
+        self.reload()
+        self.optimizer.zero_grad()
+        metrics = self._accumulate(batch, loss)
+        if not metrics["computed_tokens"]:
+            return {"loss": 0.0, "grad_norm": 0.0, "computed_tokens": 0}
+        working = self._working()
+        self.sharding.sum_gradients((working[name], master) for name, master in self.masters.items())
+        owned = {master for name, master in self.masters.items() if self.sharding.owns(working[name])}
+        # Clipped apart, so that a critic's large early gradients do not silence the policy's.
+        norms = [self._clip(group["params"], owned) for group in self.optimizer.param_groups]
+        finite = all(map(math.isfinite, [*norms, metrics["loss"]]))
+        if finite:
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["peak"] * batch.schedule
+            self.optimizer.step()
+            self._refresh_working_copy()
+        return metrics | {"grad_norm": norms[0], "skipped_updates": int(not finite)}
+
+    @property
+    def trained_model(self) -> TrainedModel:
+        masters = {parameter: self.masters[name] for name, parameter in self._working().items()}
+        model, sharding = self.policy.model, self.sharding
+        return TrainedModel(
+            model=model, dtype=self.dtype, masters=masters, lora=self.lora, sharding=sharding, offload=self._offload
+        )
+
+    def weights(self) -> Weights:
+        return Weights.of(self.trained_model, self.settings)
+
+    def save(self, folder: Path) -> None:
+        sharding, tensors = self.sharding, dict[str, Tensor]()
+        for name, parameter in self._working().items():
+            parts = {"weight": self.masters[name], **self.optimizer.state.get(self.masters[name], {})}
+            if sharding.owns(parameter):
+                tensors |= {f"{part}/{name}": self._offload.readable(value) for part, value in parts.items()}
+        write_state(folder, sharding.rank, sharding.size, tensors, self._first_rows())
+
+    def load(self, folder: Path) -> None:
+        def target(part: str, name: str, is_scalar: bool) -> Tensor:
+            master = self.masters[name]
+            if part == "weight":
+                return master
+            state = self.optimizer.state[master]
+            if part not in state:
+                state[part] = master.new_zeros(() if is_scalar else master.shape)
+            return state[part]
+
+        self.reload()
+        self.optimizer.state.clear()
+        read_state(folder, self._first_rows(), target)
+        self._refresh_working_copy()
+
+    def export(self, folder: Path) -> None:
+        model = self.trained_model
+        (model.save_adapter if self.lora and self.settings.export == "adapter" else model.save_model)(folder)
+
+    def offload(self) -> None:
+        """Free the device for an engine. Saving and exporting still work, and whatever computes reloads first."""
+        self.optimizer.zero_grad()
+        parameters = [self.sharding.part(p) for trunk in self._trunks() for p in trunk.model.parameters()]
+        state = [value for each in self.optimizer.state.values() for value in each.values()]
+        self._offload.store([*parameters, *self.masters.values(), *state])
+
+    def reload(self) -> None:
+        self._offload.restore()
+
+    def _accumulate(self, batch: Batch, loss: Loss) -> dict[str, float]:
+        """The backward passes. Returns metrics over all ranks: the loss is a sum, and the loss's own are means."""
+        device = self.sharding.device
+        weights, columns = batch.weights.to(device), {name: c.to(device) for name, c in batch.columns.items()}
+        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
+        counts: dict[str, int] = defaultdict(int, computed_tokens=0)
+        for scores in self.sharding.passes(self._score_with_values, batch.segments):
+            known = {name: column[scores.places] for name, column in columns.items()} | {"entropy": scores.entropy}
+            losses, metrics = loss(
+                scores.logprobs, known | ({} if scores.values is None else {"values": scores.values})
+            )
+            total = (losses * weights[scores.places]).sum()
+            self.sharding.backward(total, scores)
+            sums["loss"] += total.detach()
+            for name, values in metrics.items():
+                sums[name] += values.detach().sum()
+                counts[name] += len(values)
+            counts["computed_tokens"] += scores.computed_tokens
+        totals = self.sharding.total({name: total.item() for name, total in sums.items()})
+        sizes = self.sharding.total(counts) | {"loss": 1}
+        means = {name: total / sizes[name] for name, total in totals.items() if sizes[name]}
+        return means | {"computed_tokens": sizes["computed_tokens"]}
+
+    def _clip(self, masters: list[Tensor], owned: set[Tensor]) -> float:
+        own = torch.nn.utils.get_total_norm([m.grad for m in masters if m in owned and m.grad is not None])
+        norm = math.sqrt(self.sharding.total({"square": own.item() ** 2})["square"])
+        torch.nn.utils.clip_grads_with_norm_(masters, self.settings.max_grad_norm, torch.tensor(norm))
+        return norm
+
+    def _trunks(self) -> list[Policy]:
+        return [trunk for trunk in (self.policy, self.critic, self.reference) if trunk]
+
+    def _first_rows(self) -> dict[str, int]:
+        return {name: self.sharding.first_row(parameter) for name, parameter in self._working().items()}
+
+    def _score_with_values(self, segments: Sequence[Segment]) -> Iterator[Scores]:
+        budget = self.settings.token_budget
+        if self.critic is None:
+            return score(self.policy, segments, budget, self.value_head)
+        # Two copies of one model pack the same trees.
+        trees = zip(
+            score(self.policy, segments, budget), score(self.critic, segments, budget, self.value_head), strict=True
+        )
+        return (replace(own, values=critic.values) for own, critic in trees)
+
+    def _working(self) -> dict[str, Tensor]:
+        critic = self.critic.trained_parameters() if self.critic else {}
+        critic |= dict(self.value_head.named_parameters("value_head")) if self.value_head else {}
+        return {**self.policy.trained_parameters(), **{CRITIC + name: parameter for name, parameter in critic.items()}}
+
+    @torch.no_grad()
+    def _refresh_working_copy(self) -> None:
+        for name, parameter in self._working().items():
+            if parameter.dtype != torch.float32:
+                parameter.copy_(self.masters[name])
+        for trunk in filter(None, (self.policy, self.critic)):
+            trunk.weights_changed()
+
+
+def _move_gradient(master: Tensor, parameter: Tensor) -> None:
+    """Micro-batches add up in float32, and each working gradient is freed as soon as it exists."""
+    gradient, parameter.grad = parameter.grad, None
+    assert gradient is not None
+    if master.grad is None:
+        master.grad = gradient.float()
+    elif gradient.is_cpu and gradient.ndim > 1:  # adding converts to a temporary, which should fit the cache
+        for total, part in zip(master.grad.split(512), gradient.split(512), strict=True):
+            total.add_(part)
+    else:
+        master.grad.add_(gradient)

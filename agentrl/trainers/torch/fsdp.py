@@ -1,0 +1,180 @@
+"""The sharding of a backend under FSDP2.
+
+Each decoder layer is a unit, and the embeddings, last norm and output projection are another. What lies outside the
+decoder, such as a vision tower, stays whole on every rank: ranks call it a different number of times, so it cannot
+take part in collectives. Its gradients are summed once, before the step.
+"""
+
+import copy
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn import Module, Parameter
+
+from agentrl.models.policy import Policy
+from agentrl.models.scoring import Scores, score
+from agentrl.trainers.torch.layers import decoder_layers
+from agentrl.trainers.torch.sharding import Scoring, Sharding
+from agentrl.trajectory import Segment
+
+FILLER = Segment(ids=[11, 12, 13], mask=[0, 0, 1], logprobs=[0.0] * 3, versions=[0] * 3, temperatures=[1.0] * 3)
+PICTURES = "mm_encoder_outputs"
+
+
+class Fsdp(Sharding):
+    in_actors = True
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__(device)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self._mesh = init_device_mesh(device.type, (self.size,))
+        self._models: list[Any] = []
+
+    def copy(self, policy: Policy, frozen_as: torch.dtype | None = None) -> Policy:
+        """The weights are not copied until `distribute` takes this rank's part of them."""
+        inside = _in_decoder(policy.model)
+        ready = {
+            id(p): Parameter(p.data, p.requires_grad and not frozen_as) if p.requires_grad or p in inside else p
+            for p in policy.model.parameters()
+        }
+        twin = copy.copy(policy)
+        twin.model = copy.deepcopy(policy.model, ready)
+        twin.weights_changed()
+        return twin
+
+    def distribute(self, trunk: Policy, dtype: torch.dtype) -> None:
+        """A unit at a time, so that the device never holds more than one of them whole."""
+        model, castable = trunk.model, set(trunk.castable())
+        sharded = {parameter for parameter in castable & _in_decoder(model) if parameter.ndim}
+        whole = set(model.parameters()) - sharded
+        precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        original, done = type(model), set[Parameter]()
+        for unit in (*decoder_layers(model), model):
+            fresh = [p for p in unit.parameters() if not self.is_sharded(p) and p not in done]
+            for parameter in fresh:
+                kept_as = dtype if parameter in castable and not parameter.requires_grad else torch.float32
+                parameter.data = parameter.data.to(
+                    self.device, kept_as, copy=True, memory_format=torch.contiguous_format
+                )
+            fully_shard(unit, mesh=self._mesh, mp_policy=precision, ignored_params=whole)
+            # The loss is already divided by the whole batch's size. gloo can only sum.
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            if hasattr(unit, "set_reduce_scatter_unused_params"):  # experts that one rank's tokens never reach
+                unit.set_reduce_scatter_unused_params(True)
+            for parameter in sharded.intersection(fresh):  # FSDP has replaced them
+                parameter.data = parameter.new_empty(0)
+            done.update(fresh)
+        # An exported adapter names the model's class.
+        type(model).__name__, type(model).__module__ = original.__name__, original.__module__
+        _same_backward_everywhere(model, trunk.train_vision)
+        self._models.append(model)
+
+    @torch.no_grad()
+    def compute_in(self, trunk: Policy, dtype: torch.dtype) -> None:
+        for parameter in trunk.castable():
+            if not self.is_sharded(parameter):
+                parameter.data = parameter.data.to(dtype)
+        # FSDP notes what is trained in its first pass, which must not be one with the adapters switched off.
+        list(self.passes(lambda segments: score(trunk, segments, None), [FILLER]))
+
+    def is_sharded(self, parameter: Tensor) -> bool:
+        return isinstance(parameter, DTensor)
+
+    @torch.no_grad()
+    def part(self, parameter: Tensor) -> Tensor:
+        return (parameter.to_local() if isinstance(parameter, DTensor) else parameter).detach()
+
+    def first_row(self, parameter: Tensor) -> int:
+        return min(self.rank * self._rows(parameter), len(parameter)) if self.is_sharded(parameter) else 0
+
+    def whole(self, parameter: Tensor, part: Tensor) -> Tensor:
+        if not self.is_sharded(parameter):
+            return part
+        rows = self._rows(parameter)
+        joined = part.new_empty(self.size * rows, *part.shape[1:])
+        padded = torch.cat([part, part.new_zeros(rows - len(part), *part.shape[1:])])
+        dist.all_gather(list(joined.split(rows)), padded)
+        return joined[: len(parameter)]
+
+    def passes(self, scoring: Scoring, segments: Sequence[Segment]) -> Iterator[Scores]:
+        """Every pass is a collective, so a rank that has run out of trees repeats a filler until all have."""
+        trees, left = scoring(segments), sum(sum(segment.mask) for segment in segments)
+        while self._summed([left])[0]:
+            scores = next(trees if left else scoring([FILLER]))
+            if left:
+                left -= len(scores.places)
+                yield scores
+            elif torch.is_grad_enabled():
+                self.backward(None, scores)
+        for model in self._models:
+            model.reshard()  # the outermost unit stays whole after a pass that has no backward
+
+    def backward(self, loss: Tensor | None, scores: Scores) -> None:
+        """Through every trunk, even one that this tree's loss does not read: another rank's may."""
+        outputs = [each for each in (scores.logprobs, scores.values) if each is not None]
+        roots = [(each, torch.zeros_like(each)) for each in outputs]
+        roots += [] if loss is None else [(loss, torch.ones_like(loss))]
+        torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+
+    def sum_gradients(self, parameters: Iterable[tuple[Tensor, Tensor]]) -> None:
+        whole = []
+        for parameter, master in parameters:
+            if not self.is_sharded(parameter):
+                whole.append(master)
+            elif parameter.grad is not None:
+                master.grad, parameter.grad = self.part(parameter.grad), None
+        for master, reached in zip(whole, self._summed([m.grad is not None for m in whole]), strict=True):
+            if reached:
+                master.grad = torch.zeros_like(master) if master.grad is None else master.grad.contiguous()
+                dist.all_reduce(master.grad)
+
+    def total(self, numbers: Mapping[str, float]) -> dict[str, float]:
+        each: list[Any] = [None] * self.size
+        dist.all_gather_object(each, dict(numbers))
+        sums: Counter[str] = Counter()
+        for own in each:
+            sums.update(own)
+        return dict(sums)
+
+    def _summed(self, counts: Sequence[int]) -> list[int]:
+        sums = torch.tensor([*counts, 0], device=self.device)  # never empty
+        dist.all_reduce(sums)
+        return sums.tolist()[:-1]
+
+    def _rows(self, parameter: Tensor) -> int:
+        """FSDP cuts as `torch.chunk` does: the last ranks may have fewer rows, or none."""
+        return -(-len(parameter) // self.size)
+
+
+def _in_decoder(model: Any) -> set[Parameter]:
+    return {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
+
+
+def _same_backward_everywhere(model: Any, train_vision: bool) -> None:
+    """FSDP orders its collectives by when gradients reach a unit's inputs and outputs. The outermost unit's differ
+    between ranks, with pictures and with the size of a tree. So it is shown neither, and is reduced last.
+    """
+
+    def hide(_: Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return (args, kwargs | {PICTURES: lambda: kwargs[PICTURES]}) if PICTURES in kwargs else None
+
+    def show(_: Module, args: Any, kwargs: dict[str, Any]) -> Any:
+        return (args, kwargs | {PICTURES: kwargs[PICTURES]()}) if PICTURES in kwargs else None
+
+    def needing_gradient(_: Module, args: Any, embedded: Tensor) -> Tensor:
+        return embedded if embedded.requires_grad else embedded + embedded.new_zeros((), requires_grad=True)
+
+    model.register_forward_pre_hook(hide, with_kwargs=True, prepend=True)
+    model.register_forward_pre_hook(show, with_kwargs=True)
+    model.register_forward_hook(lambda _, args, output: lambda: output, prepend=True)
+    model.register_forward_hook(lambda _, args, hidden: hidden())
+    if train_vision:  # frozen layers would otherwise have a backward pass only where there is a picture
+        model.get_input_embeddings().register_forward_hook(needing_gradient)

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import contextvars
 import ctypes
+import functools
 import inspect
 import math
 import os
@@ -12,16 +13,20 @@ import threading
 import time
 import traceback
 import weakref
+from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
-_IDLE_SECONDS = 60.0
 _PACKAGE = f"{Path(__file__).parent}/"
 
 
 class DeadlineExceeded(TimeoutError):
     """The deadline passed. A TimeoutError that the function itself raises is never one of these."""
+
+    @classmethod
+    def after(cls, seconds: float | None) -> "DeadlineExceeded":
+        return cls(f"no result after {seconds:g} s")
 
 
 class RemoteFailure(Exception):
@@ -85,7 +90,7 @@ def traceback_of(error: BaseException) -> str:
 
 
 class OwnThread:
-    """Sync calls given the same one run in turn on one thread, as a sqlite connection or a browser needs.
+    """A daemon thread that runs sync calls in turn, as a sqlite connection or a browser needs.
 
     The thread starts with the first call and ends when this object is dropped. If a call outstays its deadline, the
     calls after it get a new thread, so that they still run.
@@ -103,7 +108,18 @@ class OwnThread:
 
     def restart(self) -> None:
         self._started = True
-        _start_thread(_serve_in_turn, self._inbox)
+        threading.Thread(target=self._serve, args=[self._inbox], name="agentrl-call", daemon=True).start()
+
+    @staticmethod
+    def _serve(inbox: "queue.SimpleQueue[_Job | None]") -> None:
+        with contextlib.suppress(_Interrupt):
+            while (job := inbox.get()) is not None and job.run():
+                del job  # it holds the OwnThread, which would then never be dropped
+
+
+_idle = deque[OwnThread](maxlen=1024)
+"""Threads to lend to calls that bring none. A call that finds none here starts another, so no call has to wait."""
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 async def call(
@@ -115,9 +131,13 @@ async def call(
     holds up neither the loop, nor other calls, nor the process's exit. At the deadline it is interrupted as Ctrl-C
     would, as soon as it next runs Python code. Pass keyword arguments with `functools.partial`.
     """
-    clock, context = Clock(timeout), contextvars.copy_context()
+    clock = Clock(timeout)
+    context = contextvars.copy_context()
     context.run(_clock.set, clock)
-    result = fn(*args) if is_async(fn) else await _Job(fn, args, thread, context.copy()).start(clock)
+    if is_async(fn):
+        result = fn(*args)
+    else:
+        result = await _Job(functools.partial(context.copy().run, fn, *args), clock, thread).outcome
     if not inspect.isawaitable(result):
         return result
     # In a task of its own, so that a function which swallows its cancellation cannot outstay the deadline.
@@ -129,7 +149,7 @@ async def call(
     finally:
         overdue = task.cancel()
     if overdue:
-        raise _overdue(timeout)
+        raise DeadlineExceeded.after(timeout)
     if task.cancelled():
         raise RuntimeError("the function raised CancelledError")
     return task.result()
@@ -142,12 +162,8 @@ async def _contain(awaitable: Awaitable[Any]) -> Any:
         raise _ordinary(error) from error
 
 
-def _overdue(timeout: float | None) -> DeadlineExceeded:
-    return DeadlineExceeded(f"no result after {timeout:g} s")
-
-
 def _ordinary(error: BaseException) -> Exception:
-    """SystemExit would stop the event loop, and a future cannot carry StopIteration."""
+    """Wrap an error that asyncio cannot pass on: SystemExit stops the loop, and a future refuses StopIteration."""
     if isinstance(error, Exception) and not isinstance(error, StopIteration):
         return error
     wrapped = RuntimeError(f"the function raised {error!r}").with_traceback(error.__traceback__)
@@ -156,105 +172,67 @@ def _ordinary(error: BaseException) -> Exception:
 
 
 class _Job:
-    """One sync call. If its caller is cancelled it runs on, up to its deadline, so its state is not left half made."""
+    """Starts one sync call. If its caller is cancelled it runs on to its deadline, to leave no work half done."""
 
-    def __init__(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], own: OwnThread | None, context: contextvars.Context
-    ) -> None:
-        self._fn, self._args, self._own, self._context = fn, args, own, context
+    def __init__(self, fn: Callable[[], Any], clock: Clock, thread: OwnThread | None) -> None:
+        self._fn = fn
+        self._clock = clock
         self._loop = asyncio.get_running_loop()
-        self._outcome: asyncio.Future[Any] = self._loop.create_future()
-        self._timer: asyncio.TimerHandle | None = None
+        self.outcome: asyncio.Future[Any] = self._loop.create_future()
         # Held while an interrupt is sent, so that the thread cannot end and its id be reused meanwhile.
         self._lock = threading.Lock()
         self._ended = False  # set by whichever comes first: the result or the deadline
-        self._thread: int | None = None
+        self._thread_id: int | None = None
+        self._is_thread_lent = thread is None
+        try:
+            self._thread = thread or _idle.pop()
+        except IndexError:
+            self._thread = OwnThread()
+        self._thread.submit(self)
+        self._timer = None if clock.timeout is None else self._loop.call_later(clock.seconds_left, self._expire)
 
-    def start(self, clock: Clock) -> "asyncio.Future[Any]":
-        if self._own is not None:
-            self._own.submit(self)
-        else:
-            try:
-                inbox = _idle.pop()
-            except IndexError:
-                inbox = queue.SimpleQueue()
-                _start_thread(_serve_anyone, inbox)
-            inbox.put(self)
-        if clock.timeout is not None:
-            self._timer = self._loop.call_later(clock.seconds_left, self._expire, clock)
-        return self._outcome
-
-    def run(self, on_free: Callable[[], None] = lambda: None) -> bool:
-        """False if the call was interrupted. The interrupt may still be on its way, so the thread cannot be reused."""
+    def run(self) -> bool:
+        """Call the function. False if it was interrupted: the interrupt may yet arrive, so the thread must end."""
         with self._lock:
             if self._ended:
-                on_free()
                 return True
-            self._thread = threading.get_ident()
-        result, error = None, None
+            self._thread_id = threading.get_ident()
+        result = error = None
         try:
-            result = self._context.run(self._fn, *self._args)
+            result = self._fn()
         except BaseException as raised:
             error = _ordinary(raised)
         with self._lock:
             if self._ended:
                 return False
             self._ended = True
-        on_free()
         with contextlib.suppress(RuntimeError):  # the loop has closed
             self._loop.call_soon_threadsafe(self._settle, result, error)
         return True
 
-    def _expire(self, clock: Clock) -> None:
-        if clock.seconds_left > 0:  # the clock was stopped for a while
-            self._timer = self._loop.call_later(clock.seconds_left, self._expire, clock)
+    def _expire(self) -> None:
+        if self._clock.seconds_left > 0:  # the clock was stopped for a while
+            self._timer = self._loop.call_later(self._clock.seconds_left, self._expire)
             return
         with self._lock:
             if self._ended:
                 return
             self._ended = True
-            if self._thread is not None:
-                ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(self._thread), ctypes.py_object(_Interrupt))
-                if self._own is not None:
-                    self._own.restart()
-        self._settle(None, _overdue(clock.timeout))
+            if self._thread_id is not None:
+                thread_id = ctypes.c_ulong(self._thread_id)
+                ctypes.pythonapi.PyThreadState_SetAsyncExc(thread_id, ctypes.py_object(_Interrupt))
+                self._thread.restart()
+        self._settle(None, DeadlineExceeded.after(self._clock.timeout))
 
     def _settle(self, result: Any, error: Exception | None) -> None:
-        self._own = None
+        if self._is_thread_lent:
+            _idle.append(self._thread)
+        del self._thread  # an error's traceback holds this job, and must not keep the thread alive
         if self._timer is not None:
             self._timer.cancel()
-        if self._outcome.done():
+        if self.outcome.done():
             return
         if error is None:
-            self._outcome.set_result(result)
+            self.outcome.set_result(result)
         else:
-            self._outcome.set_exception(error)
-
-
-_idle: list["queue.SimpleQueue[_Job]"] = []
-"""The inboxes of waiting threads. Whoever takes one out of the list owns that thread."""
-os.register_at_fork(after_in_child=_idle.clear)
-
-
-def _start_thread(serve: Callable[[Any], None], inbox: Any) -> None:
-    def main() -> None:
-        with contextlib.suppress(_Interrupt):
-            serve(inbox)
-
-    threading.Thread(target=main, name="agentrl-call", daemon=True).start()
-
-
-def _serve_anyone(inbox: "queue.SimpleQueue[_Job]") -> None:
-    while True:
-        try:
-            if not inbox.get(timeout=_IDLE_SECONDS).run(lambda: _idle.append(inbox)):
-                return
-        except queue.Empty:
-            with contextlib.suppress(ValueError):  # a caller has just taken this thread
-                _idle.remove(inbox)
-                return
-
-
-def _serve_in_turn(inbox: "queue.SimpleQueue[_Job | None]") -> None:
-    while (job := inbox.get()) is not None and job.run():
-        del job  # its function may hold the OwnThread, which would then never be dropped
+            self.outcome.set_exception(error)

@@ -16,6 +16,7 @@ ECHO_SECONDS = 1.0
 
 
 async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
+    """Cancel the tasks, and wait until they have ended."""
     for task in tasks:
         if not (isinstance(task, asyncio.Task) and task.cancelling()):  # a second time would cut its cleanup short
             task.cancel()
@@ -23,7 +24,7 @@ async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:
 
 
 async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
-    """Like a TaskGroup, but the first error comes out as itself."""
+    """Gather results. The first error cancels the other work, and is raised as itself, not in an ExceptionGroup."""
     tasks = [asyncio.ensure_future(each) for each in work]
     try:
         return await asyncio.gather(*tasks)
@@ -33,7 +34,7 @@ async def gather_or_cancel(work: Iterable[Awaitable[T]]) -> list[T]:
 
 
 async def uninterrupted(work: Awaitable[T]) -> T:
-    """A cancellation takes effect once `work` is over."""
+    """Await `work` to its end. If the caller is cancelled meanwhile, that takes effect afterwards."""
     task = asyncio.ensure_future(work)
     try:
         return await asyncio.shield(task)

@@ -37,7 +37,7 @@ def import_extra(module: str, extra: str) -> ModuleType:
 
 
 def _install_advice(extra: str) -> str:
-    """It names the extra's own requirements: there may be no checkout, and `agentrl` on PyPI is another project."""
+    """A pip command for the extra's own requirements, since `agentrl` on PyPI is another project."""
     from importlib import metadata
 
     try:

@@ -13,8 +13,9 @@ def is_openai(url: str) -> bool:
 
 
 def client_options(url: str, key: str | None) -> dict[str, Any]:
-    """For `OpenAI` or `AsyncOpenAI`. The key is the one given, and never the environment's."""
-    omit, key = import_extra("openai", "openai").Omit(), key or "none"
+    """Options for `OpenAI` or `AsyncOpenAI`. The key is the one given, and never the environment's."""
+    omit = import_extra("openai", "openai").Omit()
+    key = key or "none"
     custom = [line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines()]
     ambient = [] if is_openai(url) else ["OpenAI-Organization", "OpenAI-Project", *filter(None, custom)]
     headers = {name: omit for name in ambient if name.lower() != "authorization"} | {"Authorization": f"Bearer {key}"}

@@ -37,11 +37,11 @@ def is_outage(error: BaseException) -> bool:
     return False
 
 
-def pauses(retries: int) -> Iterator[float]:
+def pauses(retries: int, scale: float = 1.0) -> Iterator[float]:
     """The seconds to wait before each retry. They double, and vary so that callers do not all return at once."""
     pause = FIRST_PAUSE
     for _ in range(retries):
-        yield pause * random.SystemRandom().uniform(0.8, 1.2)
+        yield scale * pause * random.SystemRandom().uniform(0.8, 1.2)
         pause = min(2 * pause, LONGEST_PAUSE)
 
 

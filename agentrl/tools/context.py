@@ -33,7 +33,7 @@ class ToolContext:
         await self._closers.aclose()
 
     async def close_with(self, function: Callable[[], Any]) -> None:
-        """On the episode's thread, unless a cancelled call still blocks it."""
+        """Call a closing function on the episode's thread, or on another if a cancelled call still blocks that."""
         thread: OwnThread | None = self.thread
         if not is_async(function):
             try:

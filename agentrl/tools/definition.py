@@ -127,7 +127,8 @@ def tool(
     if function is None:
         return functools.partial(tool, name=name, timeout=timeout, max_output=max_output, concurrency=concurrency)
     if isinstance(function, Tool):
-        name, function = name or function.name, function.function
+        name = name or function.name
+        function = function.function
     if not callable(function) or inspect.isclass(function):
         raise ConfigError(f"a tool must be a function with type hints, not {function!r}")
     name = name or getattr(getattr(function, "func", function), "__name__", type(function).__name__)
@@ -159,7 +160,7 @@ _signatures = weakref.WeakKeyDictionary[Any, Signature]()
 
 
 def _signature(function: Callable[..., Any], name: str) -> Signature:
-    """Remembered per function, as every episode binds an env's methods anew."""
+    """The function's signature, cached because every episode binds an env's methods anew."""
     key = getattr(function, "__func__", function)
     try:
         known = _signatures.get(key)

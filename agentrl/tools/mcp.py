@@ -4,17 +4,15 @@ import asyncio
 import functools
 import shlex
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from agentrl.calling import DeadlineExceeded
 from agentrl.errors import ConfigError, OutageError, import_extra
 from agentrl.tools.context import ToolContext
 from agentrl.tools.definition import MAX_OUTPUT, TIMEOUT, Slots, Tool, ToolError
 from agentrl.tools.signature import compact
 
 if TYPE_CHECKING:
-    from agentrl.tools.mcp_connection import Connection
+    from agentrl.tools.mcp_connection import MCPConnection
 
 
 class MCPServer:
@@ -44,13 +42,16 @@ class MCPServer:
         self._words = shlex.split(target) if isinstance(target, str) else [str(word) for word in target]
         if not self._words:
             raise ConfigError("an MCP server needs a URL or a command")
-        self.only, self.max_output, self._env, self._headers = only, max_output, env, headers
+        self.only = only
+        self.max_output = max_output
+        self._env = env
+        self._headers = headers
         self._timeout = timeout
         self._shared = shared
         self._slots = Slots(concurrency)
         self._listing = Slots(1)
         self._offered: list[dict[str, Any]] | None = None
-        self._common: dict[asyncio.AbstractEventLoop, Connection] = {}
+        self._common: dict[asyncio.AbstractEventLoop, MCPConnection] = {}
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_common": {}}
@@ -58,21 +59,21 @@ class MCPServer:
     async def list_tools(self) -> list[Tool]:
         if self._offered is None:
             await self._discover()
+        kind = Tool if self._shared else _EpisodeTool
         return [
-            _RemoteTool(
+            kind(
                 function=functools.partial(self._call, described["name"]),
                 schema={"type": "function", "function": described},
                 timeout=self._timeout,
                 own_timeout=True,
                 max_output=self.max_output,
                 slots=self._slots,
-                shared=self._shared,
             )
             for described in self._offered or ()
         ]
 
     async def aclose(self) -> None:
-        """An episode's own session ends with the episode. This ends the common one."""
+        """End the common session. An episode's own session ends with the episode."""
         if connection := self._common.pop(asyncio.get_running_loop(), None):
             await connection.aclose()
 
@@ -98,36 +99,25 @@ class MCPServer:
         named = {each.name: each for each in tools}
         if missing := set(self.only or ()) - set(named):
             raise ConfigError(f"the MCP server {self._words[0]} has no tool {sorted(missing)}, only {list(named)}")
-        return [
-            {
-                "name": each.name,
-                "description": (each.description or "").strip(),
-                "parameters": compact(each.input_schema),
-            }
-            for each in (tools if self.only is None else [named[name] for name in self.only])
-        ]
+        chosen = tools if self.only is None else [named[name] for name in self.only]
+        return [_described(each) for each in chosen]
 
-    def _connection(self, context: ToolContext | None) -> "Connection":
+    def _connection(self, context: ToolContext | None) -> "MCPConnection":
         """The episode's connection, or without a context the common one. One that has ended is replaced."""
         import_extra("mcp", "mcp")
-        from agentrl.tools.mcp_connection import Address, Connection
+        from agentrl.tools.mcp_connection import MCPConnection
 
         known: dict[Any, Any] = context.state if context else self._common
         key = self if context else asyncio.get_running_loop()
         if key not in known or known[key].ended:
-            address = Address(words=self._words, env=self._env, headers=self._headers)
-            known[key] = Connection(address, patience=self._timeout, was_up=self._offered is not None)
+            was_up = self._offered is not None
+            known[key] = MCPConnection(self._words, self._env, self._headers, timeout=self._timeout, was_up=was_up)
             if context:
                 context.on_close(known[key].aclose)
         return known[key]
 
     async def _call(self, name: str, context: ToolContext | None = None, /, **arguments: Any) -> Any:
-        connection = self._connection(context)
-        await connection.ready()
-        try:
-            result = await connection.call_tool(name, arguments, self._timeout)
-        except TimeoutError:
-            raise DeadlineExceeded(f"no result after {self._timeout:g} s") from None
+        result = await self._connection(context).call_tool(name, arguments)
         parts = [_part(block) for block in result.content]
         text = "\n".join(part for part in parts if isinstance(part, str))
         if result.is_error:
@@ -137,18 +127,18 @@ class MCPServer:
         return text if all(isinstance(part, str) for part in parts) else parts
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
-class _RemoteTool(Tool):
-    """Its function takes the episode's context first, or None for the common session."""
+class _EpisodeTool(Tool):
+    """A tool that runs in the episode's own session. Its function takes the episode's context first."""
 
-    shared: bool
-
-    @property
-    def takes_context(self) -> bool:
-        return not self.shared
+    takes_context = True
 
     def bind(self, arguments: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
-        return functools.partial(self.function, None if self.shared else context, **arguments)
+        return functools.partial(self.function, context, **arguments)
+
+
+def _described(tool: Any) -> dict[str, Any]:
+    description = (tool.description or "").strip()
+    return {"name": tool.name, "description": description, "parameters": compact(tool.input_schema)}
 
 
 def _part(block: Any) -> str | dict[str, Any]:

@@ -3,12 +3,10 @@
 import asyncio
 import functools
 import os
-import random
 import sys
 import time
 from collections.abc import Mapping
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from typing import Any
 
 import httpx2
@@ -17,13 +15,15 @@ from mcp.client.streamable_http import streamable_http_client
 from mcp.shared.exceptions import ConnectionClosedError, MCPError, SessionNotFoundError
 from mcp.types import INTERNAL_ERROR, CallToolResult
 
+from agentrl.calling import DeadlineExceeded
 from agentrl.errors import OutageError
+from agentrl.outages import pauses
 from agentrl.tools.definition import Slots, ToolError
+
+_Strings = Mapping[str, str] | None
 
 CONNECT_TIMEOUT = 60.0
 _CLOSE_TIMEOUT = 10.0
-_FIRST_WAIT = 0.25
-_LONGEST_WAIT = 8.0
 _RETRIES_OF_500 = 2
 _STARTING = Slots(os.cpu_count() or 1)
 """Hundreds of server processes that start together would all miss their deadline."""
@@ -34,29 +34,21 @@ class Busy(httpx2.RequestError):
     """The server was still answering 429 or 5xx when the time for retries ran out."""
 
 
-@dataclass(frozen=True, kw_only=True)
-class Address:
-    words: list[str]
-    """A URL, or a command."""
-    env: Mapping[str, str] | None
-    headers: Mapping[str, str] | None
-
-    @property
-    def is_url(self) -> bool:
-        return self.words[0].startswith(("http://", "https://"))
-
-
-class Connection:
-    """Starts to connect when it is made.
+class MCPConnection:
+    """One session, which starts to connect when it is made.
 
     Args:
-        patience: Seconds for which a request that the server turns away is sent again.
+        words: A URL, or a command.
+        timeout: Seconds for one call, and for which a request that the server turns away is sent again.
         was_up: Whether the server has answered before. If not, an address that cannot be reached fails at once.
     """
 
-    def __init__(self, address: Address, *, patience: float, was_up: bool) -> None:
-        self._address = address
-        self._http = _RetryingClient(address.headers, patience, was_up) if address.is_url else None
+    def __init__(self, words: list[str], env: _Strings, headers: _Strings, *, timeout: float, was_up: bool) -> None:
+        self._target, *self._arguments = words
+        self._env = dict(env or {})
+        self._timeout = timeout
+        is_url = self._target.startswith(("http://", "https://"))
+        self._http = _RetryingClient(headers, timeout, was_up) if is_url else None
         self._client: Any = None
         self._failure: BaseException = ConnectionError("closed")
         self._settled = asyncio.Event()
@@ -99,30 +91,30 @@ class Connection:
             raise self._outage(error) from error
         return tools
 
-    async def call_tool(self, name: str, arguments: dict[str, Any], timeout: float) -> CallToolResult:
-        """Raises ToolError or TimeoutError if the call is at fault, and OutageError if the server is."""
+    async def call_tool(self, name: str, arguments: dict[str, Any]) -> CallToolResult:
+        """Raises ToolError or DeadlineExceeded if the call is at fault, and OutageError if the server is."""
+        await self.ready()
         started = time.monotonic()
         others_before = self._calls_in_flight
         self._calls_begun += 1
         number = self._calls_begun
         self._calls_in_flight += 1
         try:
-            async with asyncio.timeout(timeout):  # on cancellation, the client tells the server to stop the call
+            async with asyncio.timeout(self._timeout):  # on cancellation, the client tells the server to stop the call
                 return await self._client.call_tool(name, arguments)
         except TimeoutError as error:
             if self._http and self._http.last_refusal > started:
                 raise self._outage(Busy("it turned requests away, and the call ran out of time")) from error
-            raise
+            raise DeadlineExceeded.after(self._timeout) from None
         except MCPError as error:
             was_alone = others_before == 0 and number == self._calls_begun
-            raise await self._blame(error, was_alone, timeout) from error
+            raise await self._blame(error, was_alone) from error
         finally:
             self._calls_in_flight -= 1
 
-    async def _blame(self, error: MCPError, was_alone: bool, timeout: float) -> Exception:
+    async def _blame(self, error: MCPError, was_alone: bool) -> Exception:
         """Decide whether the call or the server is at fault. Where either may be, a ping shows the server's state."""
-        never_ran = isinstance(error.__cause__, Busy | httpx2.ConnectError | httpx2.ConnectTimeout)
-        if never_ran:
+        if isinstance(error.__cause__, Busy | httpx2.ConnectError | httpx2.ConnectTimeout):  # the call never ran
             return self._outage(error)
         if isinstance(error, SessionNotFoundError):
             self._closing.set()
@@ -131,7 +123,7 @@ class Connection:
         if not was_cut_off and error.code != INTERNAL_ERROR:
             return ToolError(error.message)
         try:
-            async with asyncio.timeout(timeout):
+            async with asyncio.timeout(self._timeout):
                 await self._client.session.send_ping()
         except (MCPError, TimeoutError) as silence:
             self._closing.set()
@@ -142,10 +134,10 @@ class Connection:
         return self._outage(error) if was_cut_off else ToolError(error.message)
 
     def _outage(self, error: BaseException) -> OutageError:
-        return OutageError(f"the MCP server cannot be used: {self._address.words[0]}: {(error.__cause__ or error)!r}")
+        return OutageError(f"the MCP server cannot be used: {self._target}: {(error.__cause__ or error)!r}")
 
     async def _hold(self) -> None:
-        """The client must be opened and closed by one task, and outlive the call that first needed it."""
+        """Keep the client open until `aclose`. The library needs one and the same task to open it and close it."""
         try:
             async with AsyncExitStack() as stack:
                 turn = Slots(None) if self._http else _STARTING
@@ -162,15 +154,13 @@ class Connection:
             self._settled.set()
 
     async def _open(self, stack: AsyncExitStack) -> mcp.Client:
-        first, *rest = self._address.words
         if self._http:
             await stack.enter_async_context(self._http)
             transport = streamable_http_client(
-                first, http_client=self._http, max_sse_event_size=None, keep_open_on_network_error=True
+                self._target, http_client=self._http, max_sse_event_size=None, keep_open_on_network_error=True
             )
         else:
-            env = dict(self._address.env or {})
-            server = mcp.StdioServerParameters(command=first, args=rest, env=env)
+            server = mcp.StdioServerParameters(command=self._target, args=self._arguments, env=self._env)
             transport = mcp.stdio_client(server, errlog=sys.__stderr__ or sys.stderr)
         # Only the protocol's handshake opens a session. Without one, a server could not tell episodes apart.
         client = mcp.Client(transport, mode="legacy", cache=None, validate_tool_results=False)
@@ -180,7 +170,7 @@ class Connection:
 class _RetryingClient(httpx2.AsyncClient):
     """Sends a message again, with back-off, if the server answers 429 or 5xx or takes no connection."""
 
-    def __init__(self, headers: Mapping[str, str] | None, patience: float, was_up: bool) -> None:
+    def __init__(self, headers: _Strings, patience: float, was_up: bool) -> None:
         super().__init__(
             headers=headers,
             verify=_ssl_context(),
@@ -196,10 +186,8 @@ class _RetryingClient(httpx2.AsyncClient):
         if request.method != "POST":  # the stream of notices, or the end of the session: no call waits for those
             return await super().send(request, **options)
         deadline = time.monotonic() + self._patience
-        retries = 0
-        while True:
-            wait = min(_FIRST_WAIT * 2**retries, _LONGEST_WAIT) * random.uniform(0.5, 1)
-            failure: Exception
+        failure: Exception
+        for retries, wait in enumerate(pauses(sys.maxsize, scale=0.2)):
             try:
                 response = await super().send(request, **options)
             except (httpx2.ConnectError, httpx2.ConnectTimeout) as error:
@@ -217,6 +205,6 @@ class _RetryingClient(httpx2.AsyncClient):
                 wait += int(asked) if asked.isdecimal() else 0
             self.last_refusal = time.monotonic() + wait
             if self.last_refusal > deadline:
-                raise failure
+                break
             await asyncio.sleep(wait)
-            retries += 1
+        raise failure

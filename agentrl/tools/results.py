@@ -15,33 +15,31 @@ MAX_IMAGES = 16
 def to_content(value: Any, max_output: int | None = None) -> Content:
     """Text stays as it is, images become parts, and anything else becomes JSON."""
     items = value if isinstance(value, list | tuple) else [value]
-    pictures = [_picture(item) for item in items]
-    images = sum(map(bool, pictures))
-    if not images:
+    images = [_image_part(item) for item in items]
+    count = sum(map(bool, images))
+    if not count:
         return _text(value, max_output)
-    if images > MAX_IMAGES:
-        raise ValueError(f"a result can hold {MAX_IMAGES} images, not {images}")
-    share = max_output and max(1, max_output // max(1, len(items) - images))
+    if count > MAX_IMAGES:
+        raise ValueError(f"a result can hold {MAX_IMAGES} images, not {count}")
+    share = max_output and max(1, max_output // max(1, len(items) - count))
     texts = (item.get("text") if isinstance(item, dict) and item.get("type") == "text" else item for item in items)
-    return [
-        picture or {"type": "text", "text": _text(text, share)} for picture, text in zip(pictures, texts, strict=True)
-    ]
+    return [image or {"type": "text", "text": _text(text, share)} for image, text in zip(images, texts, strict=True)]
 
 
-def _picture(item: Any) -> dict[str, Any] | None:
-    """Only a `Path` names a file. Text could have come from the model, and must not make us read or fetch anything."""
+def _image_part(item: Any) -> dict[str, Any] | None:
+    """The message part for an image, or None for any other item."""
     if isinstance(item, dict) and item.get("type") in ("image", "image_url") and item["type"] in item:
         item = item[item["type"]]
         item = item.get("url") if isinstance(item, dict) else item
         if isinstance(item, str) and item.startswith("data:"):
             return {"type": "image_url", "image_url": {"url": item}}
+        # Other text could have come from the model, and must not make us read a file or fetch a URL.
         if not isinstance(item, Image | Path):
             raise TypeError("an image part in a result needs a data URL, a PIL image or a pathlib.Path")
-        # A copy, because a canvas or a frame buffer is drawn on again while the history still shows it.
-        return {"type": "image", "image": item.copy() if isinstance(item, Image) else str(item)}
-    if isinstance(item, Image) or (isinstance(item, Path) and item.suffix.lower() in IMAGE_SUFFIXES):
-        return _picture({"type": "image", "image": item})
-    return None
+    elif not (isinstance(item, Image) or (isinstance(item, Path) and item.suffix.lower() in IMAGE_SUFFIXES)):
+        return None
+    # A copy, because a canvas or a frame buffer is drawn on again while the history still shows it.
+    return {"type": "image", "image": item.copy() if isinstance(item, Image) else str(item)}
 
 
 def _text(value: Any, limit: int | None) -> str:

@@ -10,6 +10,7 @@ from typing import Any
 import pydantic
 
 from agentrl.calling import DeadlineExceeded, call
+from agentrl.concurrency import gather_or_cancel
 from agentrl.errors import AgentRLError
 from agentrl.messages import Message
 from agentrl.tools.context import ToolContext
@@ -21,7 +22,7 @@ MAX_CALLS = 64
 
 
 class Toolbox:
-    """Whatever the model sends and whatever a tool does, each call gets one reply.
+    """Runs an episode's tool calls. Whatever the model sends and whatever a tool does, each call gets one reply.
 
     Only agentrl's own errors get out, as they mean that the task or the set-up is at fault and not the policy.
     """
@@ -33,17 +34,13 @@ class Toolbox:
         self.schemas = [each.schema for each in everything]
         self._tools = {each.name: each for each in everything}
         self._stateful = {each.name for at, each in enumerate(everything) if at >= len(tools) or each.takes_context}
-        self._context, self._counters = context, counters
+        self._context = context
+        self._counters = counters
         self._in_order = asyncio.Lock()
 
     async def answer(self, calls: Sequence[dict[str, Any]]) -> list[Message]:
         """One tool message per call, in call order. Calls overlap, except those that share the episode's state."""
-        replies = [asyncio.ensure_future(self._reply(each["function"], at)) for at, each in enumerate(calls)]
-        try:
-            contents = await asyncio.gather(*replies)
-        finally:
-            for reply in replies:
-                reply.cancel()
+        contents = await gather_or_cancel(self._reply(each["function"], at) for at, each in enumerate(calls))
         return [
             {"role": "tool", "tool_call_id": each.get("id"), "name": each["function"]["name"], "content": content}
             for each, content in zip(calls, contents, strict=True)

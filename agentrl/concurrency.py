@@ -7,12 +7,19 @@ import threading
 import time
 from collections.abc import Awaitable, Collection, Coroutine, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar, runtime_checkable
 
 T = TypeVar("T")
 
 ECHO_SECONDS = 1.0
 """A Ctrl-C this soon after the first signal is the same one again: `timeout` signals the process, then its group."""
+
+
+@runtime_checkable
+class Closable(Protocol):
+    """A reward or an agent that holds processes or connections, which it gives up at the end of a run."""
+
+    async def aclose(self) -> None: ...
 
 
 async def cancel_all(tasks: Collection[asyncio.Future[Any]]) -> None:

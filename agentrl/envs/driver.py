@@ -38,19 +38,19 @@ class EnvDriver:
     """One env, from its making to its closing."""
 
     def __init__(self, factory: Callable[[], Any], context: ToolContext, timeout: float) -> None:
-        self._factory, self._context = factory, context
+        self._factory = factory
+        self._context = context
         self._call = functools.partial(call, timeout=timeout, thread=context.thread)
-        self._making: asyncio.Future[Any] | None = None
         self._env: Any = None
 
     async def reset(self) -> list[Message]:
-        task, seed = self._context.task, self._context.seed
+        task = self._context.task
         # Shielded, so that an env whose episode is cancelled at this moment is still there to be closed.
-        self._making = asyncio.ensure_future(self._call(self._factory))
-        self._context.on_close(self._close)
-        self._env = await asyncio.shield(self._making)
+        making = asyncio.ensure_future(self._call(self._factory))
+        self._context.on_close(functools.partial(self._close, making))
+        self._env = await asyncio.shield(making)
         _check_methods(self._env)
-        seeded = {"seed": seed} if "seed" in inspect.signature(self._env.reset).parameters else {}
+        seeded = {"seed": self._context.seed} if "seed" in inspect.signature(self._env.reset).parameters else {}
         first = await self._call(functools.partial(self._env.reset, task, **seeded))
         if isinstance(first, tuple) and len(first) == 2 and isinstance(first[1], dict) and not _is_message(first[1]):
             raise ConfigError("an env's reset must return only messages, not (observation, info); see GymnasiumEnv")
@@ -73,10 +73,9 @@ class EnvDriver:
         kind = InvalidAction if isinstance(result, InvalidAction) else Step
         return kind(messages, None if reward is None else float(reward), bool(done))
 
-    async def _close(self) -> None:
-        if self._making is None or (self._making.done() and self._making.exception()):
-            return
-        if close := getattr(await self._making, "close", None):
+    async def _close(self, making: asyncio.Future[Any]) -> None:
+        has_failed = making.done() and making.exception()
+        if not has_failed and (close := getattr(await making, "close", None)):
             await self._context.close_with(close)
 
 

@@ -34,8 +34,10 @@ class GymnasiumEnv:
         invalid_reward: float | None = None,
         **options: Any,
     ) -> None:
-        self._source, self._options = env, options
-        self._parse, self._invalid_reward = parse or self._action_in, invalid_reward
+        self._source = env
+        self._options = options
+        self._parse = parse or self._action_in
+        self._invalid_reward = invalid_reward
         self._env: Any = None
 
     def reset(self, task: Task, seed: int) -> list[Message]:
@@ -69,11 +71,12 @@ class GymnasiumEnv:
         return self._source(**self._options)
 
     def _rewards_of_random_moves(self) -> list[float]:
-        """Gymnasium declares no range of rewards, so they are sampled. Random text is no move, and is not tried."""
+        """Sample rewards in a second env, as Gymnasium declares no range. Text spaces have no random moves to try."""
         space = getattr(self._env, "action_space", None)
         if space is None or isinstance(space, import_extra("gymnasium.spaces", "gymnasium").Text):
             return []
-        trial, rewards = self._make(), []
+        trial = self._make()
+        rewards = []
         try:
             trial.reset(seed=self._seed)
             trial.action_space.seed(self._seed)
@@ -120,7 +123,7 @@ def _close(env: Any) -> None:
 
 
 def _from_json(space: Any, value: Any, spaces: Any) -> Any:
-    """`from_jsonable` reads a batch, which composite spaces lay out by column."""
+    """One action from its JSON value. Composite spaces are taken apart, as their `from_jsonable` expects columns."""
     if isinstance(space, spaces.Dict):
         return {key: _from_json(part, value[key], spaces) for key, part in space.items()}
     if isinstance(space, spaces.Tuple):

@@ -47,7 +47,9 @@ class OpenEnv:
     def __init__(
         self, url: str, *, parse: Callable[[str], dict[str, Any]] | None = None, invalid_reward: float = -1.0
     ) -> None:
-        self._url, self._parse, self._invalid_reward = url.rstrip("/"), parse, invalid_reward
+        self._url = url.rstrip("/")
+        self._parse = parse
+        self._invalid_reward = invalid_reward
         self._socket: Any = None
 
     async def reset(self, task: Task, seed: int) -> list[Message]:
@@ -149,6 +151,6 @@ def _action_in(schema: dict[str, Any], reply: str) -> dict[str, Any]:
 
 
 def _describe(observation: dict[str, Any]) -> str:
-    """Metadata is for logs, and can give the answer away."""
+    """An observation as text, without its metadata, which is for logs and can give the answer away."""
     shown = {key: value for key, value in observation.items() if key != "metadata"}
     return str(to_content(next(iter(shown.values())) if len(shown) == 1 else shown))

@@ -51,9 +51,8 @@ class ReasoningGymEnv:
     async def step(self, message: Message) -> Step:
         _, opened, rest = text_of(message).rpartition("<answer>")
         answer, closed, _ = rest.partition("</answer>")
-        if not (opened and closed):
-            return Step(reward=0.0, done=True)
-        return Step(reward=float(await self._is_right(answer.strip())), done=True)
+        is_right = bool(opened and closed) and await self._is_right(answer.strip())
+        return Step(reward=float(is_right), done=True)
 
     async def _is_right(self, answer: str) -> bool:
         """The scorer must give full marks. Some give those too easily, so other text than the reference is checked."""
@@ -109,14 +108,14 @@ def _number(text: str) -> float | None:
 
 @functools.cache
 def _evaluates_answers(kind: Any) -> bool:
-    """Some scorers run the answer as Python. A composite hands it to others, which may."""
+    """Whether a data set's scorer may run the answer as Python. A composite may, as it calls other scorers."""
     source = inspect.getsource(kind.score_answer)
     return kind.__name__ == "CompositeDataset" or bool(re.search(r"\b(eval|exec|parse_expr|sympify)\(", source))
 
 
 @functools.lru_cache(maxsize=256)
 def _dataset(pickled_source: bytes) -> Any:
-    """Some data sets read word lists when they are made. The key is pickled because a config may hold lists."""
+    """The data set, cached because some read word lists. The key is pickled because a config may hold lists."""
     source = pickle.loads(pickled_source)
     library = import_extra("reasoning_gym", "reasoning-gym")
     try:

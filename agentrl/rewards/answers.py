@@ -43,7 +43,8 @@ def accepted_answers(task: Task, column: str | None) -> list[Any]:
 
 def exact_match(trajectory: Trajectory, task: Task, *, column: str | None = None) -> float:
     """1 if the final answer is the reference, apart from white space at its ends, and otherwise 0."""
-    answers, given = accepted_answers(task, column), trajectory.final_answer
+    answers = accepted_answers(task, column)
+    given = trajectory.final_answer
     return float(given is not None and any(_same(given, answer) for answer in answers))
 
 

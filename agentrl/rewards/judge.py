@@ -32,15 +32,30 @@ Reason briefly. Then end with this line, where <score> is a number from 0 (worst
 {label}: <score>"""
 
 
-class _Connection:
-    """The client, made on first use. A copy in another process makes its own."""
+class _JudgeClient:
+    """The openai client, made on first use, and the slots for its requests. A copy in another process has its own."""
 
-    def __init__(self, limit: int) -> None:
-        self._limit, self.slots, self.lock = limit, threading.Semaphore(limit), threading.Lock()
-        self.client: Any = None
+    def __init__(self, base_url: str, api_key: str | None, max_concurrency: int) -> None:
+        self._settings = (base_url, api_key, max_concurrency)
+        self._lock = threading.Lock()
+        self._client: Any = None
+        self.slots = threading.Semaphore(max_concurrency)
 
-    def __reduce__(self) -> tuple[type, tuple[int]]:
-        return _Connection, (self._limit,)
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _JudgeClient, self._settings
+
+    def get(self) -> Any:
+        with self._lock:
+            if self._client is None:
+                options = client_options(*self._settings[:2])
+                self._client = import_extra("openai", "openai").OpenAI(**options, max_retries=0)
+            return self._client
+
+    def close(self) -> None:
+        with self._lock:
+            if self._client is not None:
+                self._client.close()
+            self._client = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,7 +74,7 @@ class Judge:
     """Seconds for one request."""
     options: dict[str, Any] = field(default_factory=dict)
     """Passed to `chat.completions.create`, such as `temperature`."""
-    _connection: _Connection = field(init=False, repr=False, compare=False)
+    _client: _JudgeClient = field(init=False, repr=False, compare=False)
     needs_extra: ClassVar = ("openai", "openai")
     __name__ = "judge"
 
@@ -68,7 +83,7 @@ class Judge:
             raise ConfigError(f"a judge's base_url must start with http:// or https://, not {self.base_url!r}")
         if self.max_concurrency < 1:
             raise ConfigError(f"a judge's max_concurrency must be at least 1, not {self.max_concurrency}")
-        object.__setattr__(self, "_connection", _Connection(self.max_concurrency))
+        object.__setattr__(self, "_client", _JudgeClient(self.base_url, self.api_key, self.max_concurrency))
 
     def __call__(self, trajectory: Trajectory, task: Task) -> float:
         if trajectory.final_answer is None:
@@ -81,7 +96,7 @@ class Judge:
         ]
         clock = Clock.current()
         with clock.stopped():  # a long queue says nothing about this episode
-            self._connection.slots.acquire()
+            self._client.slots.acquire()
         try:
             for _ in range(ASKS):
                 choice = self._ask(messages, clock)
@@ -91,17 +106,16 @@ class Judge:
                 if len(scores) == 1 and max(scores) <= 1 and choice.finish_reason != "length":
                     return scores.pop()
         finally:
-            self._connection.slots.release()
+            self._client.slots.release()
         raise ValueError(f"the judge gave no single verdict from 0 to 1; its reply ends {reply[-200:]!r}")
 
     async def aclose(self) -> None:
-        client, self._connection.client = self._connection.client, None
-        if client is not None:
-            client.close()
+        self._client.close()
 
     def _ask(self, messages: list[Message], clock: Clock) -> Any:
         """One reply. It gives up just before the caller's deadline, so that a slow judge counts as an outage."""
-        openai, create = import_extra("openai", "openai"), self._client().chat.completions.create
+        openai = import_extra("openai", "openai")
+        create = self._client.get().chat.completions.create
         waits = pauses(RATE_LIMIT_RETRIES)
         while True:
             try:
@@ -118,14 +132,6 @@ class Judge:
             if not choices or choices[0].finish_reason in ("error", "abort"):  # gateways send errors with status 200
                 raise OutageError(f"the judge at {self.base_url} gave no whole reply")
             return choices[0]
-
-    def _client(self) -> Any:
-        with self._connection.lock:
-            if self._connection.client is None:
-                self._connection.client = import_extra("openai", "openai").OpenAI(
-                    **client_options(self.base_url, self.api_key), max_retries=0
-                )
-            return self._connection.client
 
     def _record(self, trajectory: Trajectory, task: Task) -> str:
         record = {"conversation": [*map(_shown, trajectory.messages)], "final_answer": trajectory.final_answer}

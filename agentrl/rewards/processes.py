@@ -46,7 +46,7 @@ class ProcessPool:
         return ProcessPool, (self._start,)
 
     def run(self, *args: Any, timeout: float | None) -> Any:
-        """The deadline counts from when a worker is ready."""
+        """Call the function in a worker. The deadline counts from when a worker is ready."""
         with self._slots:
             worker = self._take_idle() or self._start_worker()
             failure, result = worker.ask(args, timeout)
@@ -57,7 +57,7 @@ class ProcessPool:
 
     def _start_worker(self) -> "_Worker":
         try:
-            worker = _Worker.launch()
+            worker = _Worker()
             failure, _ = worker.ask(self._start, _START_SECONDS)
         except (OSError, RemoteFailure) as error:  # it could not be made, was killed, or took too long
             raise OutageError(f"a reward's worker process did not start: {error}") from error
@@ -67,7 +67,7 @@ class ProcessPool:
         return worker
 
     async def aclose(self) -> None:
-        """A busy worker may be serving another run. It ends by its deadline, or with this process."""
+        """Kill the idle workers. A busy one may serve another run, and ends by its deadline or with this process."""
         while worker := self._take_idle():
             await call(worker.kill)
 
@@ -81,19 +81,14 @@ class ProcessPool:
 
 
 class _Worker:
-    def __init__(self, process: subprocess.Popen[bytes], connection: Connection) -> None:
-        self._process, self._connection = process, connection
-        self.kill = weakref.finalize(self, _kill, process, connection)
-
-    @classmethod
-    def launch(cls) -> Self:
-        ours, theirs = multiprocessing.Pipe()
+    def __init__(self) -> None:
+        self._connection, theirs = multiprocessing.Pipe()
         with theirs:
             command = [sys.executable, "-c", _PROGRAM, str(theirs.fileno()), *map(str, sys.path)]
-            process = subprocess.Popen(
+            self._process = subprocess.Popen(
                 command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()], start_new_session=True
             )
-        return cls(process, ours)
+        self.kill = weakref.finalize(self, _kill, self._process, self._connection)
 
     def is_alive(self) -> bool:
         return self._process.poll() is None
@@ -103,7 +98,7 @@ class _Worker:
         try:
             self._connection.send_bytes(cloudpickle.dumps((request, timeout)))
             if not self._connection.poll(timeout):
-                raise DeadlineExceeded(f"no result after {timeout:g} s")
+                raise DeadlineExceeded.after(timeout)
             return pickle.loads(self._connection.recv_bytes())
         except BaseException as error:
             self.kill()
@@ -120,7 +115,7 @@ def _kill(process: subprocess.Popen[bytes], connection: Connection) -> None:
 
 
 def serve(descriptor: int) -> None:
-    """A worker's life. The first request gives the function; the others give its arguments."""
+    """A worker's main loop. The first request gives the function; the others give its arguments."""
     fn = None
     with Connection(descriptor) as connection, contextlib.suppress(EOFError, OSError):
         while True:
@@ -130,7 +125,8 @@ def serve(descriptor: int) -> None:
                 if timeout is not None:  # if the parent is killed, nobody else would end an endless call
                     faulthandler.dump_traceback_later(timeout + 2, exit=True)
                 if fn is None:
-                    fn, result = request(), None
+                    fn = request()
+                    result = None
                 else:
                     result = fn(*request)
                 reply = cloudpickle.dumps((None, result))

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from numbers import Real
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 import cloudpickle
 
@@ -34,7 +34,16 @@ class Reward:
     """Run on the main thread of a worker process, where signals work and the deadline stops anything."""
 
 
+@runtime_checkable
+class NeedsExtra(Protocol):
+    """A built-in reward that imports an optional dependency when it is first called."""
+
+    needs_extra: tuple[str, str]
+    """The module, and the extra that installs it."""
+
+
 def named_rewards(spec: Any) -> dict[str, Reward]:
+    """Check a recipe's `reward`, and give each of its functions the name that it is logged as."""
     if isinstance(spec, Mapping):
         rewards = [replace(_as_reward(item), name=name) for name, item in spec.items()]
     elif isinstance(spec, list | tuple):
@@ -50,9 +59,9 @@ def named_rewards(spec: Any) -> dict[str, Reward]:
         taken.append(name)
         if problem := _settings_problem(reward) or _signature_problem(reward):
             raise ConfigError(f"reward {name!r} {problem}")
-        module, extra = getattr(reward.fn, "needs_extra", (None, ""))
-        if module and not importlib.util.find_spec(module):  # importing what is there would take seconds
-            import_extra(module, extra)
+        # Only looked up, because importing a module that is there would take seconds.
+        if isinstance(reward.fn, NeedsExtra) and not importlib.util.find_spec(reward.fn.needs_extra[0]):
+            import_extra(*reward.fn.needs_extra)
         named[name] = reward
     return named
 
@@ -91,13 +100,13 @@ def _signature_problem(reward: Reward) -> str | None:
         signature = inspect.signature(reward.fn)
     except ValueError:  # some functions written in C have none
         return None
-    wanted = "(trajectories, task)" if reward.group else "(trajectory, task)"
     try:
         signature.bind(None, None)
+        first = next(iter(signature.parameters))
     except TypeError:
-        return f"must take {wanted}, but takes {signature}"
-    first = next(iter(signature.parameters))
-    if first in ("prompts", "completions", "task"):
+        first = None
+    if first in (None, "prompts", "completions", "task"):
+        wanted = "(trajectories, task)" if reward.group else "(trajectory, task)"
         return f"must take {wanted}, but takes {signature}"
     if first == "trajectories" and not reward.group:
         return "takes `trajectories`: to give it the whole group, write Reward(fn, group=True)"

@@ -1,4 +1,4 @@
-"""Scoring a group of episodes. A reward function that fails gives an error, which the rule for outcomes then counts."""
+"""Scoring a group of episodes. A reward function that fails gives a score with an error, and never a 0."""
 
 import asyncio
 import functools
@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from agentrl.calling import call, describe, is_async, traceback_of
-from agentrl.concurrency import gather_or_cancel
+from agentrl.concurrency import Closable, gather_or_cancel
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Task
 from agentrl.outages import RETRIES, is_outage, pauses
@@ -43,6 +43,8 @@ class Score:
 
 
 class Rewards:
+    """A recipe's reward functions, by name."""
+
     def __init__(self, rewards: dict[str, Reward]) -> None:
         self._rewards = rewards
         self._watches = {name: SignalWatch() for name in rewards}
@@ -70,7 +72,7 @@ class Rewards:
     async def aclose(self) -> None:
         """Stop worker processes, and call `aclose` on each reward that has one. Scoring again starts them again."""
         for owner in (*self._pools.values(), *(reward.fn for reward in self._rewards.values())):
-            if hasattr(owner, "aclose"):
+            if isinstance(owner, Closable):
                 await owner.aclose()
 
     async def _column(

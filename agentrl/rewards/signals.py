@@ -18,7 +18,8 @@ class SignalWatch:
         self._warm = False
 
     def run(self, fn: Callable[..., Any], *args: Any) -> Any:
-        events_left, refused = _WATCHED_EVENTS if self._warm else sys.maxsize, False
+        events_left = _WATCHED_EVENTS if self._warm else sys.maxsize
+        refused = False
 
         def watch(frame: Any, event: str, callee: Any) -> None:
             nonlocal events_left, refused

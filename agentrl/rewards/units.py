@@ -60,11 +60,8 @@ def _is_unit(value: str, words: str, *, spaced: bool) -> bool:
     if value.endswith("°"):
         return True
     letters = re.sub(r"[^A-Za-z]", "", words)
-    if len(letters) == 1 or letters in (
-        "mg",
-        "ms",
-        "ha",
-    ):  # also common variables: `3 m` is a length, but `3m` is a product
+    # These are also common variables: `3 m` is a length, but `3m` is a product.
+    if len(letters) == 1 or letters in ("mg", "ms", "ha"):
         return spaced and bool(re.fullmatch(r"-?[\d.,]+", value))
     return True
 

@@ -1,4 +1,7 @@
-"""A Python tool that is safe to give to a policy that will write anything."""
+"""A Python tool that is safe to give to a policy that will write anything.
+
+`sandbox_jail` isolates it, `sandbox_limits` watches it from outside, and `sandbox_main` runs inside it.
+"""
 
 import asyncio
 import contextlib
@@ -14,10 +17,10 @@ from typing import Self
 
 from agentrl.calling import call
 from agentrl.errors import ConfigError, OutageError
-from agentrl.tools import jail
+from agentrl.tools import sandbox_jail as jail
 from agentrl.tools.context import ToolContext
 from agentrl.tools.definition import Tool, ToolError, tool
-from agentrl.tools.supervisor import Supervisor
+from agentrl.tools.sandbox_limits import LimitEnforcer
 
 START_TIMEOUT = 60.0
 _GAP = 64  # room for the note that marks cut output
@@ -44,7 +47,9 @@ class PythonSandbox:
     ) -> None:
         if memory_mb < 64 or disk_mb < 1:
             raise ConfigError(f"memory_mb must be at least 64 and disk_mb at least 1, not {memory_mb} and {disk_mb}")
-        self.memory_mb, self.disk_mb, self.max_output = memory_mb, disk_mb, max_output
+        self.memory_mb = memory_mb
+        self.disk_mb = disk_mb
+        self.max_output = max_output
         self._limits = (int(memory_mb * 2**20), int(disk_mb * 2**20), max(2, max_output - _GAP))
         slots = max(4, os.cpu_count() or 1) if concurrency is None else concurrency
         python = tool(self._run, name="python", timeout=timeout, max_output=max_output, concurrency=slots)
@@ -66,7 +71,8 @@ class PythonSandbox:
 
     async def _run(self, code: str, context: ToolContext) -> str:
         """Run Python code and return what it prints. Variables are kept between calls."""
-        interpreter, note = context.state.get(self), ""
+        interpreter = context.state.get(self)
+        note = ""
         if interpreter is None or interpreter.killed:
             note = "[Python was restarted: earlier variables and files are gone]\n" if interpreter else ""
             interpreter = context.state[self] = await Interpreter.start(*self._limits)
@@ -81,8 +87,9 @@ class Interpreter:
     """One sandbox. Its processes run only during a call: in between they are stopped, so none outlives its deadline."""
 
     def __init__(self, process: Process, max_reply: int) -> None:
-        self._process, self._max_reply = process, max_reply
-        self._supervisor: Supervisor | None = None
+        self._process = process
+        self._max_reply = max_reply
+        self._enforcer: LimitEnforcer | None = None
         self.killed = False
 
     @classmethod
@@ -127,7 +134,7 @@ class Interpreter:
             except OSError:
                 await self.stop()
                 raise
-        self._supervisor = Supervisor(pid, listeners[0] if listeners else None, memory)
+        self._enforcer = LimitEnforcer(pid, listeners[0] if listeners else None, memory)
         return self
 
     async def run(self, code: str) -> tuple[bool, str]:
@@ -162,14 +169,14 @@ class Interpreter:
             self._check_limits()
 
     def _check_limits(self) -> None:
-        if self._supervisor and self._supervisor.is_over_a_limit():
+        if self._enforcer and self._enforcer.is_over_a_limit():
             self._kill()
 
     def _kill(self) -> None:
         self._signal(signal.SIGKILL)
         self.killed = True
-        if self._supervisor:
-            self._supervisor.close()
+        if self._enforcer:
+            self._enforcer.close()
 
     def _signal(self, number: int) -> None:
         if not self.killed and self._process.returncode is None:

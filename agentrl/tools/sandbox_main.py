@@ -101,7 +101,7 @@ def run(source: str, scope: dict[str, Any]) -> bool:
 
 
 def hand_over_new_tasks(channel: int, seccomp_call: int, rules: bytes) -> None:
-    """Load the filter that holds back each new thread and process, and send its listener to the supervisor."""
+    """Load the filter that holds back each new thread and process, and send its listener to the limit enforcer."""
 
     class Program(ctypes.Structure):
         _fields_ = (("length", ctypes.c_ushort), ("rules", ctypes.c_char_p))

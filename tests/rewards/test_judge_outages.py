@@ -33,7 +33,7 @@ def judge(statuses=(), seconds=0.0, **options):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         grader = Judge(base_url=f"http://127.0.0.1:{server.server_port}/v1", model="grader", **options)
-        grader._client().chat  # noqa: B018 (importing the client takes longer than these deadlines)
+        grader._client.get().chat  # noqa: B018 (importing the client takes longer than these deadlines)
         yield grader
         server.shutdown()
 

@@ -25,10 +25,10 @@ def add(a: int, b: int) -> int:
 
 
 @server.tool()
-def picture():
+def image():
     file = io.BytesIO()
     PIL.Image.new("RGB", (3, 2), "red").save(file, "png")
-    return ["A picture:", Image(data=file.getvalue(), format="png")]
+    return ["An image:", Image(data=file.getvalue(), format="png")]
 
 
 @server.tool()

@@ -61,8 +61,8 @@ async def test_tools_of_a_real_server(episode, target, tmp_path):
     assert [await episode(*tools.values()).call("note", text=text) for text in "ab"] == ["a", "a b"]
     assert await asyncio.gather(*(run.call("add", a=n, b=1) for n in range(8))) == [str(n + 1) for n in range(8)]
     assert (await run.call("add", a="one", b=1)).startswith("Error: ")
-    (shown,) = plain_messages([{"role": "user", "content": await run.call("picture")}])
-    assert shown["content"][0]["text"] == "A picture:"
+    (shown,) = plain_messages([{"role": "user", "content": await run.call("image")}])
+    assert shown["content"][0]["text"] == "An image:"
     assert shown["content"][1]["image_url"]["url"].startswith("data:image/png;base64,iVBOR")
     assert run.counters["tool_errors"] == 2
     await server.aclose()

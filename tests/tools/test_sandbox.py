@@ -14,8 +14,8 @@ import psutil
 import pytest
 
 from agentrl.errors import ConfigError, OutageError
-from agentrl.tools import PythonSandbox, jail
-from agentrl.tools.supervisor import MAX_FILES, MAX_PROCESSES, MAX_THREADS
+from agentrl.tools import PythonSandbox, sandbox_jail
+from agentrl.tools.sandbox_limits import MAX_FILES, MAX_PROCESSES, MAX_THREADS
 
 pytestmark = pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
 
@@ -89,7 +89,7 @@ async def test_only_tmp_is_writable(sandbox):
 
 
 async def test_without_private_devices_copying_a_file_still_works(sandbox, monkeypatch):
-    monkeypatch.setattr(jail, "device_folder", lambda: contextlib.nullcontext(Path("/dev")))
+    monkeypatch.setattr(sandbox_jail, "device_folder", lambda: contextlib.nullcontext(Path("/dev")))
     python = await sandbox()
     assert await python("import os, shutil; open('a', 'w').close(); shutil.copy2('a', 'b')") == "'b'"
     changed = await python("os.chmod('b', 0); os.stat('b').st_mode & 0o777") == "0"

@@ -14,7 +14,7 @@ import signal
 import struct
 from pathlib import Path
 
-from agentrl.tools import jail
+from agentrl.tools import sandbox_jail as jail
 
 MAX_FILES = 10_000
 MAX_PROCESSES = 16
@@ -28,10 +28,10 @@ _CONTINUE = 1
 _CLONE_THREAD = 0x10000
 _NEW_NAMESPACES = 0x7E020000
 
-_turns = itertools.count(os.getpid())
+_next_core = itertools.count(os.getpid())
 
 
-class Supervisor:
+class LimitEnforcer:
     """Watches one sandbox, given its first process and the descriptor on which its requests for new tasks arrive."""
 
     def __init__(self, pid: int, listener: int | None, memory: int) -> None:
@@ -87,7 +87,7 @@ class Supervisor:
         """Keep all of a sandbox's tasks on one core, so that together they take no more of the machine than one."""
         if self._core is None:
             cores = sorted(os.sched_getaffinity(0))
-            self._core = cores[next(_turns) % len(cores)]
+            self._core = cores[next(_next_core) % len(cores)]
             os.sched_setaffinity(caller, {self._core})  # the tasks that follow inherit it
 
     def _processes(self) -> list[list[Path]]:
@@ -107,7 +107,7 @@ class Supervisor:
         return sum(map(_memory_of, processes)) if len(processes) > 1 else 0
 
     def _files(self) -> int:
-        """Empty files cost kernel memory, and a tmpfs's size does not count them."""
+        """The number of files. Empty ones cost kernel memory, which the size of a tmpfs does not limit."""
         try:
             usages = [os.statvfs(f"/proc/{self._pid}/root{folder}") for folder in jail.WRITABLE]
         except (FileNotFoundError, ProcessLookupError, PermissionError):  # it has just died

@@ -51,7 +51,7 @@ _VISIBLE = (
     "/etc/alternatives",
     "/usr/share/zoneinfo",
 )
-# Bash stands in for dash, whose fork fails if another child ends while the supervisor is being asked.
+# Bash stands in for dash, whose fork fails if another child ends while the limit enforcer is being asked.
 _DASH = ("/bin/dash", "/usr/bin/dash")
 _DEVICES = ("null", "urandom")
 # Libraries would otherwise size their pools by the machine's cores, and reserve more address space than the limit.
@@ -69,7 +69,8 @@ def command(*, disk: int, devices: Path, filter_fd: int, info_fd: int, arguments
     bwrap = shutil.which("bwrap")
     if bwrap is None:
         raise ConfigError(f"bwrap was not found: {INSTALL}")
-    python, home = os.path.realpath(getattr(sys, "_base_executable", sys.executable)), Path(sys.base_prefix).resolve()
+    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    home = Path(sys.base_prefix).resolve()
     packages = [os.path.realpath(path) for path in site.getsitepackages()]
     visible = dict.fromkeys([*_VISIBLE, str(home / "lib"), str(home / sys.platlibdir), python, *packages])
     variables = {"HOME": "/tmp", "LD_LIBRARY_PATH": str(home / "lib"), "PYTHONHOME": str(home), "PYTHONHASHSEED": "0"}
@@ -113,18 +114,18 @@ def device_folder() -> Iterator[Path]:
 
 def system_call_filter(devices: Path) -> bytes:
     """A BPF program under which every call that is not listed fails with EPERM."""
-    owns_the_machines = devices == Path("/dev") and Path("/dev/null").stat().st_uid == os.geteuid()
+    owns_real_devices = devices == Path("/dev") and Path("/dev/null").stat().st_uid == os.geteuid()
     return _filter(
         _ERRNO | errno.EPERM,
         (_ALLOW, _SYSTEM_CALLS),
-        (_ERRNO if owns_the_machines else _ALLOW, _FILE_ATTRIBUTE_CALLS),  # error 0: it succeeds, and does nothing
+        (_ERRNO if owns_real_devices else _ALLOW, _FILE_ATTRIBUTE_CALLS),  # error 0: it succeeds, and does nothing
         (_ERRNO | errno.ENOSYS, "clone3 pidfd_open"),  # callers then use older calls, whose flags a filter can read
         (_ERRNO | errno.ENOTSUP, _EXTENDED_ATTRIBUTE_CALLS),  # shutil and ls take this to mean that there are none
     )
 
 
 def task_filter() -> bytes:
-    """A second program, which the sandbox loads itself. Under it, each new thread or process waits for our leave."""
+    """A BPF program that the sandbox loads itself. It holds each new thread or process until we allow it."""
     refuse = _ERRNO | errno.EPERM
     return _filter(
         _ALLOW,

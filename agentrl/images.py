@@ -36,25 +36,26 @@ def data_url(source: Any, *, allow_paths: bool, allow_urls: bool) -> str:
         if isinstance(source, PIL.Image.Image):
             buffer = io.BytesIO()
             as_rgb(source).save(buffer, "PNG", compress_level=1)
-            data, kind = buffer.getvalue(), "image/png"
+            data = buffer.getvalue()
+            kind = "image/png"
         else:
             data = source if isinstance(source, bytes) else _read(source, allow_paths, allow_urls)
-            picture = open_image(data)
-            as_rgb(picture)  # Fails now, while the error can still name the file.
-            kind = PIL.Image.MIME[str(picture.format)]
+            image = open_image(data)
+            as_rgb(image)  # Fails now, while the error can still name the file.
+            kind = PIL.Image.MIME[str(image.format)]
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
 
 
 @lru_cache(16)
 def plain_data_url(url: str) -> str:
-    """The same pixels for any decoder: others treat transparency and rotation differently."""
+    """Re-encode a data URL as upright RGB, since other decoders treat transparency and rotation differently."""
     data = base64.b64decode(url.partition(",")[2])
-    picture = open_image(data)
-    if picture.format in ("PNG", "JPEG") and picture.mode == "RGB" and not {"exif", "transparency"} & set(picture.info):
-        return f"data:{PIL.Image.MIME[picture.format]};base64,{base64.b64encode(data).decode()}"
-    picture = as_rgb(picture)
-    picture.info.clear()
-    return data_url(picture, allow_paths=False, allow_urls=False)
+    image = open_image(data)
+    if image.format in ("PNG", "JPEG") and image.mode == "RGB" and not {"exif", "transparency"} & set(image.info):
+        return f"data:{PIL.Image.MIME[image.format]};base64,{base64.b64encode(data).decode()}"
+    image = as_rgb(image)
+    image.info.clear()
+    return data_url(image, allow_paths=False, allow_urls=False)
 
 
 @contextmanager
@@ -89,40 +90,40 @@ def open_image(data: bytes) -> PIL.Image.Image:
         raise ValueError(f"it is damaged, or not one of {', '.join(_FORMATS)}") from None
 
 
-def as_rgb(picture: PIL.Image.Image) -> PIL.Image.Image:
-    """A picture as the model sees it: upright, opaque, and with 8 bits a channel."""
-    if picture.width * picture.height > MAX_IMAGE_PIXELS:
-        raise ValueError(f"{picture.width} x {picture.height} is more than {MAX_IMAGE_PIXELS:,} pixels")
-    picture = PIL.ImageOps.exif_transpose(picture)
-    if picture.mode.startswith(("I", "F")):
-        picture = stretched(picture)
-    if picture.mode == "La":  # Pillow converts this to nothing else
-        picture = picture.convert("LA")
-    if not picture.has_transparency_data:
-        return picture.convert("RGB")
-    picture = picture.convert("RGBA")
-    ground = PIL.Image.new("RGB", picture.size, _ground_colour(picture))
-    ground.paste(picture, mask=picture)
+def as_rgb(image: PIL.Image.Image) -> PIL.Image.Image:
+    """An image as the model sees it: upright, opaque, and with 8 bits a channel."""
+    if image.width * image.height > MAX_IMAGE_PIXELS:
+        raise ValueError(f"{image.width} x {image.height} is more than {MAX_IMAGE_PIXELS:,} pixels")
+    image = PIL.ImageOps.exif_transpose(image)
+    if image.mode.startswith(("I", "F")):
+        image = stretched(image)
+    if image.mode == "La":  # Pillow converts this to nothing else
+        image = image.convert("LA")
+    if not image.has_transparency_data:
+        return image.convert("RGB")
+    image = image.convert("RGBA")
+    ground = PIL.Image.new("RGB", image.size, _ground_colour(image))
+    ground.paste(image, mask=image)
     return ground
 
 
-def stretched(picture: PIL.Image.Image) -> PIL.Image.Image:
+def stretched(image: PIL.Image.Image) -> PIL.Image.Image:
     """Grey of 16 or 32 bits, from black at its lowest value to white at its highest. Pillow would cut it off at 255."""
-    values = np.asarray(picture, dtype=np.float64)
+    values = np.asarray(image, dtype=np.float64)
     finite = values[np.isfinite(values)]
     low, high = (finite.min(), finite.max()) if finite.size else (0, 0)
     if low == high:  # one shade: place it in the smallest usual range that holds it
         low, high = 0, next((top for top in (1, 255) if high <= top), 65535)
     shades = np.nan_to_num((values - low) / (high - low)).clip(0, 1)
     grey = PIL.Image.fromarray((shades * 255).round().astype(np.uint8))
-    if "transparency" in picture.info:
-        grey.putalpha(PIL.Image.fromarray(values != picture.info["transparency"]))
+    if "transparency" in image.info:
+        grey.putalpha(PIL.Image.fromarray(values != image.info["transparency"]))
     return grey
 
 
-def _ground_colour(picture: PIL.Image.Image) -> str:
+def _ground_colour(image: PIL.Image.Image) -> str:
     """White, unless that would hide something that is drawn; then black, and grey if both would."""
-    drawn = picture.convert("L").histogram(mask=picture.getchannel("A"))
+    drawn = image.convert("L").histogram(mask=image.getchannel("A"))
     stray = sum(drawn) / 1000
     if sum(drawn[-32:]) <= stray:
         return "white"

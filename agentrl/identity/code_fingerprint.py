@@ -57,7 +57,7 @@ def code_fingerprint(name: str, value: Any) -> dict[str, int]:
 
 @contextmanager
 def noticing_state(name: str, value: Any) -> Iterator[None]:
-    """Whatever changes within the block is state. Reading the code misses some, such as a list passed to a helper."""
+    """Record what changes within the block as state. Reading the code misses some, such as a list given to a helper."""
     before = _Walk(name, value)
     try:
         yield
@@ -68,6 +68,8 @@ def noticing_state(name: str, value: Any) -> Iterator[None]:
 
 
 class _Walk:
+    """Hashes every place that can be reached from a value, into `hashes`."""
+
     def __init__(self, name: str, value: Any) -> None:
         self._readers: dict[FunctionType, FunctionReader] = {}
         self._texts: dict[FunctionType, list[str]] = {}
@@ -188,14 +190,14 @@ class _Walk:
 
     def _function(self, place: str, function: FunctionType) -> list[str]:
         if function not in self._readers:
+            file = function.__code__.co_filename
+            if file not in self._files and (module := parsed(inspect.getmodule(function))):
+                self._state.update(unrepeatable(module))
+            self._files.add(file)
             reader = self._readers[function] = FunctionReader(function)
             self._texts[function] = [reader.text(), *reader.imported_code()]
             self._words |= reader.words()
             self._state.update(reader.changed_slots())
-            if (file := function.__code__.co_filename) not in self._files:
-                self._files.add(file)
-                if module := parsed(inspect.getmodule(function)):
-                    self._state.update(unrepeatable(module))
         self._follow(place, self._readers[function].variables())
         return self._texts[function]
 
@@ -237,7 +239,7 @@ def _arguments(value: Any) -> dict[str, Any]:
 
 
 def _is_location(value: Any) -> bool:
-    """An absolute path changes when a project moves."""
+    """Whether it is an absolute path, which changes when a project moves."""
     path = Path(value)
     return path.is_absolute() and os.path.lexists(Path(*path.parts[:2]))  # unlike a command such as "/think"
 

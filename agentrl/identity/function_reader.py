@@ -64,10 +64,10 @@ def blocks_of(code: CodeType) -> list[CodeType]:
     return [code, *(block for inner in code.co_consts if isinstance(inner, CodeType) for block in blocks_of(inner))]
 
 
-def parsed(function_or_module: Any) -> ast.Module | None:
-    """None for what was typed at a prompt."""
+def parsed(definition: Any) -> ast.Module | None:
+    """The syntax tree of its source, or None if it was typed at a prompt or compiled."""
     with suppress(OSError, TypeError, SyntaxError):
-        return ast.parse(textwrap.dedent(inspect.getsource(function_or_module)))
+        return ast.parse(textwrap.dedent(inspect.getsource(definition)))
     return None
 
 
@@ -111,7 +111,7 @@ def _parts(node: ast.AST) -> Iterator[ast.AST]:
 
 
 def _asks_for_a_file(value: ast.expr) -> bool:
-    """A flag such as `not marker.exists()` tells a first attempt from a later one."""
+    """Whether it is a flag such as `not marker.exists()`, which tells a first attempt from a later one."""
     match value:
         case ast.UnaryOp(ast.Not(), operand):
             return _asks_for_a_file(operand)
@@ -121,7 +121,10 @@ def _asks_for_a_file(value: ast.expr) -> bool:
 
 
 class FunctionReader:
-    """A *slot* holds a value. It is written `name` for a variable, `.name` for an attribute and `[name]` for a key."""
+    """Reads a function's source and bytecode.
+
+    A *slot* holds a value. It is written `name` for a variable, `.name` for an attribute and `[name]` for a key.
+    """
 
     def __init__(self, function: FunctionType) -> None:
         self._function = function
@@ -133,7 +136,7 @@ class FunctionReader:
     def text(self) -> str:
         """The code without comments, layout, decorators, default values, URLs and keys."""
         if self._tree:
-            return ast.unparse(_Essence().visit(ast.parse(ast.unparse(self._tree))))
+            return ast.unparse(_CodeStripper().visit(ast.parse(ast.unparse(self._tree))))
         constants = [_constant(each) for block in self._blocks for each in block.co_consts]
         return repr([[(block.co_code, block.co_names) for block in self._blocks], constants])
 
@@ -177,7 +180,7 @@ class FunctionReader:
         texts = []
         for file in filter(None, files):
             with suppress(OSError, SyntaxError):
-                texts.append(ast.unparse(_Essence(keep_defaults=True).visit(ast.parse(file.read_bytes()))))
+                texts.append(ast.unparse(_CodeStripper(keep_defaults=True).visit(ast.parse(file.read_bytes()))))
         return texts
 
 
@@ -189,8 +192,8 @@ def closure_of(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-class _Essence(ast.NodeTransformer):
-    """Default values and decorators are left out where the objects that they made are looked at instead."""
+class _CodeStripper(ast.NodeTransformer):
+    """Strips code of secrets, and of the defaults and decorators whose resulting objects are hashed instead."""
 
     def __init__(self, keep_defaults: bool = False) -> None:
         self._is_outermost = not keep_defaults

@@ -38,7 +38,7 @@ def folder_fingerprint(folder: Path) -> dict[str, str]:
 
 
 def hub_fingerprint(name: str, *, refresh: bool) -> dict[str, str]:
-    """Empty if the hub does not know the name. Without `refresh`, only the cache is asked."""
+    """A model's revision, or nothing if the hub does not know it. Without `refresh`, only the cache is asked."""
     with suppress(OSError, ValueError):
         config = cached_file(name, "config.json") if refresh else try_to_load_from_cache(name, "config.json")
         if isinstance(config, str):
@@ -47,9 +47,9 @@ def hub_fingerprint(name: str, *, refresh: bool) -> dict[str, str]:
 
 
 def _samples(file: BinaryIO, size: int) -> Iterator[tuple[int, int]]:
-    """Both ends of every tensor, and a thousandth of the rest. Training changes a tensor throughout, or not at all."""
+    """The byte ranges to hash: both ends of every tensor, and a thousandth of the rest."""
     for name, (start, stop) in _tensors(file, size).items():
-        # An embedding is the exception: only the rows of a few tokens may have been trained.
+        # Training changes a tensor throughout or not at all, except an embedding, where a few rows may change.
         if stop - start <= 16 * _BLOCK or ("embed" in name and stop - start <= _EMBEDDING_BYTES):
             yield from _whole(start, stop)
         else:

@@ -5,61 +5,50 @@ import contextlib
 import functools
 import inspect
 import re
-import textwrap
 from collections.abc import Mapping
 from types import BuiltinFunctionType, CodeType, FunctionType, MethodType
 from typing import Any
 
-from agentrl.identity.function_reader import blocks_of
+from agentrl.identity.function_reader import blocks_of, parsed
 from agentrl.sampling import derive_seed
+
+_INCIDENTAL = re.compile("timeout|concurrency|slots|url|key|headers")
+"""Arguments that say where and how fast to work, not what to do."""
+_TOOL = re.compile(r"(agentrl\.)?tool\b")
 
 
 def source_hash(value: Any) -> int:
     return derive_seed(_outline(value))
 
 
-@functools.singledispatch
 def _outline(value: Any) -> Any:
     """The user's own code, without comments or layout, and the arguments given to agentrl's classes.
 
     The state of the user's objects is left out: it may change as a run goes, and must not prevent resuming.
     """
-    if value is None or isinstance(value, str | int | float):
-        return value
+    match value:
+        case list() | tuple():
+            return [_outline(item) for item in value]
+        case Mapping():
+            return sorted((str(key), _outline(item)) for key, item in value.items())
+        case functools.partial():
+            return _outline([value.func, value.args, value.keywords])
+        case None | str() | int() | float():
+            return value
     is_code = isinstance(value, FunctionType | MethodType | BuiltinFunctionType | type)
     code = value if is_code else type(value)
     if not (code.__module__ or "").startswith("agentrl."):
         return _source(code)
     # Our own source is left out too, so that an upgrade does not lock a run out.
-    arguments = [] if is_code else list(inspect.signature(code).parameters.values())
-    given = {a.name: getattr(value, a.name, a.default) for a in arguments if not any(s in a.name for s in _INCIDENTAL)}
-    return code.__name__, _outline(
-        {a.name: given[a.name] for a in arguments if given.get(a.name, a.default) != a.default}
-    )
-
-
-_INCIDENTAL = ("timeout", "concurrency", "slots", "url", "key", "headers")
-"""Arguments that say where and how fast, not what."""
-_TOOL = re.compile(r"(agentrl\.)?tool\b")
-
-
-@_outline.register(list | tuple)
-def _(value: list[Any] | tuple[Any, ...]) -> Any:
-    return [_outline(item) for item in value]
-
-
-@_outline.register(Mapping)
-def _(value: Mapping[Any, Any]) -> Any:
-    return sorted((str(key), _outline(item)) for key, item in value.items())
-
-
-@_outline.register(functools.partial)
-def _(value: functools.partial) -> Any:
-    return _outline([value.func, value.args, value.keywords])
+    arguments = {}
+    for name, parameter in () if is_code else inspect.signature(code).parameters.items():
+        if not _INCIDENTAL.search(name) and (given := getattr(value, name, parameter.default)) != parameter.default:
+            arguments[name] = given
+    return code.__name__, _outline(arguments)
 
 
 def _source(code: Any) -> list[str]:
-    """With the functions and classes of the same module that it names, and that those name."""
+    """The text of a function or class, and of those in the same module that it names, directly or not."""
     found = [inspect.unwrap(getattr(code, "__func__", code))]
     for each in found:
         for used in _named_by(each):
@@ -82,9 +71,9 @@ def _named_by(code: Any) -> list[Any]:
 
 def _text(code: Any) -> str:
     # The lines of a lambda hold whatever stands beside it, such as `steps=`.
-    if code.__name__ != "<lambda>":
-        with contextlib.suppress(OSError, TypeError, SyntaxError, AttributeError):  # typed at a prompt, or compiled
-            definition: Any = ast.parse(textwrap.dedent(inspect.getsource(code))).body[0]
+    if code.__name__ != "<lambda>" and (tree := parsed(code)):
+        definition = tree.body[0]
+        if isinstance(definition, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             # What `@tool(...)` was given is outlined with the Tool, less its timeout.
             definition.decorator_list = [d for d in definition.decorator_list if not _TOOL.match(ast.unparse(d))]
             return ast.unparse(definition)

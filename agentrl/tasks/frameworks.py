@@ -37,7 +37,8 @@ def nemo_gym(request: Any) -> list[Message]:
 
 def alpaca(row: Task) -> tuple[Any, Any]:
     """The prompt, after any earlier exchanges in `history`, and the reply."""
-    prompt, reply = cell(row, ALPACA), cell(row, "output", "response")
+    prompt = cell(row, ALPACA)
+    reply = cell(row, "output", "response")
     if (context := cell(row, "input", "context")) is not None:
         prompt = f"{prompt}\n\n{context}"
     history = unpacked(cell(row, "history"), "history")
@@ -51,21 +52,22 @@ def alpaca(row: Task) -> tuple[Any, Any]:
     return [*messages, {"role": "user", "content": prompt}], reply
 
 
-def sharegpt(turns: Any, *, split_reply: bool) -> tuple[list[Message], Any]:
+def sharegpt(entries: Any, *, split_reply: bool) -> tuple[list[Message], Any]:
     """The messages. With `split_reply`, a closing reply is taken off them and returned as text."""
     messages: list[Message] = []
-    for number, turn in enumerate(_dicts(unpacked(turns, SHAREGPT[0]), SHAREGPT[0])):
-        role, content = turn.get("from"), turn.get("value")
+    for number, entry in enumerate(_dicts(unpacked(entries, SHAREGPT[0]), SHAREGPT[0])):
+        role = entry.get("from")
+        content = entry.get("value")
         if role is None:  # OpenAI's form, under ShareGPT's name
-            messages.append(turn)
+            messages.append(entry)
         elif role == "function_call":
             given = unpacked(content, role)
             functions = _dicts(given if isinstance(given, list) else [given], role)
             calls = [_call(function, f"call{number:03}{at:02}") for at, function in enumerate(functions)]
-            messages.append({"role": "assistant", "tool_calls": calls, "weight": turn.get("weight")})
+            messages.append({"role": "assistant", "tool_calls": calls, "weight": entry.get("weight")})
         else:
             role = _SHAREGPT_ROLES.get(str(role), role)
-            messages.append({"role": role, "content": content, "weight": turn.get("weight")})
+            messages.append({"role": role, "content": content, "weight": entry.get("weight")})
     if split_reply and messages and messages[-1].get("role") == "assistant":
         return messages[:-1], messages[-1].get("content")
     return messages, None

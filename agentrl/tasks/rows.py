@@ -9,24 +9,25 @@ from abc import ABC, abstractmethod
 from array import array
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 from agentrl.errors import ConfigError, TaskError
-from agentrl.tasks.layout import Layout
-from agentrl.tasks.pictures import PictureError
+from agentrl.tasks.image_parts import ImageError
+from agentrl.tasks.parser import RowParser
 from agentrl.tasks.values import content_hash, plain
 
 FULLY_CHECKED = 20_000
 """So many rows of a file or list are checked in full at the start. Checking a million would take too long."""
+STREAM_HEAD = 8
+"""So many rows of a stream are checked at the start, and make its digest."""
 
 
-class Rows(ABC):
-    label: str
-    size: int | None
-    """None for a stream, even after it has ended, so that nothing depends on how far it has been read."""
-    columns: set[Any]
-    """The keys that any row has. Of a stream, those of its first rows."""
-    _folder: Path | None = None
+class IndexedRows(ABC):
+    def __init__(self, label: str, size: int | None, columns: Iterable[Any], folder: Path | None = None) -> None:
+        self.label = label
+        self.size = size  # None for a stream, even once it has ended, so that nothing depends on how far it was read
+        self.columns = set(columns)  # the keys that any row has; of a stream, those of its first rows
+        self.folder = folder or Path.cwd()  # where relative image paths start
 
     @abstractmethod
     def row(self, index: int) -> Any:
@@ -39,30 +40,30 @@ class Rows(ABC):
         """The digest that version 0.1 gave this source. Its runs hold that one, and must still resume."""
         return self.digest()
 
-    def folder(self, index: int) -> Path | None:
-        """Where this row's relative image paths start. None is the working folder."""
-        return self._folder
-
-    def in_folder(self, folder: Path) -> Self:
-        self._folder = folder
-        return self
+    def locate(self, index: int) -> tuple["IndexedRows", int]:
+        """The file, list or data set that holds a row, and the row's index there."""
+        return self, index
 
     def count(self, limit: int) -> int:
         """How many rows there are, counting no further than `limit`."""
         return min(limit, self.size or 0)
 
+    def first(self) -> range:
+        """The indices of the rows that are checked in full at the start."""
+        return range(self.count(STREAM_HEAD if self.size is None else FULLY_CHECKED))
+
     def where(self, index: int) -> str:
         return f"{self.label}, row {index + 1}"
 
-    def check(self, indices: Iterable[int], layout: Layout) -> Self:
-        for index in indices:
+    def check(self, indices: Iterable[int], parser: RowParser) -> None:
+        """Raise ConfigError if one of these rows is not a task. A bad image fails its task later, when it is drawn."""
+        for holder, index in map(self.locate, indices):
             try:
-                layout.check(self.row(index), self.folder(index))
-            except PictureError:
+                parser.to_task(holder.row(index), holder.folder)
+            except ImageError:
                 continue
             except (TaskError, RecursionError) as error:
-                raise ConfigError(f"{self.where(index)}: {error}") from error
-        return self
+                raise ConfigError(f"{holder.where(index)}: {error}") from error
 
 
 class Spool:
@@ -78,7 +79,7 @@ class Spool:
         return len(self._ends) - 1
 
     def extend(self, records: list[bytes]) -> bytes:
-        """Returns the bytes that were added."""
+        """Add records, and return their joined bytes."""
         joined = b"".join(records)
         with self._lock:
             self._file.seek(self._ends[-1])
@@ -92,15 +93,14 @@ class Spool:
             return self._file.read(self._ends[index + 1] - self._ends[index])
 
 
-class ListedRows(Rows):
-    def __init__(self, rows: list[Any], label: str) -> None:
-        self._rows, self.label, self.size = rows, label, len(rows)
-        self.columns = {key for row in rows if isinstance(row, Mapping) for key in row}
+def keys_of(rows: Iterable[Any]) -> set[Any]:
+    return {key for row in rows if isinstance(row, Mapping) for key in row}
 
-    @classmethod
-    def read(cls, tasks: Iterable[Any], label: str, layout: Layout) -> Self:
-        rows = list(tasks)
-        return cls(rows, label).check(range(min(len(rows), FULLY_CHECKED)), layout)
+
+class ListedRows(IndexedRows):
+    def __init__(self, rows: list[Any], label: str) -> None:
+        super().__init__(label, len(rows), keys_of(rows))
+        self._rows = rows
 
     def row(self, index: int) -> Any:
         return plain(self._rows[index])
@@ -110,26 +110,22 @@ class ListedRows(Rows):
         return content_hash([content_hash(self._rows[start : start + 1000]) for start in starts])
 
 
-class JoinedRows(Rows):
+class JoinedRows(IndexedRows):
     """The rows of several files, one file after another."""
 
-    def __init__(self, parts: list[Rows], label: str, former_digest: Callable[[], str] | None = None) -> None:
-        self._parts, self.label, self._former_digest = parts, label, former_digest
+    def __init__(self, parts: list[IndexedRows], label: str, former_digest: Callable[[], str] | None = None) -> None:
+        self._parts = parts
         self._starts = [0, *itertools.accumulate(part.size or 0 for part in parts)]
-        self.size = self._starts[-1]
-        self.columns = {column for part in parts for column in part.columns}
+        self._former_digest = former_digest
+        super().__init__(label, self._starts[-1], (column for part in parts for column in part.columns))
+
+    def locate(self, index: int) -> tuple[IndexedRows, int]:
+        number = bisect.bisect_right(self._starts, index) - 1
+        return self._parts[number].locate(index - self._starts[number])
 
     def row(self, index: int) -> Any:
-        part, within = self._locate(index)
-        return part.row(within)
-
-    def where(self, index: int) -> str:
-        part, within = self._locate(index)
-        return part.where(within)
-
-    def folder(self, index: int) -> Path | None:
-        part, within = self._locate(index)
-        return part.folder(within)
+        holder, index = self.locate(index)
+        return holder.row(index)
 
     def digest(self) -> str:
         return content_hash([part.digest() for part in self._parts])
@@ -137,26 +133,20 @@ class JoinedRows(Rows):
     def former_digest(self) -> str:
         return self._former_digest() if self._former_digest else self.digest()
 
-    def _locate(self, index: int) -> tuple[Rows, int]:
-        number = bisect.bisect_right(self._starts, index) - 1
-        return self._parts[number], index - self._starts[number]
 
-
-class PickedRows(Rows):
+class PickedRows(IndexedRows):
     """Some of the rows of a source that has a length."""
 
-    def __init__(self, whole: Rows, indices: Sequence[int]) -> None:
-        self._whole, self._indices = whole, indices
-        self.label, self.size, self.columns = whole.label, len(indices), whole.columns
+    def __init__(self, whole: IndexedRows, indices: Sequence[int]) -> None:
+        super().__init__(whole.label, len(indices), whole.columns)
+        self._whole = whole
+        self._indices = indices
+
+    def locate(self, index: int) -> tuple[IndexedRows, int]:
+        return self._whole.locate(self._indices[index])
 
     def row(self, index: int) -> Any:
         return self._whole.row(self._indices[index])
-
-    def where(self, index: int) -> str:
-        return self._whole.where(self._indices[index])
-
-    def folder(self, index: int) -> Path | None:
-        return self._whole.folder(self._indices[index])
 
     def digest(self) -> str:
         return content_hash([self._whole.digest(), list(self._indices)])

@@ -6,15 +6,16 @@ import itertools
 import logging
 import marshal
 import re
+from collections import Counter
 from collections.abc import Iterator
 from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
 from agentrl.errors import ConfigError
-from agentrl.tasks.layout import Layout
-from agentrl.tasks.records import MAX_ROW_CHARACTERS, BadLine, Record, without_repeats
-from agentrl.tasks.splits import Use
+from agentrl.tasks.files import choose_split
+from agentrl.tasks.parser import RowParser
+from agentrl.tasks.text_files import MAX_ROW_CHARACTERS, BadLine, Record
 
 logger = logging.getLogger(__name__)
 
@@ -26,15 +27,7 @@ _TOP = 30
 _QUOTED = re.compile(r'"(?:[^"]|"")+"')
 
 
-def decode_cells(record: bytes) -> Any:
-    return marshal.loads(record)
-
-
-def csv_records(path: Path, encoding: str, layout: Layout) -> Iterator[Record]:
-    return _records(_csv_lines(path, encoding, layout))
-
-
-def workbook_records(path: Path, sheet: str | None, layout: Layout, use: Use) -> Iterator[Record]:
+def workbook_records(path: Path, sheet: str | None, parser: RowParser, default_splits: list[str]) -> Iterator[Record]:
     """Read the sheet that holds tasks. Several such sheets are splits, chosen by their names."""
     from python_calamine import CalamineError, SheetVisibleEnum, load_workbook
 
@@ -45,12 +38,13 @@ def workbook_records(path: Path, sheet: str | None, layout: Layout, use: Use) ->
     except CalamineError as error:
         raise ConfigError(f"{path} is not a readable workbook: {error}") from error
     tops = {name: [list(map(_text, row)) for row in each.to_python(nrows=_TOP)] for name, each in sheets.items()}
-    with_prompts = [name for name, top in tops.items() if any(map(layout.is_header, top))]
-    names = names if sheet else with_prompts or [name for name, top in tops.items() if top]
+    with_prompts = [name for name, top in tops.items() if any(map(parser.is_header, top))]
+    if not sheet:
+        names = with_prompts or [name for name, top in tops.items() if top]
     if not names:
         return iter(())
-    name = use.choose(names, sheet, str(path)) if sheet or len(names) > 1 else names[0]
-    header = _find_header(tops[name], layout)
+    name = choose_split(names, sheet, default_splits, str(path)) if sheet or len(names) > 1 else names[0]
+    header = _find_header(tops[name], parser)
     first_row, _ = sheets[name].start or (0, 0)
     rows = (list(map(_text, row)) for row in sheets[name].to_python()[header:])
     return _records(enumerate(rows, first_row + header + 1))
@@ -73,10 +67,8 @@ def _records(lines: Iterator[Line]) -> Iterator[Record]:
     line, header = next(filled, (1, []))
     names = [cell.strip() for cell in header]
     cells: list[str] = []
-    try:
-        without_repeats([(name, None) for name in names if name])
-    except ValueError as error:
-        raise BadLine(line, f"the column {error}") from error
+    if repeated := [name for name, count in Counter(names).items() if name and count > 1]:
+        raise BadLine(line, f"the column {repeated[0]!r} appears twice")
     unnamed = [index for index, name in enumerate(names) if index and not name]  # the first is a data frame's index
     for line, cells in filled:
         if len(cells) != len(names):
@@ -92,7 +84,7 @@ def _records(lines: Iterator[Line]) -> Iterator[Record]:
         raise BadLine(line, "this is a spreadsheet's row of totals, not a task: delete it")
 
 
-def _find_header(top: list[list[str]], layout: Layout) -> int:
+def _find_header(top: list[list[str]], parser: RowParser) -> int:
     """The index of the header among a table's first rows. A title or notes may stand above it."""
     widths = [_width(cells) for cells in top]
     first = next((index for index, width in enumerate(widths) if width), 0)
@@ -104,7 +96,7 @@ def _find_header(top: list[list[str]], layout: Layout) -> int:
         return not widths[index - 1] and any(widths[index + 1 : index + 2])
 
     for index, cells in enumerate(top):
-        if layout.is_header(cells) and (is_widest(index) or follows_gap(index)):
+        if parser.is_header(cells) and (is_widest(index) or follows_gap(index)):
             return index
     # An env's columns may have any names, so only lone cells that are set off from the table are taken for a title.
     wide = next((index for index, width in enumerate(widths) if width > 1), first)
@@ -116,7 +108,11 @@ def _width(cells: list[str]) -> int:
     return 1 + sum(bool(cell.strip()) for cell in cells[1:]) if any(map(str.strip, cells)) else 0
 
 
-def _csv_lines(path: Path, encoding: str, layout: Layout) -> Iterator[Line]:
+def csv_records(path: Path, encoding: str, parser: RowParser) -> Iterator[Record]:
+    return _records(_csv_lines(path, encoding, parser))
+
+
+def _csv_lines(path: Path, encoding: str, parser: RowParser) -> Iterator[Line]:
     """The lines from the header on, split in the way that the header is."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     is_tsv = path.suffix.lower() == ".tsv"
@@ -125,11 +121,11 @@ def _csv_lines(path: Path, encoding: str, layout: Layout) -> Iterator[Line]:
         if not top:
             return
         cells = [next(csv.reader([text], **_dialect(text, is_tsv)), []) for text in top]
-        above = _find_header(cells, layout)
+        above = _find_header(cells, parser)
         dialect = _dialect(top[above], is_tsv)
         if len(cells[above]) == 1 and is_tsv:
             dialect["delimiter"] = "\t"
-        elif len(cells[above]) == 1 and layout.is_header(cells[above]):
+        elif len(cells[above]) == 1 and parser.is_header(cells[above]):
             dialect["delimiter"] = "\x1f"  # with one column, a comma is part of the text
         if is_tsv and dialect["delimiter"] == "\t" and _has_plain_quotes(path, encoding, above):
             dialect["quoting"] = csv.QUOTE_NONE
@@ -155,7 +151,7 @@ def _has_plain_quotes(path: Path, encoding: str, above: int) -> bool:
     Those quote a cell only if it holds a quote, a tab, a line break or (Excel) a comma, and never leave a quote bare.
     """
     plain = doubled = bare_comma = False
-    wrapped_comma = None
+    wrapped_comma = None  # the first line with quotes that only a comma explains
     with path.open(encoding=encoding) as file:
         lines = itertools.islice(enumerate(file, 1), above, None)
         _, header = next(lines)

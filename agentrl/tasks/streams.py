@@ -6,19 +6,15 @@ import pickle
 import sys
 import threading
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import cloudpickle
 
 from agentrl.errors import ConfigError
-from agentrl.tasks.layout import Layout
-from agentrl.tasks.rows import Rows, Spool
+from agentrl.tasks.rows import IndexedRows, Spool, keys_of
 from agentrl.tasks.values import content_hash, plain
-
-HEAD = 8
-"""This many rows are checked at the start, and make the stream's digest."""
 
 
 @dataclass
@@ -32,21 +28,17 @@ class _Taken:
     """Kept, because a generator that has raised looks like one that has ended."""
 
 
-class StreamedRows(Rows):
+class StreamedRows(IndexedRows):
     """Takes from an iterator only as far as it is asked, and spools what it took, so any row can be asked again."""
 
-    def __init__(self, iterator: Iterator[Any], label: str, *, padded: bool = False) -> None:
-        self._iterator, self.label, self._padded = iterator, label, padded
-        self.size = None
+    def __init__(self, iterator: Iterator[Any], label: str, *, padded: bool) -> None:
+        super().__init__(label, None, ())
+        self._iterator = iterator
+        self._padded = padded
         self._taken = _taken_from(iterator)
-        self._hash, self._hashed = hashlib.sha256(), 0
-        head = map(self.row, range(self.count(HEAD)))
-        self.columns = {key for row in head if isinstance(row, dict) for key in row}
-
-    @classmethod
-    def read(cls, tasks: Iterable[Any], label: str, layout: Layout, *, padded: bool) -> Self:
-        rows = cls(iter(tasks), label, padded=padded)
-        return rows.check(range(rows.count(HEAD)), layout)
+        self._hash = hashlib.sha256()
+        self._hashed = 0
+        self.columns = keys_of(map(self.row, self.first()))
 
     @property
     def taken(self) -> int:
@@ -54,7 +46,8 @@ class StreamedRows(Rows):
         return len(self._taken.spool)
 
     def count(self, limit: int) -> int:
-        taken, cause = self._taken, None
+        taken = self._taken
+        cause = None
         with taken.lock:
             try:
                 if taken.failure is None and not taken.ended:
@@ -62,7 +55,8 @@ class StreamedRows(Rows):
                         taken.spool.extend([cloudpickle.dumps(plain(row, padded=self._padded))])
                     taken.ended = self.taken < limit
             except Exception as error:
-                taken.failure, cause = repr(error), error
+                taken.failure = repr(error)
+                cause = error
             if taken.failure is not None and self.taken < limit:
                 raise ConfigError(f"{self.where(self.taken)}: {taken.failure}") from cause
             return min(limit, self.taken)
@@ -71,10 +65,10 @@ class StreamedRows(Rows):
         return pickle.loads(self._taken.spool[index])
 
     def digest(self) -> str:
-        return content_hash([self.row(index) for index in range(self.count(HEAD))])
+        return content_hash([self.row(index) for index in self.first()])
 
     def mark(self) -> dict[str, Any]:
-        """Describes all the rows that have been taken so far, for `gives` to compare with."""
+        """Describe all the rows that have been taken so far, for `gives` to compare with."""
         rows = self.taken
         return {"rows": rows, "ended": self._taken.ended, "hash": self._hash_of(rows)}
 
@@ -84,9 +78,10 @@ class StreamedRows(Rows):
         return self.count(rows + 1 if mark["ended"] else rows) == rows and self._hash_of(rows) == mark["hash"]
 
     def _hash_of(self, count: int) -> str:
-        """Goes on from the last call, so a mark costs only the rows that are new."""
+        """Hash the first `count` rows. It goes on from the last call, so a mark costs only the rows that are new."""
         if count < self._hashed:
-            self._hash, self._hashed = hashlib.sha256(), 0
+            self._hash = hashlib.sha256()
+            self._hashed = 0
         for index in range(self._hashed, count):
             self._hash.update(content_hash(self.row(index)).encode())
         self._hashed = count

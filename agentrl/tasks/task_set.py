@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
@@ -16,12 +15,11 @@ import numpy as np
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Task, opening_messages
 from agentrl.naming import unused_name
-from agentrl.tasks.layout import Layout
-from agentrl.tasks.pictures import decode_pictures
-from agentrl.tasks.rows import FULLY_CHECKED, Rows
-from agentrl.tasks.source import Source, default_name, open_source
-from agentrl.tasks.splits import Use
-from agentrl.tasks.streams import HEAD, StreamedRows
+from agentrl.tasks.image_parts import decode_images
+from agentrl.tasks.parser import RowParser
+from agentrl.tasks.rows import IndexedRows
+from agentrl.tasks.source import Source, SourceOpener, default_name
+from agentrl.tasks.streams import StreamedRows
 from agentrl.tasks.values import columns_named, content_hash
 
 
@@ -35,8 +33,10 @@ class Draw:
 
 
 class TaskSet:
-    def __init__(self, sources: list[Source], opened: list[tuple[Rows, Layout]], seed: int) -> None:
-        self.sources, self._opened, self._seed = sources, opened, seed
+    def __init__(self, sources: list[Source], opened: list[tuple[IndexedRows, RowParser]], seed: int) -> None:
+        self.sources = sources
+        self._opened = opened
+        self._seed = seed
         weights = [Fraction(str(source.weight)) for source in sources]
         self._shares = [weight / sum(weights[number:]) for number, weight in enumerate(weights)]
         """Each source's share of the draws that the sources before it leave."""
@@ -57,18 +57,19 @@ class TaskSet:
         For held-out rows, `held_out_from` lists what is trained on. A source that has splits then gives its
         validation or test split. If it has neither, and is trained on too, it is refused.
         """
-        sources, opened = named_sources(spec), []
+        sources = named_sources(spec)
+        opened = []
         trained = [source for each in held_out_from or () if each is not None for source in named_sources(each)]
         for source in sources:
             needed = needs_prompt(source) if callable(needs_prompt) else needs_prompt
-            layout = Layout(
-                column=source.prompt_column, needs_prompt=needed and not answered, folder=Path.cwd(), answered=answered
-            )
-            use = Use(held_out=held_out_from is not None, also_trained=any(map(source.reads_same, trained)))
-            rows = open_source(source, layout, use)
+            parser = RowParser(column=source.prompt_column, needs_prompt=needed and not answered, answered=answered)
+            splits = ["train"] if held_out_from is None else ["validation", "test"]
+            if held_out_from is not None and not any(map(source.reads_same, trained)):
+                splits.append("train")  # many benchmarks call their only split `train`
+            rows = SourceOpener(parser, splits).open(source)
             if not rows.count(1):
                 raise ConfigError(f"{rows.label} holds no tasks")
-            opened.append((rows, layout))
+            opened.append((rows, parser))
         return cls(sources, opened, seed)
 
     @property
@@ -84,10 +85,10 @@ class TaskSet:
         """
         if position < 0:
             raise IndexError(f"position {position} is negative")
-        number, turn = self._interleave(position)
+        number, earlier = self._interleave(position)
         rows = self._opened[number][0]
-        size = rows.size or rows.count(turn + 1)
-        epoch, index = divmod(turn, size)
+        size = rows.size or rows.count(earlier + 1)
+        epoch, index = divmod(earlier, size)
         if epoch or rows.size:  # a stream's length is unknown until its first pass ends
             index = int(self._shuffle(f"{self._seed} {number} {epoch}", size)[index])
         return self._read(number, index)
@@ -105,7 +106,7 @@ class TaskSet:
                 yield functools.partial(self._read, number, index)
 
     def fingerprint(self) -> str:
-        """Changes with the data, its order, the weights and the prompt column; not with names or paths."""
+        """A hash that changes with the data, its order, the weights and the prompt column; not with names or paths."""
         return self._fingerprint
 
     @functools.cached_property
@@ -117,7 +118,7 @@ class TaskSet:
         return self._hash([rows.former_digest() for rows, _ in self._opened])
 
     def _hash(self, digests: list[str]) -> str:
-        contents = [(digest, layout.column) for digest, (_, layout) in zip(digests, self._opened, strict=True)]
+        contents = [(digest, parser.column) for digest, (_, parser) in zip(digests, self._opened, strict=True)]
         return content_hash([contents, [str(share) for share in self._shares]])[:32]
 
     def streams(self) -> dict[Source, StreamedRows]:
@@ -125,29 +126,29 @@ class TaskSet:
         opened = zip(self.sources, self._opened, strict=True)
         return {source: rows for source, (rows, _) in opened if isinstance(rows, StreamedRows)}
 
-    def narrow(self, pick: Callable[[Rows], Rows]) -> Self:
+    def narrow(self, pick: Callable[[IndexedRows], IndexedRows]) -> Self:
         """The same sources, each with the rows that `pick` makes of its own."""
-        return type(self)(self.sources, [(pick(rows), layout) for rows, layout in self._opened], self._seed)
+        return type(self)(self.sources, [(pick(rows), parser) for rows, parser in self._opened], self._seed)
 
     def vet(self, source: Source, columns: tuple[str, ...], check: Callable[[Task], None]) -> None:
         """Pass every task of a source through `check` from now on. If it has any of `columns`, check it now too."""
         number = self.sources.index(source)
-        rows, layout = self._opened[number]
-        layout = replace(layout, vet=check)
-        self._opened[number] = rows, layout
+        rows, parser = self._opened[number]
+        parser = replace(parser, vet=check)
+        self._opened[number] = rows, parser
         if columns_named(tuple(rows.columns), columns):
-            rows.check(range(rows.count(FULLY_CHECKED if rows.size else HEAD)), layout)
+            rows.check(rows.first(), parser)
 
     def prompt_hashes(self) -> Iterator[str]:
         """A hash of what each row asks, or of the whole row where an env or an agent decides that.
 
         It skips bad rows, and reads no generator further than it has been read.
         """
-        for rows, layout in self._opened:
+        for rows, parser in self._opened:
             for index in range(rows.taken if isinstance(rows, StreamedRows) else rows.size or 0):
                 with contextlib.suppress(ValueError, OSError, RecursionError):
-                    task = layout.to_task(rows.row(index), rows.folder(index))
-                    has_prompt = layout.needs_prompt or (layout.answered and "messages" in task)
+                    task = parser.to_task(rows.row(index), rows.locate(index)[0].folder)
+                    has_prompt = parser.needs_prompt or (parser.answered and "messages" in task)
                     messages = opening_messages(task) if has_prompt else []
                     yield content_hash([each["content"] for each in messages if each["role"] == "user"] or task)
 
@@ -161,15 +162,16 @@ class TaskSet:
         return len(self._shares) - 1, position
 
     def _read(self, number: int, index: int) -> Draw:
-        rows, layout = self._opened[number]
+        rows, parser = self._opened[number]
+        holder, index = rows.locate(index)
         try:
-            row = rows.row(index)
+            row = holder.row(index)
             name = content_hash(row)[:16]
-            task = layout.to_task(row, rows.folder(index))
-            decode_pictures(task)
+            task = parser.to_task(row, holder.folder)
+            decode_images(task)
             return Draw(id=name, task=task, source=str(self.sources[number].name))
         except (ValueError, OSError, RecursionError) as error:
-            raise TaskError(f"{rows.where(index)}: {error}") from error
+            raise TaskError(f"{holder.where(index)}: {error}") from error
 
 
 def _shuffle(key: str, size: int) -> np.ndarray:
@@ -178,6 +180,7 @@ def _shuffle(key: str, size: int) -> np.ndarray:
 
 
 def named_sources(spec: Any) -> list[Source]:
+    """The sources of what a user gave as `tasks`, each with a name of its own."""
     if isinstance(spec, list | tuple) and any(isinstance(item, Source) for item in spec):
         if not all(isinstance(item, Source) for item in spec):
             raise ConfigError("tasks mixes Sources with other things: wrap each part in Source(...)")

@@ -1,4 +1,4 @@
-"""Text files of tasks. One pass checks the rows and spools them, so a file edited during a run changes nothing."""
+"""Text files and workbooks. One pass checks the rows and spools them, so a file edited during a run changes nothing."""
 
 import functools
 import hashlib
@@ -7,35 +7,47 @@ import logging
 import re
 from array import array
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from agentrl.errors import ConfigError
-from agentrl.tasks.layout import Layout
-from agentrl.tasks.records import UTF8, BadLine, Record
-from agentrl.tasks.rows import FULLY_CHECKED, Rows, Spool
+from agentrl.tasks.image_parts import ImageError
+from agentrl.tasks.parser import RowParser
+from agentrl.tasks.rows import FULLY_CHECKED, IndexedRows, Spool
 
 logger = logging.getLogger(__name__)
 
+UTF8 = "utf-8-sig"
+MAX_ROW_CHARACTERS = 64 << 20
 _BATCH_BYTES = 1 << 18
 # The encodings that Excel and Windows write.
 _ENCODINGS = ["utf-16", "utf-32", "cp1252", "cp932", "cp949", "gb18030", "big5"]
 _OTHER_LATIN = ["cp1250", "cp1254", "cp1257", "cp1258"]
 _OTHER_ALPHABETS = ["cp1251", "cp1253", "cp1255", "cp1256", "cp874"]
 
+Record = tuple[int, Any, bytes]
+"""The line that a row starts on; the row, quickly parsed; and the bytes that give it exactly."""
 
-class TextRows(Rows):
+
+class BadLine(Exception):
+    """Its arguments are a line number and a cause."""
+
+
+class TextRows(IndexedRows):
     def __init__(
-        self, records: Iterator[Record], decode: Callable[[bytes], Any], label: str, layout: Layout, spool: Spool
+        self, records: Iterator[Record], decode: Callable[[bytes], Any], path: Path, parser: RowParser, spool: Spool
     ) -> None:
-        self.label, self._decode = label, decode
-        self._spool, self._start = spool, len(spool)
-        self._lines, self._digest = array("q"), hashlib.sha256()
-        self.columns = set()
+        super().__init__(str(path), 0, (), path.absolute().parent)
+        self._decode = decode
+        self._spool = spool
+        self._start = len(spool)
+        self._lines = array("q")
+        self._digest = hashlib.sha256()
         try:
-            self._take(records, layout)
+            self._take(records, parser)
         except BadLine as error:
-            raise ConfigError(f"{label}, line {error.args[0]}: {error.args[1]}") from None
+            raise ConfigError(f"{path}, line {error.args[0]}: {error.args[1]}") from None
 
     def row(self, index: int) -> Any:
         return self._decode(self._spool[self._start + index])
@@ -46,37 +58,41 @@ class TextRows(Rows):
     def digest(self) -> str:
         return self._digest.hexdigest()
 
-    def _take(self, records: Iterator[Record], layout: Layout) -> None:
-        """Past the first rows, one is checked in full only if it lacks the column that held the last prompt."""
-        batch, size, column = [], 0, None
+    def _take(self, records: Iterator[Record], parser: RowParser) -> None:
+        """Spool the records. Past the first, one is checked only if it lacks the column that held the last prompt."""
+        batch = []
+        batch_bytes = 0
+        column = None
         for index, (line, row, record) in enumerate(records, self._start):
-            if index < FULLY_CHECKED or type(row) is not dict or (layout.needs_prompt and not row.get(column)):
+            if index < FULLY_CHECKED or type(row) is not dict or (parser.needs_prompt and not row.get(column)):
                 try:
-                    layout.check(self._decode(record))
+                    with suppress(ImageError):
+                        parser.to_task(self._decode(record), self.folder)
                 except (ValueError, RecursionError) as error:
                     raise BadLine(line, error) from error
-                column = next((name for name in layout.prompt_columns(tuple(row)) if row[name]), None)
+                column = parser.filled_column(row)
             self.columns.update(row)
             self._lines.append(line)
             batch.append(record)
-            size += len(record)
-            if size > _BATCH_BYTES:
+            batch_bytes += len(record)
+            if batch_bytes > _BATCH_BYTES:
                 self._digest.update(self._spool.extend(batch))
-                batch, size = [], 0
+                batch = []
+                batch_bytes = 0
         self._digest.update(self._spool.extend(batch))
         self.size = len(self._lines)
 
 
-def read_text(path: Path, label: str, read: Callable[[str], Rows]) -> Rows:
+def read_text(path: Path, label: Path, read: Callable[[str], TextRows]) -> TextRows:
     """Call `read` with the file's encoding: UTF-8, or failing that, the one that chardet finds."""
-    try:
+    with suppress(UnicodeDecodeError):
         return read(UTF8)
-    except UnicodeDecodeError:
-        encoding = _other_encoding(path)
+    encoding = _guess_encoding(path)
     try:
         rows = read(encoding)
     except UnicodeError as error:
-        line = _undecodable_line(path, encoding)
+        with path.open(encoding=encoding, errors="replace") as file:
+            line = next((number for number, text in enumerate(file, 1) if "\ufffd" in text), 1)
         name = "UTF-8" if encoding == UTF8 else f"UTF-8 or {encoding}"
         raise ConfigError(f"{label}, line {line}: not {name}; save the file as UTF-8") from error
     if not encoding.upper().startswith("UTF"):  # a code page leaves no mark, so it is a guess
@@ -84,7 +100,7 @@ def read_text(path: Path, label: str, read: Callable[[str], Rows]) -> Rows:
     return rows
 
 
-def _other_encoding(path: Path) -> str:
+def _guess_encoding(path: Path) -> str:
     import chardet
 
     with path.open("rb") as file:
@@ -92,17 +108,9 @@ def _other_encoding(path: Path) -> str:
         sample = b"".join(itertools.islice((line for line in lines if not line.isascii()), 200))
     marks = re.findall("[^\0-\x7f]", sample.decode(errors="replace"))
     if marks.count("\ufffd") <= len(marks) / 2:
-        return UTF8  # with damage in it. Any other encoding would garble all the rest.
-    return chardet.detect(sample, include_encodings=_plausible(sample))["encoding"] or UTF8
-
-
-def _plausible(sample: bytes) -> list[str]:
-    """A few stray marks tell chardet too little: it would read the last letter of `café` as Greek."""
+        return UTF8  # It is damaged UTF-8. Any other encoding would garble the parts that are whole.
+    # A few stray marks tell chardet too little: it would read the last letter of `café` as Greek.
     has_whole_words = re.search(rb"[\x80-\xff]{3}", sample)
     has_many_accents = len(set(re.findall(rb"[\xa0-\xff]", sample))) >= 4
-    return _ENCODINGS + (_OTHER_ALPHABETS if has_whole_words else []) + (_OTHER_LATIN if has_many_accents else [])
-
-
-def _undecodable_line(path: Path, encoding: str) -> int:
-    with path.open(encoding=encoding, errors="replace") as file:
-        return next((number for number, line in enumerate(file, 1) if "\ufffd" in line), 1)
+    plausible = _ENCODINGS + (_OTHER_ALPHABETS if has_whole_words else []) + (_OTHER_LATIN if has_many_accents else [])
+    return chardet.detect(sample, include_encodings=plausible)["encoding"] or UTF8

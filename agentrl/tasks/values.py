@@ -10,7 +10,9 @@ from typing import Any
 from PIL import Image
 
 from agentrl.errors import TaskError
-from agentrl.tasks.pictures import UNREADABLE
+
+UNREADABLE = (OSError, SyntaxError, Image.DecompressionBombError)
+"""What PIL raises for a bad file."""
 
 
 @functools.lru_cache(maxsize=1024)
@@ -43,9 +45,6 @@ class WrittenFloat(float):
 
     def __repr__(self) -> str:
         return self._text
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return WrittenFloat, (self._text,)
 
 
 def parse_float(text: str) -> float:

@@ -10,7 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from agentrl.errors import ConfigError, TaskError
-from agentrl.tasks import Source, TaskSet, records, text_files
+from agentrl.tasks import Source, TaskSet, json_files, text_files
 
 FORMATS = ["jsonl", "json", "csv", "tsv", "parquet"]
 
@@ -42,7 +42,7 @@ def file_of(tmp_path, name, content):
 
 @pytest.mark.parametrize("suffix", FORMATS)
 def test_random_text_comes_back_exactly_across_chunk_edges(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(records, "_CHUNK", 16)
+    monkeypatch.setattr(json_files, "_CHUNK", 16)
     monkeypatch.setattr(text_files, "_BATCH_BYTES", 100)
     generator = random.Random(0)
 
@@ -175,8 +175,8 @@ def test_a_subtler_fault_far_down_is_found_when_drawn(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("suffix", ["jsonl", "json"])
 def test_a_row_past_the_size_limit_is_refused(tmp_path, monkeypatch, suffix):
-    monkeypatch.setattr(records, "_CHUNK", 16)
-    monkeypatch.setattr(records, "MAX_ROW_CHARACTERS", 100)
+    monkeypatch.setattr(json_files, "_CHUNK", 16)
+    monkeypatch.setattr(json_files, "MAX_ROW_CHARACTERS", 100)
     with pytest.raises(ConfigError, match="a task may have at most"):
         TaskSet.load(write(tmp_path / f"t.{suffix}", [{"prompt": "a"}, {"prompt": "b"}, {"prompt": "c" * 1000}]))
 

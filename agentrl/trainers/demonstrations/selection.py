@@ -13,7 +13,7 @@ from agentrl.messages import Task
 from agentrl.runs.folder import RunFolder
 from agentrl.store import read_episodes
 from agentrl.tasks import Source, TaskSet
-from agentrl.tasks.rows import ListedRows, PickedRows, Rows, Spool
+from agentrl.tasks.rows import IndexedRows, ListedRows, PickedRows, Spool
 from agentrl.tasks.task_set import named_sources
 from agentrl.tasks.values import cell, columns_named, content_hash, unpacked
 from agentrl.trajectory import StopReason
@@ -22,7 +22,7 @@ _LABELS = ("label", "kto_tag")
 
 
 def open_demonstrations(spec: Any, seed: int, held_out_from: Sequence[Any] | None = None) -> TaskSet:
-    """Every row, good or bad. It loads as tasks do, and also from run folders."""
+    """Load every row, good or bad, from wherever tasks may come from, or from run folders."""
     sources = [_with_episodes(source) for source in named_sources(spec)]
     return TaskSet.load(sources, seed=seed, answered=True, held_out_from=held_out_from)
 
@@ -34,20 +34,19 @@ def _with_episodes(source: Source) -> Source:
     return replace(source, tasks=StoredEpisodes(paths))
 
 
-class StoredEpisodes(Rows):
+class StoredEpisodes(IndexedRows):
     """The episodes of run folders, as an export has them."""
 
     def __init__(self, folders: Sequence[str | PathLike[str]]) -> None:
-        self.label = ", ".join(map(str, folders))
-        self.columns = {"stop_reason"}
-        self._spool, self._hashes = Spool(), []
+        self._spool = Spool()
+        self._hashes = []
         for folder in folders:
             for episode in read_episodes(RunFolder.open(folder).store):
                 row = episode.exported()
                 row["segments"] = [{"mask": segment["mask"]} for segment in row["segments"]]
                 self._spool.extend([json.dumps(row).encode()])
                 self._hashes.append(content_hash([row["messages"], row["reward"]]))
-        self.size = len(self._spool)
+        super().__init__(", ".join(map(str, folders)), len(self._spool), ["stop_reason"])
 
     def row(self, index: int) -> Any:
         return json.loads(self._spool[index])
@@ -82,7 +81,7 @@ class Selection:
             chosen.vet(source, (), partial(self._refuse_unwanted, rewarded))
         return chosen
 
-    def _pick(self, rows: Rows) -> Rows:
+    def _pick(self, rows: IndexedRows) -> IndexedRows:
         has_episodes = "stop_reason" in rows.columns
         if rows.size is None or not (has_episodes or columns_named(tuple(rows.columns), _LABELS)):
             return rows
@@ -120,7 +119,7 @@ class Selection:
         return row["stop_reason"] == StopReason.DONE and (reward is None or reward >= self.pass_reward)
 
     def _user_wants(self, row: Task) -> bool:
-        """The function gets the same values from a run folder, JSONL and Parquet."""
+        """Ask `keep_episode`. It gets the same values from a run folder, JSONL and Parquet."""
         assert self.keep_episode
         nested = {name: unpacked(row.get(name), name) or {} for name in ("task", "messages", "counters", "rewards")}
         episode = {"step": None, "error": None} | row | nested | {"reward": _reward(row)}
@@ -131,7 +130,7 @@ class Selection:
 
 
 def _is_episode(row: Task) -> bool:
-    """Other data sets may have a `stop_reason` too, such as an API's `end_turn`."""
+    """Whether a row is an exported episode. Other data sets have a `stop_reason` too, such as `end_turn`."""
     return row.get("stop_reason") in list(StopReason)
 
 
@@ -150,6 +149,6 @@ def _has_rewards(rows: Iterable[Task]) -> bool:
 
 
 def _is_labelled_false(row: Task) -> bool:
-    """KTO's mark for a bad reply. Beside `text`, a label is a class, and 0 is as good as any."""
+    """Whether a row has KTO's mark for a bad reply. Beside `text`, a label is a class, so 0 is not bad."""
     is_text = cell(row, "text") is not None and cell(row, "completion", "messages") is None
     return not is_text and str(cell(row, *_LABELS)).strip().lower() in ("false", "0", "0.0")

@@ -1,6 +1,5 @@
 """From a row, as users and other frameworks lay them out, to a task with `prompt` or `messages`."""
 
-import contextlib
 import json
 import mimetypes
 import re
@@ -9,12 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from PIL.Image import Image
-
 from agentrl.errors import TaskError
 from agentrl.messages import ROLES, Message, Task
 from agentrl.tasks import frameworks
-from agentrl.tasks.pictures import PictureError, picture_part, place_pictures, read_picture_column
+from agentrl.tasks.image_parts import place_images, read_image_column
 from agentrl.tasks.values import cell, columns_named
 
 USUAL_COLUMNS = ("messages", "prompt", "question", "problem", "query")
@@ -23,13 +20,13 @@ _MESSAGES = re.compile(r"""\[\s*\{?\s*["'](role|content)["']""")
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class RowParser:
+    """Makes tasks of the rows of one source."""
+
     column: str | None
     needs_prompt: bool
-    folder: Path
-    """Relative image paths start here, unless the row comes with a folder."""
     answered: bool = False
-    """Rows are things to imitate: a conversation with its replies, a prompt with its completion, or a text."""
+    """Rows are demonstrations: a conversation with its replies, a prompt with its completion, or a text."""
     vet: Callable[[Task], None] | None = None
     """Raises TaskError for a task that asks for something that the recipe does not give."""
 
@@ -44,23 +41,23 @@ class Layout:
         keys = tuple(cells)
         return bool(self.prompt_columns(keys) or (self.answered and columns_named(keys, ("text",))))
 
-    def check(self, row: Any, folder: Path | None = None) -> None:
-        with contextlib.suppress(PictureError):
-            self.to_task(row, folder)
+    def filled_column(self, row: Task) -> str | None:
+        """The best of the prompt's columns that is not empty in this row."""
+        return next((column for column in self.prompt_columns(tuple(row)) if row[column]), None)
 
-    def to_task(self, row: Any, folder: Path | None = None) -> Task:
+    def to_task(self, row: Any, folder: Path) -> Task:
+        """Raises TaskError for a row that is no task. Relative image paths start at `folder`."""
         if not isinstance(row, dict):
             raise TaskError(f"a task must be a dict, not {type(row).__name__} {row!r:.60}")
-        folder = folder or self.folder
         self._refuse_other_media(row)
         task = dict(row)
-        pictures = read_picture_column(task, columns_named(tuple(row), ("images", "image")), folder)
-        task = self._demonstration(task, pictures, folder) if self.answered else self._task(task, pictures, folder)
+        images = read_image_column(task, folder)
+        task = self._demonstration(task, images, folder) if self.answered else self._task(task, images, folder)
         if self.vet:
             self.vet(task)
         return task
 
-    def _task(self, task: Task, pictures: list[Any], folder: Path) -> Task:
+    def _task(self, task: Task, images: list[Any], folder: Path) -> Task:
         try:
             column, opening, reply = self._opening(task)
         except TaskError:
@@ -74,16 +71,16 @@ class Layout:
             _set_aside(task, "prompt")
         if isinstance(opening, str):
             task["prompt"] = opening
-            if not pictures and not _system_prompt(task):
+            if not images and not _system_prompt(task):
                 return task
             opening = [{"role": "user", "content": opening}]
         elif column == "prompt":
             del task["prompt"]
-        task["messages"] = place_pictures(_with_system(task, _with_parts(opening, folder)), pictures)
+        task["messages"] = place_images(_with_system(task, opening), images, folder)
         return task
 
-    def _demonstration(self, row: Task, pictures: list[Any], folder: Path) -> Task:
-        column = next((column for column in self.prompt_columns(tuple(row)) if row[column]), None)
+    def _demonstration(self, row: Task, images: list[Any], folder: Path) -> Task:
+        column = self.filled_column(row)
         if column is None and isinstance(text := cell(row, "text"), str):
             return {"text": text}
         prompt, reply = self._read(row, column) if column else ([], None)
@@ -100,7 +97,7 @@ class Layout:
             raise TaskError(
                 "a row to imitate needs `messages` that end with the assistant's, `prompt` and `completion`, or `text`"
             )
-        return row | {"messages": place_pictures(_with_parts(conversation, folder), pictures)}
+        return row | {"messages": place_images(conversation, images, folder)}
 
     def _read(self, row: Task, column: str) -> tuple[Any, Any]:
         """The prompt in a column, and the reply to it, where the layout has a place for one."""
@@ -115,25 +112,25 @@ class Layout:
 
     def _opening(self, row: Task) -> tuple[str, str | list[Message], Any]:
         """The column that holds the prompt, the prompt, and any reply that was split from it."""
-        answered = None
+        replied = None
         columns = self.prompt_columns(tuple(row))
         for column in columns:
             if (not row[column] and row[column] != 0) or (isinstance(row[column], str) and row[column].isspace()):
                 continue
             value, reply = self._read(row, column)
             if isinstance(value, str):
-                if column.lower() != "messages" and not _looks_like_messages(value):
+                if column.lower() != "messages" and not _MESSAGES.match(value):
                     return column, value, reply
                 value = _parse_messages(column, value)
             if not isinstance(value, list):
                 raise TaskError(f"`{column}` must be text or a list of messages, not {value!r:.60}")
             messages = [_message(message) for message in value]
             if messages and messages[-1]["role"] == "assistant":
-                answered = column
+                replied = column
             elif messages:
                 return column, messages, reply
-        if answered:
-            raise TaskError(f"`{answered}` ends with an assistant message, so the model would be shown the answer")
+        if replied:
+            raise TaskError(f"`{replied}` ends with an assistant message, so the model would be shown the answer")
         if columns:
             raise TaskError(f"`{columns[0]}` is empty")
         if self.column:
@@ -144,9 +141,10 @@ class Layout:
         )
 
     def _refuse_other_media(self, row: Task) -> None:
-        """An env or an agent may have its own use for such a column, unless the prompt has a place for it."""
+        """Refuse video and audio that the model would be shown. An env or an agent may have its own use for them."""
         for column in columns_named(tuple(row), ("videos", "video", "audios", "audio")):
-            value, kind = row[column], column.strip().lower().removesuffix("s")
+            value = row[column]
+            kind = column.strip().lower().removesuffix("s")
             if not value or value == "[]":
                 continue
             is_marked = any(f"<{kind}>" in str(row[name]) for name in self.prompt_columns(tuple(row)))
@@ -177,45 +175,22 @@ def _with_system(row: Task, messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _with_parts(messages: list[Message], folder: Path) -> list[Message]:
-    for message in messages:
-        if isinstance(message["content"], list):
-            message["content"] = [_part(part, folder) for part in message["content"]]
-    return messages
-
-
-def _part(part: Any, folder: Path) -> dict[str, Any]:
-    if isinstance(part, Image):
-        return picture_part(part, folder)
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind in ("text", "input_text", "output_text") and isinstance(part.get("text"), str):
-        return {"type": "text", "text": part["text"]}
-    if kind in ("image", "image_url", "input_image"):
-        picture = next((part[key] for key in ("image", "image_url", "url", "path") if part.get(key)), None)
-        return {"type": "image"} if picture is None else picture_part(picture, folder)
-    raise TaskError(f"a message's parts must be text or images, not {part!r:.60}")
-
-
 def _as_messages(value: Any, role: str) -> list[Message]:
     if isinstance(value, str):
-        value = _parse_messages(role, value) if _looks_like_messages(value) else [{"role": role, "content": value}]
+        value = _parse_messages(role, value) if _MESSAGES.match(value) else [{"role": role, "content": value}]
     if not isinstance(value, list):
         raise TaskError(f"a prompt or completion must be text or a list of messages, not {value!r:.60}")
     return [_message(message) for message in value]
 
 
 def _set_aside(task: Task, key: str) -> None:
-    """A column that is not the prompt must not be taken for it later."""
+    """Rename a column that is not the prompt, so that it is not taken for it later."""
     if value := task.pop(key):
         task[f"original_{key}"] = value
 
 
-def _looks_like_messages(text: str) -> bool:
-    return _MESSAGES.match(text) is not None
-
-
 def _parse_messages(column: str, text: str) -> Any:
-    """A CSV cell can hold a conversation only as JSON text."""
+    """Parse a conversation that is JSON text, as it must be in a CSV cell."""
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:

@@ -4,49 +4,39 @@ import functools
 import itertools
 import json
 import re
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
 from pydantic_core import from_json
 
+from agentrl.tasks.text_files import MAX_ROW_CHARACTERS, UTF8, BadLine, Record
 from agentrl.tasks.values import parse_float
 
-UTF8 = "utf-8-sig"
-MAX_ROW_CHARACTERS = 64 << 20
 _CHUNK = 1 << 18
 _TOO_LONG = f"a task may have at most {MAX_ROW_CHARACTERS:,} characters"
 _NOT_SPACE = re.compile(r"\S")
 
-Record = tuple[int, Any, bytes]
-"""The line that a row starts on; the row, quickly parsed; and the bytes that give it exactly."""
 
-
-class BadLine(Exception):
-    """A line number and a cause."""
-
-
-def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     row = dict(pairs)
     if len(row) < len(pairs):
-        seen: set[str] = set()
-        for key, _ in pairs:
-            if key in seen:
-                raise ValueError(f"{key!r} appears twice")
-            seen.add(key)
+        repeated = [key for key, count in Counter(key for key, _ in pairs).items() if count > 1]
+        raise ValueError(f"{repeated[0]!r} appears twice")
     return row
 
 
-_EXACT = json.JSONDecoder(parse_float=parse_float, object_pairs_hook=without_repeats)
+_EXACT = json.JSONDecoder(parse_float=parse_float, object_pairs_hook=_without_repeats)
 _QUICK = json.JSONDecoder()
 
 
 def decode_json(record: bytes) -> Any:
-    return _EXACT.decode(record.decode("utf-8-sig"))
+    return _EXACT.decode(record.decode(UTF8))
 
 
 def json_records(path: Path, encoding: str) -> Iterator[Record]:
-    """Either suffix may hold either form: `datasets` writes one task a line into `.json` files."""
+    """Read a list of rows, or one row a line, whatever the suffix: `datasets` writes the latter into `.json`."""
     with path.open("rb", buffering=_CHUNK) as file:
         lines = iter(functools.partial(file.readline, MAX_ROW_CHARACTERS + 1), b"")
         head = list(itertools.islice(lines, 2))
@@ -66,7 +56,7 @@ def _is_object(line: bytes) -> bool:
 
 
 def _line_records(lines: Iterator[bytes]) -> Iterator[Record]:
-    """Twice as fast as the scanner, for the usual file."""
+    """Read the usual file, with one row a line. This is twice as fast as the scanner."""
     for number, line in enumerate(lines, 1):
         if len(line) > MAX_ROW_CHARACTERS:
             raise BadLine(number, _TOO_LONG)
@@ -91,11 +81,17 @@ def _not_json(line: int, error: Exception) -> BadLine:
 
 
 class _JsonScanner:
-    """Reads one list of values, or values one after another, holding little more than a row at a time."""
+    """Reads one list of values, or values one after another, holding little more than a row at a time.
+
+    Streaming parsers such as ijson give neither a row's line number nor its exact text, which the digest is made of.
+    """
 
     def __init__(self, file: TextIO) -> None:
-        self._file, self._text, self._at = file, "", 0
-        self._line, self._counted = 1, 0
+        self._file = file
+        self._text = ""
+        self._at = 0  # the position in `_text`
+        self._line = 1  # the line of the position `_counted`
+        self._counted = 0
 
     def records(self, *, lone_object: bool) -> Iterator[Record]:
         if self._peek() == "[":
@@ -117,10 +113,10 @@ class _JsonScanner:
             if after == ",":
                 self._at += 1
             elif after != "]":
-                raise BadLine(self._line_at(self._at), "not valid JSON: expected ',' or ']'")
+                raise BadLine(self._line_number(), "not valid JSON: expected ',' or ']'")
         self._at += 1
         if self._peek():
-            raise BadLine(self._line_at(self._at), "not valid JSON: more text follows the list of tasks")
+            raise BadLine(self._line_number(), "not valid JSON: more text follows the list of tasks")
 
     def _peek(self) -> str:
         """Move to the next character that is not white space. It is empty at the end of the file."""
@@ -132,30 +128,31 @@ class _JsonScanner:
         return found[0]
 
     def _value(self) -> Record:
-        line = self._line_at(self._at)
+        line = self._line_number()
         while True:
             try:
                 row, end = _QUICK.raw_decode(self._text, self._at)
                 break
-            except json.JSONDecodeError as error:
-                # No JSON token spans lines, so more text cannot mend an error that has a line break after it.
-                if self._text.find("\n", error.pos) >= 0 or not self._read_more():
-                    raise _not_json(line, error) from error
             except (ValueError, RecursionError) as error:
-                raise BadLine(line, error) from error
+                # No JSON token spans lines, so more text cannot mend an error that has a line break after it.
+                may_be_cut = isinstance(error, json.JSONDecodeError) and self._text.find("\n", error.pos) < 0
+                if not (may_be_cut and self._read_more()):
+                    raise _not_json(line, error) from error
         record = self._text[self._at : end].encode()
         self._at = end
         return line, row, record
 
     def _read_more(self) -> bool:
-        line, rest = self._line_at(self._at), self._text[self._at :]
+        line = self._line_number()
+        rest = self._text[self._at :]
         if len(rest) > MAX_ROW_CHARACTERS:
             raise BadLine(line, _TOO_LONG)
         more = self._file.read(max(_CHUNK, len(rest)))
-        self._text, self._at, self._counted = rest + more, 0, 0
+        self._text = rest + more
+        self._at = self._counted = 0
         return bool(more)
 
-    def _line_at(self, position: int) -> int:
-        self._line += self._text.count("\n", self._counted, position)
-        self._counted = position
+    def _line_number(self) -> int:
+        self._line += self._text.count("\n", self._counted, self._at)
+        self._counted = self._at
         return self._line

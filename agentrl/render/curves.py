@@ -19,7 +19,8 @@ Link = Callable[[str, str, float], str]
 """Where a click leads, given the run, the metric and the step."""
 
 COLOURS = ("#3b82f6", "#f0782b", "#18a67c", "#d9509b", "#9068e8", "#c29a0c", "#1aa8c9", "#8b909a")
-WIDTH, HEIGHT, LEFT, RIGHT, TOP, BOTTOM = 400, 210, 50, 388, 10, 184
+LEFT, RIGHT, TOP, BOTTOM = 50, 388, 10, 184
+"""The edges of the plot, in a chart of 400 by 210."""
 MAX_POINTS = 120
 """A longer line shows the means of neighbouring points, over a band from their least to their greatest."""
 
@@ -44,9 +45,28 @@ class Line:
     label: str
     colour: str
     points: Points
-    band: Sequence[tuple[float, float, float]] = ()
-    """x, low and high."""
+    band: Points = ()
+    """The corners of a polygon around the line."""
     link: Callable[[float], str] | None = None
+
+
+@dataclass(frozen=True)
+class Plot:
+    """Turns steps and values into coordinates."""
+
+    first: float
+    last: float
+    levels: list[float]
+    """The round values that get a grid line. The lowest and the highest are the plot's edges."""
+
+    def x(self, step: float) -> float:
+        return round(LEFT + (step - self.first) / (self.last - self.first) * (RIGHT - LEFT), 1)
+
+    def y(self, value: float) -> float:
+        return round(BOTTOM - (value - self.levels[0]) / (self.levels[-1] - self.levels[0]) * (BOTTOM - TOP), 1)
+
+    def path(self, points: Points) -> str:
+        return " ".join(f"{self.x(step)},{self.y(value)}" for step, value in points)
 
 
 def curves_html(runs: Mapping[str, Rows], *, everything: bool = False, link: Link | None = None) -> Markup:
@@ -56,23 +76,26 @@ def curves_html(runs: Mapping[str, Rows], *, everything: bool = False, link: Lin
         return Line(label, colour_of(index), *_series(runs[run], name), link and partial(link, run, name))
 
     names = dict.fromkeys(name for rows in runs.values() for row in rows for name in row)
-    stages, charts = [name for name in names if name.startswith("seconds/")], dict(CHARTS)
+    stages = [name for name in names if name.startswith("seconds/")]
+    charts = dict(CHARTS)
     if everything:
         charts |= {name: name for name in sorted(names.keys() - {"step", *stages, *CHARTS.values()})}
     figures = []
     for title, name in charts.items():
         lines = [line(run, name, run, index) for index, run in enumerate(runs)]
-        figures.append(_chart(title, lines, "step", legend=len(runs) > 1))
+        figures.append(_chart(title, lines, legend=len(runs) > 1))
     for run in runs:
         lines = [line(run, name, name.removeprefix("seconds/"), index) for index, name in enumerate(stages)]
-        figures.append(_chart("Seconds per stage" + f": {run}" * (len(runs) > 1), lines, "step", legend=True))
-    return macros("chart.html").grid(figures) if any(figures) else Markup()
+        figures.append(
+            _chart(f"Seconds per stage: {run}" if len(runs) > 1 else "Seconds per stage", lines, legend=True)
+        )
+    return Markup('<div class="charts">{}</div>').format(Markup().join(figures)) if any(figures) else Markup()
 
 
-def chart_html(title: str, lines: Mapping[str, Iterable[tuple[float, Any]]], unit: str = "step") -> Markup:
+def chart_html(title: str, lines: Mapping[str, Iterable[tuple[float, Any]]]) -> Markup:
     """One chart. It is empty if no line has a finite point."""
     drawn = [Line(label, colour_of(index), _finite(points)) for index, (label, points) in enumerate(lines.items())]
-    return _chart(title, drawn, unit, legend=len(lines) > 1)
+    return _chart(title, drawn, legend=len(lines) > 1)
 
 
 def colour_of(index: int) -> str:
@@ -90,83 +113,60 @@ def _series(rows: Rows, name: str) -> tuple[list[Any], list[Any]]:
         totals = _finite((row.get("step"), row.get(name.partition("/")[0]), row.get("episodes")) for row in rows)
         return [(step, total / count) for step, total, count in totals if count], []
     band = _finite((row.get("step"), row.get(f"{name}_low"), row.get(f"{name}_high")) for row in rows)
-    return _finite((row.get("step"), row.get(name)) for row in rows), band
+    return _finite((row.get("step"), row.get(name)) for row in rows), _outline(band)
+
+
+def _outline(band: Sequence[tuple[float, float, float]]) -> list[tuple[float, float]]:
+    """The corners of a band, from each step's low and high: along its lower edge, and back along its upper one."""
+    return [(x, low) for x, low, _ in band] + [(x, high) for x, _, high in reversed(band)]
 
 
 def _thinned(line: Line, width: int) -> Line:
-    """All the lines of a chart use one width, so that their points line up."""
+    """A long line as the means over `width` steps. All the lines of a chart use one width, so that they line up."""
     if len(line.points) <= MAX_POINTS:
         return line
     buckets = defaultdict(list)
     for x, y in line.points:
         buckets[min(math.ceil(x / width) * width, line.points[-1][0])].append(y)
     band = [(x, min(values), max(values)) for x, values in buckets.items()]
-    return replace(line, points=[(x, fmean(values)) for x, values in buckets.items()], band=band)
+    return replace(line, points=[(x, fmean(values)) for x, values in buckets.items()], band=_outline(band))
 
 
 def _ticks(low: float, high: float, smallest: float) -> list[float]:
     """Round values, from at or below `low` to at or above `high`."""
     if high - low <= abs(high) / 200 + 1e-300:  # labels have too few digits to tell these apart
         margin = max(abs(high) / 10, smallest) if abs(high) > 1e-290 else 1
-        low, high = low and low - margin, high + margin
+        low = low - margin if low else 0
+        high += margin
     rough = max((high - low) / 5, smallest)
     power = 10 ** math.floor(math.log10(rough))
     gap = next(factor * power for factor in (1, 2, 5, 10) if factor * power >= rough)
     return [index * gap for index in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 
 
-def _chart(title: str, lines: Sequence[Line], unit: str, legend: bool) -> Markup:
+def _chart(title: str, lines: Sequence[Line], legend: bool) -> Markup:
     if not (lines := [line for line in lines if line.points]):
         return Markup()
-    latest = [number(line.points[-1][1]) for line in lines]
-    first, last = min(line.points[0][0] for line in lines), max(line.points[-1][0] for line in lines)
-    first, last = min(first, 0), max(last, 1)
+    latest = [(line, line.points[-1][1]) for line in lines]
+    first = min(0, *(line.points[0][0] for line in lines))
+    last = max(1, *(line.points[-1][0] for line in lines))
     lines = [_thinned(line, math.ceil((last - first) / MAX_POINTS)) for line in lines]
-    values = [value for line in lines for _, *point in (*line.points, *line.band) for value in point]
-    levels = _ticks(min(values), max(values), 0)
-
-    def across(x: float) -> float:
-        return round(LEFT + (x - first) / (last - first) * (RIGHT - LEFT), 1)
-
-    def up(y: float) -> float:
-        return round(BOTTOM - (y - levels[0]) / (levels[-1] - levels[0]) * (BOTTOM - TOP), 1)
-
-    def path(points: Iterable[tuple[float, float]]) -> str:
-        return " ".join(f"{across(x)},{up(y)}" for x, y in points)
-
-    shapes = [
-        {
-            "label": line.label,
-            "colour": line.colour,
-            "latest": value,
-            "line": path(line.points),
-            "band": path([(x, low) for x, low, _ in line.band] + [(x, high) for x, _, high in line.band[::-1]]),
-            "dots": [(across(x), up(y)) for x, y in line.points] if len(line.points) <= 12 else [],
-        }
-        for line, value in zip(lines, latest, strict=True)
-    ]
-    return macros("chart.html").chart(
-        title,
-        shapes,
-        [(across(x), number(x)) for x in _ticks(first, last, 1) if first <= x <= last],
-        [(up(y), number(y)) for y in levels],
-        list(_readouts(lines, across, unit, legend)),
-        legend,
-        {"width": WIDTH, "height": HEIGHT, "left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM},
-    )
+    values = [value for line in lines for _, value in (*line.points, *line.band)]
+    plot = Plot(first, last, _ticks(min(values), max(values), 0))
+    steps = [step for step in _ticks(first, last, 1) if first <= step <= last]
+    box = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
+    return macros("chart.html").chart(title, lines, latest, plot, steps, _readouts(lines, plot, legend), legend, box)
 
 
-def _readouts(
-    lines: Sequence[Line], across: Callable[[float], float], unit: str, named: bool
-) -> Iterator[dict[str, Any]]:
-    """Strips that cover the chart, each of which shows the values at one x while the pointer is over it."""
+def _readouts(lines: Sequence[Line], plot: Plot, named: bool) -> Iterator[dict[str, Any]]:
+    """Strips that cover the chart, each of which shows the values at one step while the pointer is over it."""
     texts = defaultdict(list)
-    links = {x: line.link for line in reversed(lines) if line.link for x, _ in line.points}
+    links = {step: line.link for line in reversed(lines) if line.link for step, _ in line.points}
     for line in lines:
-        for x, y in line.points:
-            texts[x].append((line.colour, f"{line.label} " * named + number(y)))
-    xs = sorted(texts)
-    edges = [LEFT, *((across(a) + across(b)) / 2 for a, b in pairwise(xs)), RIGHT]
-    for x, left, right in zip(xs, edges, edges[1:], strict=False):
-        place = {"x": across(x), "left": round(left, 1), "width": round(right - left, 1)}
-        yield place | {"label": f"{unit} {number(x)}", "texts": texts[x], "link": links[x](x) if links else None}
+        for step, value in line.points:
+            texts[step].append((line.colour, f"{line.label} {number(value)}" if named else number(value)))
+    steps = sorted(texts)
+    edges = [LEFT, *((plot.x(a) + plot.x(b)) / 2 for a, b in pairwise(steps)), RIGHT]
+    for step, (left, right) in zip(steps, pairwise(edges), strict=True):
+        place = {"x": plot.x(step), "left": round(left, 1), "width": round(right - left, 1)}
+        yield place | {"step": step, "texts": texts[step], "link": links[step](step) if links else None}

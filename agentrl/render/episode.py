@@ -27,7 +27,7 @@ MANY_TOKENS = 20_000
 
 
 class Piece(NamedTuple):
-    """One token, or all those of one picture or one stretch of context."""
+    """One token, or all those of one image or one stretch of context."""
 
     text: str
     classes: str
@@ -91,7 +91,7 @@ def _facts(trajectory: Trajectory, advantages: Sequence[float]) -> dict[str, Any
 
 
 def _message(message: Message) -> dict[str, Any]:
-    """Every text goes through `str`: a tool may return a subclass, such as Markup, that a template would trust."""
+    """A message for the template. Every text goes through `str`, as a tool may return Markup, which is trusted."""
     content = message.get("content") or []
     parts = [{"text": content}] if isinstance(content, str) else content
     calls = message.get("tool_calls") or ()
@@ -105,7 +105,7 @@ def _message(message: Message) -> dict[str, Any]:
 
 
 def _raster(part: Mapping[str, Any]) -> str | None:
-    """An SVG can hold a script, and any other URL would be fetched."""
+    """The part's URL if it is a raster image's data. An SVG can hold a script, and other URLs would be fetched."""
     url = part.get("image_url", {}).get("url")
     return url if isinstance(url, str) and _RASTER.fullmatch(url) else None
 
@@ -122,12 +122,12 @@ def _pieces(
     segment: Segment, tokenizer: Any, advantages: Iterator[float], largest: float, join_context: bool
 ) -> Iterator[Piece]:
     texts = list(token_texts(segment.ids, tokenizer))
-    pictures = {at: placed.start for placed in segment.images for at in range(placed.start, placed.end)}
-    for (picture, sampled), run in groupby(range(len(texts)), lambda at: (pictures.get(at), segment.mask[at])):
+    image_starts = {at: placed.start for placed in segment.images for at in range(placed.start, placed.end)}
+    for (image_start, sampled), run in groupby(range(len(texts)), lambda at: (image_starts.get(at), segment.mask[at])):
         positions = list(run)
         span = f"#{positions[0]} to #{positions[-1]}"
-        if picture is not None:
-            yield Piece(f"image, {len(positions)} tokens", "picture", span)
+        if image_start is not None:
+            yield Piece(f"image, {len(positions)} tokens", "image", span)
         elif sampled:
             yield from (_sampled(segment, at, texts[at], next(advantages, None), largest) for at in positions)
         elif join_context:

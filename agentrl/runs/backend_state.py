@@ -54,7 +54,8 @@ def read_state(folder: Path, first_rows: Mapping[str, int], target: Callable[[st
             with safe_open(file, "pt") as stored:
                 starts = json.loads((stored.metadata() or {}).get("first_rows", "{}"))
                 for key in stored.keys():  # noqa: SIM118 (it is not iterable)
-                    (part, name), rows = key.split("/", 1), stored.get_slice(key)
+                    part, name = key.split("/", 1)
+                    rows = stored.get_slice(key)
                     if part not in PARTS:
                         raise ConfigError(f"{file} is damaged: it holds the unknown tensor {key}")
                     if name not in first_rows:
@@ -64,7 +65,8 @@ def read_state(folder: Path, first_rows: Mapping[str, int], target: Callable[[st
                         into.copy_(stored.get_tensor(key))
                         continue
                     shift = starts.get(name, 0) - first_rows[name]
-                    begin, end = max(shift, 0), min(shift + rows.get_shape()[0], len(into))
+                    begin = max(shift, 0)
+                    end = min(shift + rows.get_shape()[0], len(into))
                     wanted[key] = len(into)
                     if begin < end:
                         into[begin:end] = rows[begin - shift : end - shift]

@@ -35,7 +35,8 @@ def read_record(file: Path, shape: Mapping[str, Any]) -> dict[str, Any]:
         raise DamagedFile(f"{file} is damaged: {error}") from error
     if not isinstance(content, dict):
         raise DamagedFile(f"{file} is damaged: it is not a JSON object")
-    checksum, version = content.pop("checksum", None), content.get("format")
+    checksum = content.pop("checksum", None)
+    version = content.get("format")
     if checksum not in (None, _json_checksum(content)):
         raise DamagedFile(f"{file} is damaged: it does not match its checksum")
     if isinstance(version, int) and version > FORMAT:
@@ -82,7 +83,7 @@ def _file_checksums(folder: Path, names: list[str]) -> dict[str, str]:
 
 
 def _unreadable(file: Path, error: OSError) -> ConfigError:
-    """Only a missing file counts as damage. Other errors may pass, and must not cost a good checkpoint."""
+    """The error to raise. Only a missing file is damage: a passing error must not cost a good checkpoint."""
     if isinstance(error, FileNotFoundError):
         return DamagedFile(f"{file} is missing")
     return ConfigError(f"cannot read {file}: {error.strerror}")

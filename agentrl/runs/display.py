@@ -1,7 +1,10 @@
 """What a run shows while it goes: a live panel on a terminal or in a notebook, and plain lines anywhere else."""
 
+import asyncio
 import logging
+import math
 import statistics
+import sys
 import time
 from datetime import timedelta
 from typing import Any, Self
@@ -17,13 +20,14 @@ from rich.text import Text
 from agentrl import render
 from agentrl.messages import Message, text_of
 from agentrl.rollouts.group import Group
-from agentrl.runs.notebook import LiveOutput, in_notebook
 from agentrl.terminal import printable
 from agentrl.trajectory import Trajectory
 
 BARS = "▁▂▃▄▅▆▇█"
 SAMPLE_MESSAGES = 6
 SECONDS_BETWEEN_LINES = 5.0
+SECONDS_BETWEEN_DRAWS = 0.5
+"""Jupyter drops the output of a kernel that floods it."""
 HEADLINE = {
     "reward": ".3f",
     "data_loss": ".3f",
@@ -51,18 +55,20 @@ PROBLEMS = (
 
 def curve(values: list[float], width: int) -> str:
     """One bar per value, or per run of values where there are more than fit."""
-    size = -(-len(values) // max(width, 1))
+    size = math.ceil(len(values) / max(width, 1))
     means = [statistics.fmean(values[start : start + size]) for start in range(0, len(values), size)]
-    low, span = min(means), (max(means) - min(means)) or 1
+    low = min(means)
+    span = (max(means) - low) or 1
     return "".join(BARS[round((mean - low) / span * (len(BARS) - 1))] for mean in means)
 
 
 class Display(logging.Handler):
-    """While it is open, it also shows agentrl's warnings."""
+    """Shows a run's progress, and agentrl's warnings while it is open."""
 
     def __init__(self, total: int | None, unit: str, *, stderr: bool = False) -> None:
         super().__init__(logging.WARNING)
-        self._total, self._unit = total, unit
+        self._total = total
+        self._unit = unit
         self._console = Console(highlight=False, force_jupyter=False, stderr=stderr)
         columns = unit, MofNCompleteColumn(), BarColumn(), TimeElapsedColumn(), "left", TimeRemainingColumn()
         self._progress = Progress(*columns, console=self._console, speed_estimate_period=3600)
@@ -70,15 +76,20 @@ class Display(logging.Handler):
         self._rewards: list[tuple[int, float]] = []
         self._held_out: list[tuple[int, float]] = []
         self._latest: list[str] = []
-        self._output: LiveOutput | None = None
+        self._output: Any = None
+        """In a notebook, the handle of the output. It is plain HTML, so it needs no widgets, and stays when saved."""
+        self._redraw_due: asyncio.TimerHandle | None = None
         self._sample: Trajectory | None = None
         self._last_line = time.monotonic()
         self._live = Live(console=self._console, get_renderable=self._render, refresh_per_second=2)
 
     def __enter__(self) -> Self:
         logging.getLogger("agentrl").addHandler(self)
-        if in_notebook():
-            self._output = LiveOutput.show(self._render_for_notebook)
+        ipython = sys.modules.get("IPython")
+        if ipython and hasattr(ipython.get_ipython(), "kernel"):  # IPython in a terminal has no kernel
+            from IPython.display import display
+
+            self._output = display(self._render_for_notebook(), raw=True, display_id=True)
         elif self._console.is_terminal:
             self._live.start()
         return self
@@ -86,7 +97,7 @@ class Display(logging.Handler):
     def __exit__(self, *_: object) -> None:
         self._live.stop()
         if self._output:
-            self._output.redraw()
+            self._redraw()
         logging.getLogger("agentrl").removeHandler(self)
 
     def emit(self, record: logging.LogRecord) -> None:
@@ -96,7 +107,8 @@ class Display(logging.Handler):
         self._console.print(Text(printable(line)), soft_wrap=True)
 
     def history(self, rows: list[dict[str, Any]]) -> None:
-        self._rewards, self._held_out = _points(rows, "reward"), _points(rows, "eval_reward")
+        self._rewards = _points(rows, "reward")
+        self._held_out = _points(rows, "eval_reward")
         self._progress.reset(self._bar, completed=max((row["step"] + 1 for row in rows), default=0))
 
     def step(self, row: dict[str, Any], sample: Trajectory | None) -> None:
@@ -118,8 +130,14 @@ class Display(logging.Handler):
         self._progress.update(self._bar, completed=done)
         self._rewards += rewards
         self._sample = sample or self._sample
-        if self._output:
-            self._output.redraw_soon()
+        if self._output and not self._redraw_due:
+            self._redraw_due = asyncio.get_running_loop().call_later(SECONDS_BETWEEN_DRAWS, self._redraw)
+
+    def _redraw(self) -> None:
+        if self._redraw_due:
+            self._redraw_due.cancel()
+        self._redraw_due = None
+        self._output.update(self._render_for_notebook(), raw=True)
 
     def _render_for_notebook(self) -> dict[str, str]:
         bar = self._progress.tasks[0]

@@ -3,7 +3,6 @@
 import json
 import logging
 import math
-import shutil
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -15,7 +14,8 @@ import xxhash
 from safetensors import SafetensorError
 
 from agentrl.errors import AgentRLError
-from agentrl.store.log import fsync
+from agentrl.store.atomic import discard as discard
+from agentrl.store.atomic import fsync, replacing
 
 logger = logging.getLogger(__name__)
 
@@ -30,17 +30,22 @@ class Journal:
 
     def rows(self) -> Iterator[dict[str, Any]]:
         """The whole rows, and then a warning if any other line was met."""
+        return (row for row, _, _ in self.located_rows())
+
+    def located_rows(self) -> Iterator[tuple[dict[str, Any], int, int]]:
+        """Like `rows`, with the position and the size of each one's line."""
         damaged = []
+        position = 0
         for number, line in enumerate(self._lines(), 1):
             if row := _row(line):
-                yield row
+                yield row, position, len(line)
             elif line.strip():
                 damaged.append(number)
-        before, self.problem = self.problem, None
-        if damaged:
-            self.problem = f"{self.path} is damaged at line {damaged[0]}; lines left out: {len(damaged)}"
-            if self.problem != before:
-                logger.warning("%s", self.problem)
+            position += len(line)
+        problem = f"{self.path} is damaged at line {damaged[0]}; lines left out: {len(damaged)}" if damaged else None
+        if problem and problem != self.problem:
+            logger.warning("%s", problem)
+        self.problem = problem
 
     def append(self, rows: Iterable[dict[str, Any]]) -> None:
         with _writing(self.path), self.path.open("a") as file:
@@ -61,16 +66,9 @@ class Journal:
 
     def rewind(self, step: int) -> None:
         """Drop the rows of this step and later ones. Damaged lines stay, since a person may still read them."""
-
-        def write(draft: Path) -> None:
-            with draft.open("wb") as file:
-                for line in self._lines():
-                    row = _row(line)
-                    if row is None or row["step"] < step:
-                        file.write(line)
-
         if self.path.exists():
-            publish(self.path, write)
+            with publishing(self.path) as draft, draft.open("wb") as file:
+                file.writelines(line for line in self._lines() if not (row := _row(line)) or row["step"] < step)
 
     def sync(self) -> dict[str, Any]:
         """Flush the file to the disk, and return a mark of what it holds."""
@@ -80,7 +78,7 @@ class Journal:
         return self._mark(self._count_lines())
 
     def _mark(self, lines: int) -> dict[str, Any]:
-        """The checksum leaves out the last line, since resuming writes that one again."""
+        """Describe the first `lines` lines. The checksum leaves out the last, since resuming writes it again."""
         checksum = xxhash.xxh3_64()
         for line in islice(self._lines(), max(0, lines - 1)):
             checksum.update(line)
@@ -90,7 +88,7 @@ class Journal:
         return sum(1 for _ in self._lines())
 
     def _lines(self) -> Iterator[bytes]:
-        """A last line without its newline is being written, or was torn by a crash."""
+        """The complete lines. A last one without its newline is being written, or was torn by a crash."""
         if self.path.exists():
             with self.path.open("rb") as file:
                 yield from (line for line in file if line.endswith(b"\n"))
@@ -115,31 +113,14 @@ def _writing(path: Path) -> Iterator[None]:
         ) from error
 
 
+@contextmanager
+def publishing(target: Path) -> Iterator[Path]:
+    """Give the path of a draft to write. The file or folder then appears whole, and on disk, or not at all."""
+    # All drafts have one name, so the next one clears away what a crash left of a checkpoint.
+    with _writing(target), replacing(target, ".draft") as draft:
+        yield draft
+
+
 def publish(target: Path, write: Callable[[Path], object]) -> None:
-    """A file or folder appears whole, and on disk, or not at all."""
-    draft = target.with_name(".draft")
-    replaced = target.with_name(".replaced")
-    with _writing(target):
-        try:
-            discard(draft)
-            write(draft)
-            for path in (*draft.rglob("*"), draft):
-                fsync(path)
-            if target.is_dir():
-                discard(replaced)
-                target.rename(replaced)  # deleting takes long, so that waits until the new one is in place
-            draft.replace(target)
-            fsync(target.parent)
-            discard(replaced)
-        finally:
-            discard(draft)
-
-
-def discard(path: Path) -> None:
-    """A folder is renamed first, so that a crash never leaves half of one under its real name."""
-    if path.is_dir():
-        trash = path.with_name(".trash")
-        shutil.rmtree(trash, ignore_errors=True)
-        shutil.rmtree(path.rename(trash))
-    else:
-        path.unlink(missing_ok=True)
+    with publishing(target) as draft:
+        write(draft)

@@ -9,7 +9,7 @@ from typing import Any, Literal, Self
 from agentrl import render
 from agentrl.errors import ConfigError, import_extra
 from agentrl.runs.folder import RunFolder, verify_model
-from agentrl.store import episode_rows
+from agentrl.store import read_episodes
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,7 +20,7 @@ class Run:
 
     @classmethod
     def load(cls, folder: str | PathLike[str]) -> Self:
-        """It takes no lock, so the run may still be going."""
+        """Read a run's folder. It takes no lock, so the run may still be going."""
         found = RunFolder.open(folder)
         return cls(folder=found.path, metrics=list(found.metrics.rows()))
 
@@ -39,9 +39,10 @@ class Run:
 
 def dataframe(run: Run | str | PathLike[str], table: Literal["episodes", "metrics", "completions"] = "episodes") -> Any:
     """A pandas DataFrame with a row for each stored episode, each step, or each held-out episode."""
-    pandas, found = import_extra("pandas", "notebook"), RunFolder.open(run.folder if isinstance(run, Run) else run)
+    pandas = import_extra("pandas", "notebook")
+    found = RunFolder.open(run.folder if isinstance(run, Run) else run)
     readers = {
-        "episodes": lambda: episode_rows(found.store),
+        "episodes": lambda: (episode.table_row() for episode in read_episodes(found.store)),
         "metrics": found.metrics.rows,
         "completions": found.completions.rows,
     }

@@ -1,12 +1,11 @@
 """A durable key-value store for trajectories, in one process or sharded over Ray. See docs/store.md."""
 
-from agentrl.store.catalog import episode_rows, read_episodes
+from agentrl.store.catalog import read_episodes
 from agentrl.store.cells import StoreError
-from agentrl.store.consumer import Consumer
+from agentrl.store.consumer import Consumer, KeyBatch
 from agentrl.store.episode import Episode
 from agentrl.store.episodes import Episodes
 from agentrl.store.export import export_episodes
-from agentrl.store.key_batch import KeyBatch
 from agentrl.store.local import LocalStore
 from agentrl.store.sharded import ShardedStore
 from agentrl.store.store import RETENTION, Stats, Store
@@ -22,7 +21,6 @@ __all__ = [
     "Stats",
     "Store",
     "StoreError",
-    "episode_rows",
     "export_episodes",
     "read_episodes",
 ]

@@ -1,49 +1,40 @@
 """Reading the episodes in a store's folder. It indexes their headers, takes no lock, and follows a running job."""
 
-import json
 import logging
 import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
-from io import FileIO
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from agentrl.store.archive import archive_logs
-from agentrl.store.cells import StoreError, Tags, view
-from agentrl.store.episode import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, Episode, EpisodeRow
+from agentrl.store.cells import OpenFile, StoreError, Tags, view
+from agentrl.store.episode import BLOBS, EPISODES, PIXELS, Episode, EpisodeRow
 from agentrl.store.folder import live_logs, shard_count
-from agentrl.store.log import MAGIC, Damage, Record, load, next_record, records, synced_size, verified
+from agentrl.store.log import MAGIC, Damage, Record, is_current, next_record, records, synced_size
 from agentrl.store.repair import lost_end, summary
-from agentrl.store.table import Change, Row, Table
+from agentrl.store.table import Change, Table, TableRow
 from agentrl.trajectory import Image
 
 LISTED = ("group", "step", "taken", "ended", "reward", "stop_reason", "turns", "tokens", "sampled_tokens")
 """The tags that stay in memory, beside `tool_errors`."""
-_MAIN_CELL = {EPISODES: "record", BLOBS: "data"}
 _PREVIEW_WINDOWS = (2**19, 2**21, 2**23, 2**25)
 _PREVIEW_EPISODES = 64
 
 logger = logging.getLogger(__name__)
 
 
-class OpenFile(FileIO):
-    """Stays readable after compaction or retention removes it, and closes when its last entry goes."""
-
-    def __del__(self) -> None:
-        self.close()
-
-
 @dataclass(slots=True, eq=False)
 class Entry:
+    """Where one row is in a log."""
+
     key: str
-    file: FileIO
+    file: OpenFile
     start: int
     size: int
-    """Of the JSON that holds the conversation."""
+    """An episode's `start` and `size` are those of the JSON that holds its conversation."""
     tags: Tags = field(default_factory=dict)
     records: tuple[int, ...] = ()
     """Where the records that made this row start."""
@@ -64,33 +55,35 @@ class Entry:
 class _Log:
     """Where the rows of one file are, as far as it has been read."""
 
-    def __init__(self, file: FileIO, position: int = 0) -> None:
-        self.file, self.position = file, position
-        self.rows: dict[str, dict[str, Entry]] = {EPISODES: {}, BLOBS: {}}
+    def __init__(self, file: OpenFile, position: int = 0) -> None:
+        self.file = file
+        self.position = position
+        self.rows: dict[str, dict[str, Entry]] = {EPISODES: {}, PIXELS: {}, BLOBS: {}}
         self.puts = 0
         self.damage: list[str] = []
 
-    def is_current(self, status: os.stat_result) -> bool:
-        return os.path.samestat(status, os.fstat(self.file.fileno())) and status.st_size >= self.position
+    def can_read_on(self) -> bool:
+        return is_current(self.file) and os.fstat(self.file.fileno()).st_size >= self.position
 
     def read_on(self) -> Iterator[None]:
         for found in records(self.file, self.position):
             if isinstance(found, Damage):
-                self.damage.append(found.report(self.file))
+                self.damage.append(str(found))
             elif found.header["partition"] in self.rows:
                 self._index(found)
             self.position = found.end
             yield
 
     def _index(self, record: Record) -> None:
-        header, position = record.header, record.payload
+        header = record.header
+        position = record.payload
         partition = header["partition"]
         rows = self.rows[partition]
         for index, key in enumerate(header["keys"]):
             if header["drop"]:
                 rows.pop(key, None)
             for name, (_, _, _, size) in header["rows"][index].items() if header["rows"] else ():
-                if name == _MAIN_CELL[partition]:
+                if name == "record" or partition != EPISODES:  # any other put only adds a column
                     rows[key] = Entry(key, self.file, position, size)
                     self.puts += partition == EPISODES
                 position += size
@@ -109,7 +102,7 @@ class Catalog:
         self._seen: list[tuple[_Log, int]] = []
         self._losses: list[str] = []
         self._bad_payloads: dict[str, None] = {}
-        self._batches: dict[tuple[FileIO, int], dict[str, Change]] = {}
+        self._batches: dict[tuple[OpenFile, int], dict[str, Change]] = {}
         """Records that change many rows, so that each is checked once."""
 
     @property
@@ -127,9 +120,10 @@ class Catalog:
         shards = shard_count(self.folder)
         for path in self._paths(shards):
             is_live = path.name.startswith("live-")
+            log = self._logs.get(path)
             try:
-                log = self._logs.get(path)
-                logs[path] = log = log if log and log.is_current(path.stat()) else _Log(OpenFile(path))
+                if not (log and log.can_read_on()):
+                    log = _Log(OpenFile(path))
             except FileNotFoundError:
                 if shard_count(self.folder) != shards:  # a job has just laid the folder out anew
                     yield from self.update()
@@ -137,6 +131,7 @@ class Catalog:
                 if is_live or synced_size(path) is not None:  # the retention removes an archive's note first
                     losses.append(f"{path} is missing")
                 continue
+            logs[path] = log
             yield from log.read_on()
             lost = log.damage + lost_end(log.file, log.position or len(MAGIC))
             losses += lost
@@ -148,7 +143,8 @@ class Catalog:
         # A damaged live log may have missed the later changes of a row, so the archive's copy comes first.
         trusted_first = sorted(logs.values(), key=lambda log: log in stale)
         if (seen := [(log, log.position) for log in trusted_first]) != self._seen:
-            self.entries, self._seen = _merged(trusted_first), seen
+            self.entries = _merged(trusted_first)
+            self._seen = seen
 
     def preview(self) -> dict[str, Entry]:
         """The episodes at the ends of the newest files, in a time that does not depend on the store's size."""
@@ -160,15 +156,14 @@ class Catalog:
         return _merged(tails)
 
     def episode(self, key: str) -> tuple[Episode, list[float]] | None:
-        """With the advantage of each sampled token, if they are stored. None if there is no such episode."""
+        """An episode, and the advantage of each sampled token if those are stored. None if there is no such episode."""
         if key not in self.entries:
             return None
-        row = self._row(self.entries[key], EPISODES)
+        row = self.row(self.entries[key])
         if row is None:
             raise StoreError(f"the episode {key} is damaged in {self.entries[key].file.name}")
-        advantages = []
-        if cell := row.cells.get("advantages"):
-            advantages = np.frombuffer(view(load({"": cell})[""]), cell[0][0]).tolist()
+        cell = row.cells.get("advantages")
+        advantages = np.frombuffer(view(cell), cell[0][0]).tolist() if cell else []
         episode = self._episode(key, row)
         return (episode, advantages) if episode else None
 
@@ -179,38 +174,39 @@ class Catalog:
         entries = self.entries
         list(self.update())  # an episode's blobs are stored before it, so a second reading has them all
         for key, entry in entries.items():
-            row = self._row(entry, EPISODES)
+            row = self.row(entry)
             if row and (episode := self._episode(key, row)):
                 yield episode
 
-    @staticmethod
-    def outline(text: str) -> dict[str, Any]:
-        """The `messages` and `error` in an entry's text. Data URLs are references there."""
-        return json.loads(text)["trajectory"]
+    def row(self, entry: Entry, partition: str = EPISODES) -> TableRow | None:
+        """Replay an entry's whole records. The cells point into the file. None if its first record is damaged."""
+        changes = [self._changes(entry.file, start).get(entry.key) for start in entry.records]
+        if changes[0] is None:
+            return None
+        table = Table()
+        for change in filter(None, changes):
+            table.apply(change)
+        return table.rows(partition)[entry.key]
+
+    def shared_row(self, partition: str, key: str) -> TableRow | None:
+        """The newest whole copy of a row of PIXELS or BLOBS. None if damage or the retention has taken them all."""
+        copies = (log.rows[partition][key] for log in self._logs.values() if key in log.rows[partition])
+        return next(filter(None, (self.row(entry, partition) for entry in copies)), None)
 
     def _paths(self, shards: int) -> Iterator[Path]:
-        """Newest first. A row enters the archive before it leaves the live log, so this order cannot miss it."""
+        """The logs, newest first. A row enters the archive before it leaves the live log, so no row is missed."""
         yield from live_logs(self.folder, shards)
         yield from reversed(archive_logs(self.folder))
 
-    def _row(self, entry: Entry, partition: str) -> Row | None:
-        """Replay an entry's whole records. The cells point into the file. None if its first record is damaged."""
-        table = Table()
-        for start in entry.records:
-            if change := self._changes(entry.file, start).get(entry.key):
-                table.apply(change)
-        row = table.rows(partition).get(entry.key)
-        return row if row and _MAIN_CELL[partition] in row.cells else None
-
-    def _changes(self, file: FileIO, start: int) -> dict[str, Change]:
+    def _changes(self, file: OpenFile, start: int) -> dict[str, Change]:
         """What one record does to each of its keys, if it is whole."""
         if (file, start) in self._batches:
             return self._batches[file, start]
-        found = verified(file, next(records(file, start), Damage(start, start)))
+        found = next(records(file, start, verify=True), Damage(file, start, start))
         if isinstance(found, Damage):
-            self._bad_payloads[found.report(file)] = None
+            self._bad_payloads[str(found)] = None
             return {}
-        whole = found.change(file)
+        whole = found.change()
         changes = {
             key: whole._replace(keys=[key], rows=whole.rows[at : at + 1], tags=whole.tags[at : at + 1])
             for at, key in enumerate(whole.keys)
@@ -219,16 +215,14 @@ class Catalog:
             self._batches[file, start] = changes
         return changes
 
-    def _episode(self, key: str, row: Row) -> Episode | None:
-        """None if damage or the retention has taken a blob of it."""
-        stored = EpisodeRow.stored(load({name: row.cells[name] for name in EPISODE_FIELDS}))
+    def _episode(self, key: str, row: TableRow) -> Episode | None:
+        """None if a blob of it is lost."""
+        stored = EpisodeRow.stored(row.cells)
         blobs = {}
         for digest, name in stored.shared_keys(BLOBS).items():
-            copies = (log.rows[BLOBS][name] for log in self._logs.values() if name in log.rows[BLOBS])
-            blob = next(filter(None, (self._row(entry, BLOBS) for entry in copies)), None)
-            if blob is None:
+            if not (blob := self.shared_row(BLOBS, name)):
                 return None
-            blobs[digest] = bytes(view(load(blob.cells)["data"]))
+            blobs[digest] = bytes(view(blob.cells["data"]))
         images = {digest: Image(digest=digest, inputs={}) for digest in stored.shared_keys(PIXELS)}
         return stored.episode(key, row.tags, images, blobs)
 
@@ -241,11 +235,6 @@ def read_episodes(folder: str | Path) -> Iterator[Episode]:
         logger.warning("only the whole episodes were read: %s", summary(catalog.problems))
 
 
-def episode_rows(folder: str | Path) -> Iterator[dict[str, Any]]:
-    """Every episode of a store's folder as one flat row of a table."""
-    return (episode.table_row() for episode in read_episodes(folder))
-
-
 def _merged(newest_first: list[_Log]) -> dict[str, Entry]:
     entries: dict[str, Entry] = {}
     for log in reversed(newest_first):
@@ -253,12 +242,11 @@ def _merged(newest_first: list[_Log]) -> dict[str, Entry]:
     return entries
 
 
-def _tail(file: FileIO) -> _Log:
+def _tail(file: OpenFile) -> _Log:
     size = os.fstat(file.fileno()).st_size
     for window in _PREVIEW_WINDOWS:
         log = _Log(file, next_record(file, max(0, size - window)))
-        for _ in log.read_on():
-            pass
+        list(log.read_on())
         if log.puts >= _PREVIEW_EPISODES or window >= size:
             break
     return log

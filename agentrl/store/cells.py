@@ -1,6 +1,8 @@
 """What a row is made of. Cells point into flat buffers by offset, so a batch moves as one buffer and a small index."""
 
+import os
 from collections.abc import Iterable
+from io import FileIO
 from itertools import accumulate
 from typing import Any, Self
 
@@ -9,6 +11,7 @@ import numpy as np
 from agentrl.errors import AgentRLError
 
 LARGE_BYTES = 2**18
+_READ_BYTES = 2**30  # one read gives less than 2 GiB
 _HUGE_PAGE_BYTES = 2**22  # from this size numpy asks for huge pages, which makes a first write several times faster
 
 Form = tuple[str, tuple[int, ...], bool]
@@ -16,7 +19,7 @@ Form = tuple[str, tuple[int, ...], bool]
 
 Cell = tuple[Form, Any, int, int]
 """One field of one row: its form, then `buffer, start, stop`. A plain tuple, since those pickle several times faster.
-Inside the store the buffer may also be a log file or a reference into Ray's object store."""
+Inside the store the buffer may also be an `OpenFile` or a reference into Ray's object store."""
 
 Cells = dict[str, Cell]
 Tags = dict[str, Any]
@@ -36,13 +39,25 @@ class Scattered(dict[int, Any]):
         return cls(zip(accumulate(map(len, parts), initial=0), parts, strict=False))
 
 
+class OpenFile(FileIO):
+    """A file that cells point into. It stays readable if it is replaced or deleted, and closes with its last cell."""
+
+    def __del__(self) -> None:
+        self.close()
+
+
 def bytes_cell(data: bytes) -> Cell:
     return ("uint8", (len(data),), True), data, 0, len(data)
 
 
 def view(cell: Cell) -> memoryview:
     _, buffer, start, stop = cell
-    return memoryview(buffer[start])[: stop - start] if type(buffer) is Scattered else memoryview(buffer)[start:stop]
+    if type(buffer) is Scattered:
+        return memoryview(buffer[start])[: stop - start]
+    if type(buffer) is OpenFile:
+        parts = (os.pread(buffer.fileno(), min(_READ_BYTES, stop - at), at) for at in range(start, stop, _READ_BYTES))
+        return memoryview(b"".join(parts))
+    return memoryview(buffer)[start:stop]
 
 
 def length_of(cell: Cell) -> int:

@@ -6,9 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.errors import ConfigError
+from agentrl.store.atomic import replacing
 from agentrl.store.catalog import Catalog
 from agentrl.store.cells import StoreError
-from agentrl.store.log import replacing
+from agentrl.store.log import writing_to
 from agentrl.store.repair import summary
 
 _ROW_GROUP_BYTES = 8 * 2**20
@@ -28,7 +29,7 @@ def export_episodes(folder: str | Path, file: str | Path) -> int:
     if file.exists():
         raise ConfigError(f"{file} already exists; remove it or choose another name")
     catalog = Catalog(Path(folder))
-    with replacing(file) as draft:
+    with writing_to(file), replacing(file) as draft:
         file.parent.mkdir(parents=True, exist_ok=True)
         count = write((episode.exported() for episode in catalog.episodes()), draft)
     if catalog.problems:
@@ -55,15 +56,18 @@ def _write_parquet(rows: Iterable[dict[str, Any]], path: Path) -> int:
     texts = ("id", "group", "task_id", "stop_reason", "error")
     others = {"step": pa.int64(), "reward": pa.float64(), "segments": pa.list_(segment)}
     schema = pa.schema(dict.fromkeys(texts + _JSON_COLUMNS, pa.string()) | others)
-    count, size, group = 0, 0, []
+    count = size = 0
+    group = []
     with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
         for row in rows:
             row |= {name: json.dumps(row[name]) for name in _JSON_COLUMNS if name in row}
             row |= {name: row[name].encode(errors="backslashreplace") for name in texts if row[name]}
             group.append(pa.RecordBatch.from_pylist([row], schema))
-            count, size = count + 1, size + group[-1].nbytes
+            count += 1
+            size += group[-1].nbytes
             if size > _ROW_GROUP_BYTES or len(group) == 1024:
                 writer.write_table(pa.Table.from_batches(group))
-                size, group = 0, []
+                group.clear()
+                size = 0
         writer.write_table(pa.Table.from_batches(group, schema))
     return count

@@ -1,24 +1,36 @@
 """A store's folder: which logs it holds, who may write them, and how rows move when the number of shards changes."""
 
 import json
-import logging
 from contextlib import ExitStack, suppress
-from io import FileIO
+from dataclasses import dataclass
 from pathlib import Path
 from zlib import crc32
 
 from filelock import BaseFileLock, FileLock, Timeout
 
 from agentrl.errors import ConfigError
-from agentrl.store.log import MAGIC, Record, forget_synced, fsync, load, records, replacing, write_log, writing_to
-from agentrl.store.repair import repair
+from agentrl.store.atomic import fsync, replacing
+from agentrl.store.cells import OpenFile
+from agentrl.store.log import MAGIC, Record, forget_synced, records, write_log, writing_to
+from agentrl.store.repair import repair, warn_of
 from agentrl.store.table import Table
 
 FORMAT = 1
 _MANIFEST = "store.json"
 _SHARD_EXIT_SECONDS = 60  # the shards of a killed driver live on for a moment
 
-logger = logging.getLogger(__name__)
+
+@dataclass(frozen=True, kw_only=True)
+class StoreConfig:
+    folder: Path | None
+    shards: int
+    capacity: int | None
+    retention: int | None
+
+    def __post_init__(self) -> None:
+        for name in ("shards", "capacity", "retention"):
+            if (value := vars(self)[name]) is not None and value < 1:
+                raise ConfigError(f"the store's {name} must be at least 1, not {value}")
 
 
 def shard_of(key: str, shards: int) -> int:
@@ -31,7 +43,7 @@ def live_logs(folder: Path, shards: int) -> list[Path]:
 
 
 def shard_count(folder: Path) -> int:
-    """The names of the live logs say it. Only while logs of two layouts are there does the manifest decide."""
+    """The number of shards, from the names of the live logs. The manifest decides if those name two numbers."""
     path = folder / _MANIFEST
     manifest = {}
     with suppress(OSError, ValueError, TypeError):
@@ -49,11 +61,9 @@ def shard_count(folder: Path) -> int:
 
 def lock(path: Path, timeout: float = _SHARD_EXIT_SECONDS) -> BaseFileLock:
     try:
-        held = FileLock(path.with_suffix(".lock"), thread_local=False)
-        held.acquire(timeout=timeout)
+        return FileLock(path.with_suffix(".lock"), thread_local=False).acquire(timeout=timeout).lock
     except Timeout:
         raise ConfigError(f"the store in {path.parent} is in use by another run") from None
-    return held
 
 
 def claim(folder: Path, shards: int) -> BaseFileLock:
@@ -66,7 +76,7 @@ def claim(folder: Path, shards: int) -> BaseFileLock:
         before = shard_count(folder) if used else 0
         for path in live_logs(folder, before):
             if not path.exists():  # a shard cannot tell this from a folder that its node does not see
-                logger.warning("%s", *repair(path))
+                warn_of(repair(path))
         if before != shards:
             _reshard(folder, before, shards)
         # The manifest changes after the new logs and before the old ones go, so a crash leaves one layout whole.
@@ -74,7 +84,6 @@ def claim(folder: Path, shards: int) -> BaseFileLock:
         if not (folder / _MANIFEST).exists() or (folder / _MANIFEST).read_bytes() != manifest:
             with replacing(folder / _MANIFEST) as draft:
                 draft.write_bytes(manifest)
-            fsync(folder)
             fsync(folder.parent)
         for stale in {*folder.glob("live-*-of-*.log")} - {*live_logs(folder, shards)}:
             forget_synced(stale)
@@ -83,22 +92,20 @@ def claim(folder: Path, shards: int) -> BaseFileLock:
     return held
 
 
-def replay(file: FileIO, table: Table) -> None:
-    """Apply a repaired log to `table`. The cells point into the file."""
-    for found in records(file):
+def replay(path: Path, table: Table) -> list[str]:
+    """Repair a log, apply it to `table`, and report what is lost. The cells point into the file."""
+    losses = repair(path)
+    for found in records(OpenFile(path)):
         if isinstance(found, Record):
-            table.apply(found.change(file))
+            table.apply(found.change())
+    return losses
 
 
 def _reshard(folder: Path, before: int, after: int) -> None:
     table = Table()
-    with ExitStack() as stack:
+    with ExitStack() as locks:
         for path in live_logs(folder, before):
-            stack.callback(lock(path).release)
-            for loss in repair(path):
-                logger.warning("%s", loss)
-            replay(stack.enter_context(FileIO(path)), table)
+            locks.callback(lock(path).release)
+            warn_of(replay(path, table))
         for index, path in enumerate(live_logs(folder, after)):
-            own = (change for change in table.changes() if shard_of(change.keys[0], after) == index)
-            write_log(path, (change._replace(rows=[load(change.rows[0])]) for change in own))
-        fsync(folder)
+            write_log(path, (change for change in table.changes() if shard_of(change.keys[0], after) == index))

@@ -1,6 +1,7 @@
 """The store inside one process: a single shard, on a thread of its own, so that no event loop waits for the disk."""
 
 import asyncio
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from pathlib import Path
@@ -8,16 +9,16 @@ from typing import Any, Self
 
 from agentrl.concurrency import uninterrupted
 from agentrl.store.cells import StoreError
-from agentrl.store.folder import claim
-from agentrl.store.shard import Settings, Shard
-from agentrl.store.store import RETENTION, Store
+from agentrl.store.folder import StoreConfig, claim
+from agentrl.store.shard import Shard
+from agentrl.store.store import RETENTION, Store, T
 
 
 class LocalStore(Store):
     shards = 1
 
-    def __init__(self, settings: Settings) -> None:
-        self._shard = Shard(settings, 0)
+    def __init__(self, config: StoreConfig) -> None:
+        self._shard = Shard(config, 0)
         self._resources = ExitStack()
         self._thread = ThreadPoolExecutor(1, "agentrl-store")  # one thread, so requests run in their order
         self._closing: Future[None] | None = None
@@ -28,7 +29,7 @@ class LocalStore(Store):
     ) -> Self:
         """Open the store in `folder`, or create it. Without a folder, nothing is logged."""
         path = None if folder is None else Path(folder).absolute()
-        store = cls(Settings(folder=path, shards=1, capacity=capacity, retention=retention))
+        store = cls(StoreConfig(folder=path, shards=1, capacity=capacity, retention=retention))
         try:
             await asyncio.wrap_future(store._thread.submit(store._start, path))
             await store.report_losses()
@@ -37,10 +38,10 @@ class LocalStore(Store):
             raise
         return store
 
-    async def call(self, shard: int, method: str, *args: Any) -> Any:
+    async def call(self, shard: int, method: Callable[..., T], *args: Any) -> T:
         if self._closing:
             raise StoreError("the store is closed")
-        return await asyncio.wrap_future(self._thread.submit(getattr(self._shard, method), *args))
+        return await asyncio.wrap_future(self._thread.submit(method, self._shard, *args))
 
     async def close(self) -> None:
         if not self._closing:

@@ -5,21 +5,16 @@ No method waits, and repeating one is harmless, so a caller may retry whatever a
 import json
 import logging
 import time
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from contextlib import ExitStack
-from dataclasses import dataclass
-from io import FileIO
 from itertools import islice
-from pathlib import Path
 from typing import Any, Literal
 
-from agentrl.errors import ConfigError
 from agentrl.store.archive import Archive
 from agentrl.store.cells import Cells, StoreError, Tags, flatten, laid_out, length_of
-from agentrl.store.folder import live_logs, lock, replay
-from agentrl.store.log import LogWriter, load, write_log
-from agentrl.store.repair import repair
-from agentrl.store.table import Change, Row, Table
+from agentrl.store.folder import StoreConfig, live_logs, lock, replay
+from agentrl.store.log import LogWriter
+from agentrl.store.table import Change, Table, TableRow
 
 COMPACTION_SLACK = 16 * 2**20
 
@@ -32,22 +27,10 @@ Subscription = tuple[str, tuple[str, ...]]
 logger = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True, kw_only=True)
-class Settings:
-    folder: Path | None
-    shards: int
-    capacity: int | None
-    retention: int | None
-
-    def __post_init__(self) -> None:
-        for name in ("shards", "capacity", "retention"):
-            if (value := getattr(self, name)) is not None and value < 1:
-                raise ConfigError(f"the store's {name} must be at least 1, not {value}")
-
-
 class Shard:
-    def __init__(self, settings: Settings, index: int) -> None:
-        self._settings, self._index = settings, index
+    def __init__(self, config: StoreConfig, index: int) -> None:
+        self._config = config
+        self._index = index
         self._table = Table()
         # By partition and subscription: the ready rows that are not yet acknowledged, and when each one's lease ends.
         self._queues: dict[str, dict[Subscription, dict[str, float]]] = {}
@@ -59,21 +42,21 @@ class Shard:
 
     def replay(self) -> None:
         """Load the live rows from the folder, if there is one, and log every change from now on."""
-        if (folder := self._settings.folder) is None:
+        if (folder := self._config.folder) is None:
             return
-        path = live_logs(folder, self._settings.shards)[self._index]
+        path = live_logs(folder, self._config.shards)[self._index]
         if not path.exists():
             raise StoreError(f"{path} is missing. On a cluster, every node must see the store's folder at this path")
         table = Table()
         with ExitStack() as resources:
             resources.callback(lock(path).release)
-            self._losses += repair(path)
-            with FileIO(path) as file:
-                replay(file, table)
-                for row in (row for rows in table.partitions.values() for row in rows.values()):
-                    [row.cells] = laid_out([row.cells], self._hold(flatten([load(row.cells)])))
-            self._table, self._log, self._resources = table, LogWriter.open(path), resources.pop_all()
-        self._archive = Archive(folder, self._index, self._settings.shards, self._settings.retention)
+            self._losses += replay(path, table)
+            for row in (row for rows in table.partitions.values() for row in rows.values()):
+                [row.cells] = laid_out([row.cells], self._hold(flatten([row.cells])))
+            self._log = LogWriter(path)
+            self._resources = resources.pop_all()
+        self._table = table
+        self._archive = Archive(folder, self._config, self._index)
 
     def put(self, partition: str, keys: list[str], rows: list[Cells], tags: list[Tags], data: Any, mode: Mode) -> bool:
         """`data` holds the cells back to back. False means that the shard is full and nothing was done."""
@@ -89,17 +72,22 @@ class Shard:
         return True
 
     def has_room(self) -> bool:
-        capacity = self._settings.capacity
-        return capacity is None or self._table.bytes < capacity / self._settings.shards
+        capacity = self._config.capacity
+        return capacity is None or self._table.bytes < capacity / self._config.shards
 
-    def get(self, partition: str, keys: list[str], fields: list[str] | None) -> list[Cells]:
+    def get(
+        self, partition: str, keys: list[str], fields: list[str] | None, optional: Collection[str]
+    ) -> dict[str, Cells]:
+        """These fields of each row, or all. A row may lack only the `optional` ones."""
         result = []
         for key, row in zip(keys, self._rows(partition, keys), strict=True):
+            cells = row.cells
+            names = cells if fields is None else fields
             try:
-                result.append(dict(row.cells) if fields is None else {name: row.cells[name] for name in fields})
+                result.append({name: cells[name] for name in names if name in cells or name not in optional})
             except KeyError as error:
-                raise StoreError(f"row {key!r} has no field {error}, only {list(row.cells)}") from None
-        return result
+                raise StoreError(f"row {key!r} has no field {error}, only {list(cells)}") from None
+        return dict(zip(keys, self._for_reply(result), strict=True))
 
     def tag(self, partition: str, keys: list[str], tags: list[Tags]) -> None:
         self._rows(partition, keys)
@@ -115,23 +103,25 @@ class Shard:
             self._commit(Change(partition, keys, [], [], drop=True))
 
     def archive(self, partition: str, keys: list[str]) -> None:
-        rows = self._table.rows(partition)
         if self._archive:
-            self._archive.add(self._readable(rows[key].as_change(partition, key) for key in keys if key in rows))
+            self._archive.add(self._readable(self._table.changes(partition, self._present(partition, keys))))
             self._losses += self._archive.prune()
         self.delete(partition, keys)
 
     def ready(self, partition: str, subscription: Subscription, limit: int) -> list[tuple[int, str, int]]:
         """The first rows that the consumer may take: each one's time of birth, key and first field's length."""
-        rows, now, (_, fields) = self._table.rows(partition), time.monotonic(), subscription
+        rows = self._table.rows(partition)
+        _, fields = subscription
+        now = time.monotonic()
         free = (key for key, until in self._queue(partition, subscription).items() if until <= now)
         return [(rows[key].born, key, length_of(rows[key].cells[fields[0]])) for key in islice(free, limit)]
 
     def lease(
         self, partition: str, keys: list[str], subscription: Subscription, seconds: float, own: bool
     ) -> list[str]:
-        """Hold those of the rows that are free (all, if they are the caller's `own`) for this long, and name them."""
-        queue, now = self._queue(partition, subscription), time.monotonic()
+        """Lease the free rows among `keys`, and return their keys. With `own`, the caller holds them already."""
+        queue = self._queue(partition, subscription)
+        now = time.monotonic()
         won = [key for key in keys if key in queue and (own or queue[key] <= now)]
         queue.update(dict.fromkeys(won, now + seconds))
         return won
@@ -153,11 +143,10 @@ class Shard:
             self._log.sync()
 
     def close(self) -> None:
-        with self._resources:
-            if self._log and self._archive:
-                self._log.close()
-                self._archive.close()
-        self._table, self._queues = Table(), {}
+        self._log = self._archive = None  # that closes their files
+        self._table = Table()
+        self._queues = {}
+        self._resources.close()
 
     def _hold(self, data: Any) -> Any:
         """Keep a buffer, and return what cells should point to."""
@@ -167,6 +156,10 @@ class Shard:
         """The inverse of `_hold`."""
         return cells
 
+    def _for_reply(self, rows: list[Cells]) -> list[Cells]:
+        """The rows in a form that can travel to the caller."""
+        return rows
+
     def _readable(self, changes: Iterable[Change]) -> Iterable[Change]:
         return (change._replace(rows=[self._fetch(cells) for cells in change.rows]) for change in changes)
 
@@ -174,7 +167,7 @@ class Shard:
         rows = self._table.rows(partition)
         return list(rows) if keys is None else [key for key in keys if key in rows]
 
-    def _rows(self, partition: str, keys: list[str]) -> list[Row]:
+    def _rows(self, partition: str, keys: list[str]) -> list[TableRow]:
         rows = self._table.rows(partition)
         try:
             return [rows[key] for key in keys]
@@ -194,13 +187,9 @@ class Shard:
 
     def _compact(self, log: LogWriter) -> None:
         try:
-            write_log(log.path, self._readable(self._table.changes()))
+            log.rewrite(self._readable(self._table.changes()))
         except StoreError as error:  # the change that led here is safe in the old log, so it must not fail
             logger.warning("the store's log was not compacted: %s", error)
-        finally:  # also after an interrupt that follows the rename: what went into the old file then would be lost
-            if log.is_replaced():
-                log.close()
-                self._log = log = LogWriter.open(log.path)
         self._log_overhead = log.size - self._table.bytes
 
     def _queue(self, partition: str, subscription: Subscription) -> dict[str, float]:
@@ -213,7 +202,8 @@ class Shard:
         return queues[subscription]
 
     def _requeue(self, partition: str, subscription: Subscription, keys: Iterable[str]) -> None:
-        rows, queue = self._table.rows(partition), self._queues[partition][subscription]
+        rows = self._table.rows(partition)
+        queue = self._queues[partition][subscription]
         consumer, fields = subscription
         for key in keys:
             if (row := rows.get(key)) and consumer not in row.acked and all(name in row.cells for name in fields):

@@ -1,7 +1,9 @@
 """The store on Ray: one actor per shard, which clients call directly."""
 
 import asyncio
-from contextlib import ExitStack
+import threading
+from collections.abc import Callable
+from contextlib import AsyncExitStack
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -9,38 +11,33 @@ from typing import Any, Self
 from agentrl.cluster import ray_cluster
 from agentrl.errors import AgentRLError, import_extra
 from agentrl.store.cells import LARGE_BYTES, Cells, Scattered, StoreError, flatten, laid_out, size_of
-from agentrl.store.folder import claim
-from agentrl.store.shard import Settings, Shard
-from agentrl.store.store import RETENTION, Store
+from agentrl.store.folder import StoreConfig, claim
+from agentrl.store.shard import Shard
+from agentrl.store.store import RETENTION, Store, T
 
 _MAX_RESTARTS = 100
 _SCATTERED_BYTES = 2**21  # of the mean cell
 
-Request = tuple[str, tuple[Any, ...]]
+Request = tuple[Callable[..., Any], tuple[Any, ...]]
 Lane = tuple[asyncio.AbstractEventLoop, int]
-"""The way from one event loop to one shard."""
+"""An event loop and a shard. The requests of one lane are sent in order, in batches."""
 
 
 class ShardActor(Shard):
-    def start(self) -> None:
-        """Ray repeats only the constructor after a restart, so every batch of requests begins here."""
-        if self._log is None:
-            self.replay()
-
     def run(self, requests: list[Request]) -> tuple[Any, ...]:
-        """A refusal is returned, not raised, so that it fails its own request only."""
+        """Answer a batch of requests. A refusal is returned, not raised, so that it fails its own request only."""
         replies = []
         for method, args in requests:
             try:
-                self.start()
-                replies.append(getattr(self, method)(*args))
+                if self._log is None:  # after a restart, Ray repeats only the constructor
+                    self.replay()
+                replies.append(method(self, *args))
             except AgentRLError as error:
                 replies.append(error)
         return tuple(replies)  # Ray pickles a tuple in one go, but walks through a list, calling back for each cell
 
-    def get(self, partition: str, keys: list[str], fields: list[str] | None) -> list[Cells]:
+    def _for_reply(self, rows: list[Cells]) -> list[Cells]:
         """Large buffers go by reference. The wanted parts of small ones are copied into the reply."""
-        rows = super().get(partition, keys, fields)
         small = [{name: cell for name, cell in row.items() if isinstance(cell[1], bytearray)} for row in rows]
         return [row | copied for row, copied in zip(rows, laid_out(small, flatten(small)), strict=True)]
 
@@ -56,11 +53,13 @@ class ShardActor(Shard):
 class ShardedStore(Store):
     """A picklable handle. Closing a copy does nothing; the store lasts until the handle that opened it closes."""
 
-    def __init__(self, actors: list[Any], logged: bool, resources: ExitStack | None = None) -> None:
-        self.shards, self._actors, self._logged, self._resources = len(actors), actors, logged, resources
+    def __init__(self, actors: list[Any]) -> None:
+        self.shards = len(actors)
+        self._actors = actors
+        self._resources = AsyncExitStack()
         self._waiting: dict[Lane, list[tuple[Request, asyncio.Future[Any]]]] = {}
         self._senders: dict[Lane, asyncio.Task[None]] = {}
-        self._closed = False
+        self._closed = threading.Event()
 
     @classmethod
     async def open(
@@ -72,49 +71,48 @@ class ShardedStore(Store):
     ) -> Self:
         """Start the shards on the connected Ray cluster, or on a private one if there is none."""
         path = None if folder is None else Path(folder).absolute()
-        settings = Settings(folder=path, shards=shards, capacity=capacity, retention=retention)
-        with ExitStack() as resources:
+        config = StoreConfig(folder=path, shards=shards, capacity=capacity, retention=retention)
+        async with AsyncExitStack() as resources:
             if path:
                 resources.callback(claim(path, shards).release)
             resources.enter_context(ray_cluster())
             # Without a log, a restart would bring back an empty shard as if nothing had happened.
             options = {"max_restarts": _MAX_RESTARTS, "max_task_retries": -1} if path else {}
             remote = _ray().remote(num_cpus=0, scheduling_strategy="SPREAD", **options)(ShardActor)
-            actors = [remote.remote(settings, index) for index in range(shards)]
+            actors = [remote.remote(config, index) for index in range(shards)]
             for actor in actors:
                 resources.callback(_ray().kill, actor)
-            await cls(actors, bool(path)).report_losses()  # a shard's first request starts it
-            return cls(actors, bool(path), resources.pop_all())
+            store = cls(actors)
+            resources.callback(store._closed.set)
+            await store.report_losses()  # a shard's first request starts it
+            if path:
+                resources.push_async_callback(store.sync)
+            store._resources = resources.pop_all()
+        return store
 
-    async def call(self, shard: int, method: str, *args: Any) -> Any:
-        if self._closed:
+    async def call(self, shard: int, method: Callable[..., T], *args: Any) -> T:
+        if self._closed.is_set():
             raise StoreError("the store is closed")
         loop = asyncio.get_running_loop()
-        lane, reply = (loop, shard), loop.create_future()
+        lane = (loop, shard)
+        reply = loop.create_future()
         self._waiting.setdefault(lane, []).append(((method, args), reply))
         if lane not in self._senders or self._senders[lane].done():
             self._senders[lane] = loop.create_task(self._send(lane))
         return await reply
 
-    async def get_cells(self, keys: list[str], fields: Any, *, partition: str) -> list[Cells]:
-        attempts = _MAX_RESTARTS
-        while True:
-            rows = await super().get_cells(keys, fields, partition=partition)
+    async def get_cells(self, keys: list[str], fields: Any, **options: Any) -> list[Cells]:
+        for _ in range(_MAX_RESTARTS):
+            rows = await super().get_cells(keys, fields, **options)
             references = _references(rows)
             try:
                 return _resolved(rows, references, await asyncio.gather(*references))
             except _ray().exceptions.ObjectLostError as error:  # the shard died after it answered; its replay has them
-                if not (attempts := attempts - 1):
-                    raise StoreError(f"Ray keeps losing the store's rows: {error}") from error
+                lost = error
+        raise StoreError(f"Ray keeps losing the store's rows: {lost}") from lost
 
     async def close(self) -> None:
-        if self._resources and not self._closed:
-            with self._resources:
-                try:
-                    if self._logged:
-                        await self.sync()
-                finally:
-                    self._closed = True
+        await self._resources.pop_all().aclose()
 
     def _pack(self, rows: list[Cells]) -> Any:
         """Sending copies the cells anyway, so joining them first pays only if they are many and small."""
@@ -148,7 +146,7 @@ class ShardedStore(Store):
         return hash(tuple(self._actors))
 
     def __reduce__(self) -> Any:
-        return ShardedStore, (self._actors, self._logged)
+        return ShardedStore, (self._actors,)
 
 
 def _ray() -> ModuleType:

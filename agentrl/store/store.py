@@ -4,16 +4,17 @@ from __future__ import annotations
 
 import asyncio
 import json
-import logging
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
+from agentrl.concurrency import gather_or_cancel
 from agentrl.store.cells import Cells, StoreError, Tags, flatten, laid_out
 from agentrl.store.folder import shard_of
-from agentrl.store.shard import Mode
+from agentrl.store.repair import warn_of
+from agentrl.store.shard import Mode, Shard
 from agentrl.store.tensors import to_cells, to_tensordict
 
 if TYPE_CHECKING:
@@ -25,8 +26,6 @@ MAX_TAG_BYTES = 2**20
 POLL_SECONDS = 0.02
 
 T = TypeVar("T")
-
-logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,35 +57,36 @@ class Store(ABC):
     async def tag(self, keys: Iterable[str], tags: Sequence[Tags], *, partition: str = PARTITION) -> None:
         """Merge one dict into the tags of each existing row."""
         keys = _strings(keys)
-        tags = _copied(tags, keys)
-        await _all(
-            self.call(shard, "tag", partition, _pick(keys, at), _pick(tags, at)) for shard, at in self._route(keys)
-        )
+        shares = self._share_out(keys, _copied(tags, keys))
+        await _all(self.call(shard, Shard.tag, partition, *share) for shard, share in shares.items())
 
     async def tags(self, partition: str = PARTITION, keys: Iterable[str] | None = None) -> dict[str, Tags]:
         """The tags of all live rows, or of those among `keys`, sorted by key."""
-        parts = await (self.call_all("tags", partition) if keys is None else self.call_owners("tags", partition, keys))
+        if keys is None:
+            parts = await self.call_all(Shard.tags, partition)
+        else:
+            parts = await self.call_owners(Shard.tags, partition, keys)
         return dict(sorted(item for part in parts for item in json.loads(part).items()))
 
     async def delete(self, keys: Iterable[str], *, partition: str = PARTITION) -> None:
         """Forget live rows. Other keys are ignored."""
-        await self.call_owners("delete", partition, keys)
+        await self.call_owners(Shard.delete, partition, keys)
 
     async def archive(self, keys: Iterable[str], *, partition: str = PARTITION) -> None:
         """Move live rows out of memory. They stay on disk, for export, until the retention drops them."""
-        if await self.call_owners("archive", partition, keys):
+        if await self.call_owners(Shard.archive, partition, keys):
             await self.report_losses()
 
     async def clear(self, partition: str = PARTITION) -> None:
-        await self.call_all("delete", partition)
+        await self.call_all(Shard.delete, partition)
 
     async def stats(self) -> Stats:
-        rows, sizes = zip(*await self.call_all("stats"), strict=True)
+        rows, sizes = zip(*await self.call_all(Shard.stats), strict=True)
         return Stats(rows=sum(rows), bytes=sum(sizes))
 
     async def sync(self) -> None:
         """Make every change that has returned so far survive a power loss, too."""
-        await self.call_all("sync")
+        await self.call_all(Shard.sync)
 
     @abstractmethod
     async def close(self) -> None:
@@ -101,9 +101,8 @@ class Store(ABC):
     # What follows serves the other modules of this package.
 
     async def report_losses(self) -> None:
-        for losses in await self.call_all("losses"):
-            for loss in losses:
-                logger.warning("%s", loss)
+        for losses in await self.call_all(Shard.losses):
+            warn_of(losses)
 
     async def put_cells(
         self, keys: list[str], rows: list[Cells], *, partition: str, tags: Sequence[Tags] | None, mode: Mode = "merge"
@@ -113,61 +112,53 @@ class Store(ABC):
             raise StoreError(f"the key {Counter(keys).most_common(1)[0][0]!r} appears twice in one put")
         tags = [] if tags is None else _copied(tags, keys)
 
-        async def put(shard: int, at: list[int]) -> None:
-            own = _pick(rows, at)
-            request = (partition, _pick(keys, at), laid_out(own, None), tags and _pick(tags, at), self._pack(own), mode)
-            while not await self.call(shard, "put", *request):
-                while not await self.call(shard, "has_room"):
+        async def put(shard: int, keys: list[str], rows: list[Cells], tags: list[Tags]) -> None:
+            request = (partition, keys, laid_out(rows, None), tags, self._pack(rows), mode)
+            while not await self.call(shard, Shard.put, *request):
+                while not await self.call(shard, Shard.has_room):
                     await asyncio.sleep(POLL_SECONDS)
 
-        await _all(put(shard, at) for shard, at in self._route(keys))
+        await _all(put(shard, *share) for shard, share in self._share_out(keys, rows, tags).items())
 
-    async def get_cells(self, keys: list[str], fields: Iterable[str] | None, *, partition: str) -> list[Cells]:
+    async def get_cells(
+        self, keys: list[str], fields: Iterable[str] | None, *, partition: str, optional: Collection[str] = ()
+    ) -> list[Cells]:
         fields = None if fields is None else _strings(fields)
-        routes = self._route(keys)
-        parts = await _all(self.call(shard, "get", partition, _pick(keys, at), fields) for shard, at in routes)
-        found = {i: row for (_, at), part in zip(routes, parts, strict=True) for i, row in zip(at, part, strict=True)}
-        return [found[i] for i in range(len(keys))]
+        parts = await self.call_owners(Shard.get, partition, keys, fields, optional)
+        found = {key: cells for part in parts for key, cells in part.items()}
+        return [found[key] for key in keys]
 
     @abstractmethod
-    async def call(self, shard: int, method: str, *args: Any) -> Any:
-        """Run a method of `Shard`."""
+    async def call(self, shard: int, method: Callable[..., T], *args: Any) -> T:
+        """Run a method of `Shard`, such as `Shard.get`, on one shard."""
 
-    async def call_all(self, method: str, *args: Any) -> list[Any]:
+    async def call_all(self, method: Callable[..., T], *args: Any) -> list[T]:
         return await _all(self.call(shard, method, *args) for shard in range(self.shards))
 
-    async def call_owners(self, method: str, partition: str, keys: Iterable[str], *args: Any) -> list[Any]:
+    async def call_owners(self, method: Callable[..., T], partition: str, keys: Iterable[str], *args: Any) -> list[T]:
         """Call each shard with its share of the keys."""
-        keys = _strings(keys)
-        return await _all(
-            self.call(shard, method, partition, _pick(keys, at), *args) for shard, at in self._route(keys)
-        )
+        shares = self._share_out(_strings(keys))
+        return await _all(self.call(shard, method, partition, *share, *args) for shard, share in shares.items())
 
     def _pack(self, rows: list[Cells]) -> Any:
         """The `data` of `Shard.put`. A copy, since the caller may change its tensors afterwards."""
         return flatten(rows)
 
-    def _route(self, keys: list[str]) -> list[tuple[int, list[int]]]:
+    def _share_out(self, keys: list[str], *others: Sequence[Any]) -> dict[int, list[list[Any]]]:
+        """For each shard: its share of the keys, then of each other list. Those are empty or parallel to the keys."""
         positions: dict[int, list[int]] = {}
         for position, key in enumerate(keys):
             positions.setdefault(shard_of(key, self.shards), []).append(position)
-        return list(positions.items())
+        return {
+            shard: [[items[at] for at in own] if items else [] for items in (keys, *others)]
+            for shard, own in positions.items()
+        }
 
 
 async def _all(awaitables: Iterable[Awaitable[T]]) -> list[T]:
+    """Await the calls to several shards. If one fails, the rest are cancelled, so that no put lands late."""
     pending = list(awaitables)
-    if len(pending) == 1:
-        return [await pending[0]]
-    tasks = [asyncio.ensure_future(awaitable) for awaitable in pending]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:  # the rest of a failed put could wait for room, and then overwrite a later put
-        for task in tasks:
-            task.cancel()
-
-
-def _pick(items: Sequence[T], positions: list[int]) -> list[T]:
-    return [items[position] for position in positions]
+    return [await pending[0]] if len(pending) == 1 else await gather_or_cancel(pending)
 
 
 def _strings(names: Iterable[str]) -> list[str]:
@@ -181,7 +172,7 @@ def _strings(names: Iterable[str]) -> list[str]:
 
 
 def _copied(tags: Sequence[Tags], keys: list[str]) -> list[Tags]:
-    """The tags as a replay would give them."""
+    """Check the tags, and copy them through JSON, so that they are the same before and after a restart."""
     if len(tags) != len(keys) or not all(isinstance(entry, dict) for entry in tags):
         raise StoreError(f"tags must be a list of {len(keys)} dicts, one for each key")
     try:

@@ -62,7 +62,8 @@ def _split(column: Tensor) -> list[Cell]:
 
     if not column.is_nested:
         (dtype, (count, *shape), _), buffer, _, size = tensor_cell(column)
-        form, step = (dtype, tuple(shape), False), size // max(count, 1)
+        form = (dtype, tuple(shape), False)
+        step = size // max(count, 1)
         return [(form, buffer, row * step, (row + 1) * step) for row in range(count)]
     if column.layout != torch.jagged or not column.is_contiguous() or isinstance(column.shape[1], int):
         return [tensor_cell(row, ragged=True) for row in column.unbind()]

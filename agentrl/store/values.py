@@ -11,6 +11,7 @@ from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from fractions import Fraction
+from operator import methodcaller
 from pathlib import Path
 from typing import Any
 from uuid import UUID
@@ -26,21 +27,37 @@ _MAX_INT_BITS = 10_000  # Python refuses to print integers not much longer than 
 _REPR = reprlib.Repr()  # unlike repr(), it survives an object whose __repr__ raises
 _REPR.maxother = 10_000
 
-_COLLECTIONS = {"tuple": tuple, "set": set, "frozenset": frozenset}
-_PRINTED: dict[str, tuple[type, Callable[[str], Any]]] = {
-    "datetime": (datetime, datetime.fromisoformat),
-    "date": (date, date.fromisoformat),
-    "time": (time, time.fromisoformat),
-    "decimal": (Decimal, Decimal),
-    "fraction": (Fraction, Fraction),
-    "complex": (complex, complex),
-    "path": (Path, Path),
-    "uuid": (UUID, UUID),
+
+def _array_bytes(array: np.ndarray) -> bytes:
+    file = io.BytesIO()
+    np.save(file, array, allow_pickle=False)
+    return file.getvalue()
+
+
+_CODECS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
+    "url": (str, methodcaller("encode", errors="surrogatepass"), methodcaller("decode", errors="surrogatepass")),
+    "bytes": (bytes | bytearray, bytes, bytes),
+    "array": (np.ndarray, _array_bytes, lambda data: np.load(io.BytesIO(data), allow_pickle=False)),
+    "int": (int, hex, lambda text: int(text, 16)),
+    "dict": (Mapping, lambda mapping: [list(pair) for pair in mapping.items()], dict),
+    "timedelta": (timedelta, lambda span: [span.days, span.seconds, span.microseconds], lambda n: timedelta(*n)),
+    "tuple": (tuple, list, tuple),
+    "set": (set, list, set),
+    "frozenset": (frozenset, list, frozenset),
+    "datetime": (datetime, str, datetime.fromisoformat),
+    "date": (date, str, date.fromisoformat),
+    "time": (time, str, time.fromisoformat),
+    "decimal": (Decimal, str, Decimal),
+    "fraction": (Fraction, str, Fraction),
+    "complex": (complex, str, complex),
+    "path": (Path, str, Path),
+    "uuid": (UUID, str, UUID),
 }
+"""For each stored kind: its type, a function to a simpler value, and the way back. Bytes are stored as a blob."""
 
 
 class Encoder:
-    """Data URLs, pictures, bytes and arrays go into `blobs` by digest, so that equal ones can be stored once."""
+    """Data URLs, images, bytes and arrays go into `blobs` by digest, so that equal ones can be stored once."""
 
     def __init__(self) -> None:
         self.blobs: dict[str, bytes] = {}
@@ -56,39 +73,31 @@ class Encoder:
 
     def _encode(self, value: Any, parents: tuple[int, ...]) -> Any:
         match value:
-            case str() if value.startswith("data:"):
-                return self._blob("url", value.encode(errors="surrogatepass"))
-            case int() if value.bit_length() > _MAX_INT_BITS:
-                return {_KIND: "int", "value": hex(value)}
-            case None | str() | int() | float():
+            case None | float():
+                return value
+            case str() if not value.startswith("data:"):
+                return value
+            case int() if value.bit_length() <= _MAX_INT_BITS:
                 return value
             case list():
                 return [self.encode(item, parents) for item in value]
             case Mapping() if _KIND not in value and all(isinstance(key, str) for key in value):
                 return {key: self.encode(item, parents) for key, item in value.items()}
-            case Mapping():
-                return {_KIND: "dict", "value": [self.encode(list(pair), parents) for pair in value.items()]}
-            case bytes() | bytearray():
-                return self._blob("bytes", bytes(value))
-            case timedelta():
-                return {_KIND: "timedelta", "value": [value.days, value.seconds, value.microseconds]}
             case Image.Image():
                 details = {"mode": value.mode, "size": value.size, "palette": value.getpalette()}
                 return self._blob("picture", value.tobytes()) | details
-            case np.ndarray() if not value.dtype.hasobject:
-                np.save(file := io.BytesIO(), value, allow_pickle=False)
-                return self._blob("array", file.getvalue())
-            case np.ndarray() | np.generic():
-                return self.encode(value.tolist(), parents)
+        if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.dtype.hasobject):
+            return self.encode(value.tolist(), parents)
         if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
             return {_KIND: "tensor", "value": self.encode(value.numpy(force=True), parents)}
-        for kind, collection in _COLLECTIONS.items():
-            if isinstance(value, collection):
-                return {_KIND: kind, "value": self.encode(list(value), parents)}
-        for kind, (printed, parse) in _PRINTED.items():
-            if isinstance(value, printed):
-                parse(str(value))  # a subclass may print itself in a way that could never be read back
-                return {_KIND: kind, "value": str(value)}
+        for kind, (cls, simplify, restore) in _CODECS.items():
+            if isinstance(value, cls):
+                simple = simplify(value)
+                if isinstance(simple, bytes):
+                    return self._blob(kind, simple)
+                if isinstance(simple, str):
+                    restore(simple)  # a subclass may print itself in a way that could never be read back
+                return {_KIND: kind, "value": self.encode(simple, parents)}
         return _REPR.repr(value)
 
     def _blob(self, kind: str, data: bytes) -> dict[str, Any]:
@@ -106,29 +115,17 @@ def decode(value: Any, blobs: Mapping[str, bytes]) -> Any:
         return {key: decode(item, blobs) for key, item in value.items()}
     kind = value[_KIND]
     inner: Any = blobs[value["blob"]] if "blob" in value else decode(value["value"], blobs)
-    match kind:
-        case "url":
-            return inner.decode(errors="surrogatepass")
-        case "int":
-            return int(inner, 16)
-        case "dict":
-            return dict(inner)
-        case "bytes":
-            return inner
-        case "timedelta":
-            return timedelta(*inner)
-        case "picture":
-            picture = Image.frombytes(value["mode"], tuple(value["size"]), inner)
-            if value["palette"]:
-                picture.putpalette(value["palette"])
-            return picture
-        case "array":
-            return np.load(io.BytesIO(inner), allow_pickle=False)
-        case "tensor":
-            import torch
+    if kind == "picture":
+        image = Image.frombytes(value["mode"], tuple(value["size"]), inner)
+        if value["palette"]:
+            image.putpalette(value["palette"])
+        return image
+    if kind == "tensor":
+        import torch
 
-            return torch.from_numpy(inner)
-    return _COLLECTIONS[kind](inner) if kind in _COLLECTIONS else _PRINTED[kind][1](inner)
+        return torch.from_numpy(inner)
+    _, _, restore = _CODECS[kind]
+    return restore(inner)
 
 
 def plain(value: Any) -> Any:
@@ -149,7 +146,7 @@ def plain(value: Any) -> Any:
         case date() | time():
             return value.isoformat()
         case Image.Image():
-            with suppress(ValueError, SystemError):  # PNG cannot hold an empty picture; Pillow 11 raises the latter
+            with suppress(ValueError, SystemError):  # PNG cannot hold an empty image; Pillow 11 raises the latter
                 value = stretched(value) if value.mode.startswith(("I", "F")) and value.width else value
                 value.convert("RGBA" if value.has_transparency_data else "RGB").save(file := io.BytesIO(), "PNG")
                 return "data:image/png;base64," + plain(file.getvalue())

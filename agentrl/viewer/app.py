@@ -35,7 +35,7 @@ HEADERS = {
 
 
 def build_app(runs: Mapping[str, ShownRun], api_key: str | None = None) -> ASGIApp:
-    """No part of a request ever names a file."""
+    """The viewer as an ASGI app. No part of a request ever names a file."""
     own = files("agentrl.viewer")
     assets = {
         "/viewer.css": (stylesheet() + (own / "viewer.css").read_text(encoding="utf-8"), "text/css"),
@@ -51,7 +51,7 @@ def build_app(runs: Mapping[str, ShownRun], api_key: str | None = None) -> ASGIA
             return Response(assets[path][0], headers=HEADERS, media_type=assets[path][1])
         try:
             if path == "/":  # only training has curves
-                trained = any((run.path / "metrics.jsonl").exists() for run in runs.values())
+                trained = any(run.folder.metrics.path.exists() for run in runs.values())
                 return Response(None, 307, HEADERS | {"location": "curves" if trained else "episodes"})
             if path not in PAGES:
                 raise ApiError(404, f"there is no page {path!r:.80}")
@@ -59,7 +59,9 @@ def build_app(runs: Mapping[str, ShownRun], api_key: str | None = None) -> ASGIA
             html = await PAGES[path](page)
             return Response(html, page.status, HEADERS, "text/html")
         except (AgentRLError, OSError) as error:
-            status = error.status if isinstance(error, ApiError) else 400 if isinstance(error, ConfigError) else 500
+            status = 400 if isinstance(error, ConfigError) else 500
+            if isinstance(error, ApiError):
+                status = error.status
             return Response(Page(runs, QueryParams()).problem(str(error)), status, HEADERS, "text/html")
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
@@ -77,7 +79,8 @@ async def view(
     folders: Sequence[Path], *, host: str = "127.0.0.1", port: int | None = None, tokenizer: Path | None = None
 ) -> None:
     """Serves until it is cancelled."""
-    runs, api_key = find_runs(folders, tokenizer), os.environ.get("AGENTRL_API_KEY")
+    runs = find_runs(folders, tokenizer)
+    api_key = os.environ.get("AGENTRL_API_KEY")
     try:
         listener = Listener.bind_guarded(host, PORT if port is None else port, api_key)
     except ConfigError:

@@ -2,45 +2,42 @@
 
 import json
 from collections.abc import Iterator
-from pathlib import Path
-from typing import Any
 
+from agentrl.runs.files import Journal
 from agentrl.store import Episode
-from agentrl.store.catalog import Entry, OpenFile
+from agentrl.store.catalog import Entry
+from agentrl.store.cells import OpenFile
 from agentrl.trajectory import StopReason, Trajectory, Turn
 
 
 class HeldOut:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
         self.entries: dict[str, Entry] = {}
         self.problems: list[str] = []
         self._seen: object = None
 
     def update(self) -> Iterator[None]:
-        """Resuming rewrites the file, so a change reads all of it again."""
-        status = self.path.stat() if self.path.exists() else None
+        """Read the whole file again if it has changed, since resuming rewrites it. Yields after each row."""
+        path = self._journal.path
+        status = path.stat() if path.exists() else None
         if not status or (seen := (status.st_ino, status.st_size, status.st_mtime_ns)) == self._seen:
             return
-        file, entries, problems, position = OpenFile(self.path), {}, [], 0
-        with open(file.fileno(), "rb", closefd=False) as lines:
-            for number, line in enumerate(lines, 1):
-                try:
-                    row = json.loads(line)
-                    entry = Entry(f"step-{row['step']}/{row['id']}", file, position, len(line))
-                    entry.note(row | {"group": entry.key.rpartition("/")[0]})
-                    entries[entry.key] = entry
-                except (ValueError, KeyError, TypeError):
-                    if line.endswith(b"\n"):  # otherwise it is being written
-                        problems = [f"line {number} of {self.path.name} is damaged, and is left out"]
-                position += len(line)
-                yield
-        self.entries, self.problems, self._seen = entries, problems, seen
+        file = OpenFile(path)
+        entries = {}
+        for row, start, size in self._journal.located_rows():
+            key = f"step-{row['step']}/{row.get('id')}"
+            entries[key] = Entry(key, file, start, size)
+            entries[key].note(row | {"group": key.rpartition("/")[0]})
+            yield
+        self.entries = entries
+        self.problems = [self._journal.problem] if self._journal.problem else []
+        self._seen = seen
 
     def episode(self, key: str) -> tuple[Episode, list[float]] | None:
         if not (entry := self.entries.get(key)):
             return None
-        row = self.outline(entry.text())
+        row = json.loads(entry.text())
         trajectory = Trajectory(
             messages=row["messages"],
             segments=[],
@@ -50,7 +47,3 @@ class HeldOut:
             counters=row.get("counters", {}),
         )
         return Episode(key=key, task={}, trajectory=trajectory, tags=entry.tags), []
-
-    @staticmethod
-    def outline(text: str) -> dict[str, Any]:
-        return json.loads(text)

@@ -20,16 +20,20 @@ from agentrl.viewer.runs import ShownRun
 
 PAGE_ROWS = 50
 _TEMPLATES = environment("agentrl.viewer", "templates")
+_TEMPLATES.globals.update(shade=shade, colour_of=colour_of, columns=COLUMNS, choices=CHOICES)
 
 
 class Page:
     """One request. Each public method gives the HTML of the path with its name."""
 
     def __init__(self, runs: Mapping[str, ShownRun], parameters: QueryParams) -> None:
-        self._runs, self._given, self._query = runs, parameters, Query.of(parameters)
+        self._runs = runs
+        self._given = parameters
+        self._query = Query.of(parameters)
         if (name := parameters.get("run", next(iter(runs)))) not in runs:
             raise ApiError(404, f"there is no run named {name!r:.80}")
-        self._run, self._held_out = runs[name], parameters.get("set") == "held-out"
+        self._run = runs[name]
+        self._held_out = parameters.get("set") == "held-out"
         self._listing = self._run.held_out if self._held_out else self._run.stored
         self._place = {"run": name if len(runs) > 1 else None, "set": "held-out" if self._held_out else None}
         self._colour = parameters.get("colour")
@@ -38,21 +42,18 @@ class Page:
     async def curves(self) -> str:
         shown = self._given.getlist("show") or list(self._runs)
         everything = "all" in self._given
-        metrics = {name: run.metrics() for name, run in self._runs.items()}
+        metrics = {name: list(run.folder.metrics.rows()) for name, run in self._runs.items()}
         drawn = {name: rows if name in shown else [] for name, rows in metrics.items()}
         charts = render.curves_html(drawn, everything=everything, link=self._step_link)
-        identities = [run.identity for run in self._runs.values()]
+        identities = [run.folder.identity for run in self._runs.values()]
         differing = [
             name
             for name, value in identities[0].items()
             if name not in ("command", "model") and not isinstance(value, dict)
             if any(other.get(name, value) != value for other in identities)
         ]
-        rows = [
-            (run, colour_of(index), metrics[run.name][-1].get("step") if metrics[run.name] else None)
-            for index, run in enumerate(self._runs.values())
-        ]
-        return self._html("curves", charts=charts, rows=rows, shown=shown, everything=everything, differing=differing)
+        steps = {name: rows[-1]["step"] for name, rows in metrics.items() if rows}
+        return self._html("curves", charts=charts, steps=steps, shown=shown, everything=everything, differing=differing)
 
     async def episodes(self) -> str:
         asked = self._given.get("page", "1")
@@ -63,9 +64,11 @@ class Page:
                 raise ConfigError(f"page must be a number, not {asked!r:.40}")
             entries = preview or await self._listing.select(self._query)
         except ConfigError as error:
-            entries, problems, asked, self.status = [], [str(error)], "1", 400
+            self.status = 400
+            problems.append(str(error))
+            entries = []
         pages = max(1, math.ceil(len(entries) / PAGE_ROWS))
-        page = min(max(int(asked), 1), pages)
+        page = min(max(int(asked), 1), pages) if entries else 1
         listed = entries[(page - 1) * PAGE_ROWS : page * PAGE_ROWS]
         rewards = [reward for entry in entries if (reward := entry.tags.get("reward")) is not None]
         return self._html(
@@ -73,32 +76,27 @@ class Page:
             rows=[(entry, *self._listing.excerpts(entry, self._query.text)) for entry in listed],
             mean=sum(rewards) / len(rewards) if rewards else None,
             largest=max(map(abs, rewards), default=0) or 1,
-            shade=shade,
             matches=len(entries),
             total=len(self._listing.source.entries),
             preview=bool(preview),
             page=page,
             pages=pages,
             problems=problems + self._listing.source.problems,
-            columns=COLUMNS,
-            choices=CHOICES,
         )
 
     async def episode(self) -> str:
         keys = [entry.key for entry in await self._listing.select(self._query)]
-        episode, advantages = self._load(key := self._given.get("id", ""))
+        key = self._given.get("id", "")
+        episode, advantages = self._load(key)
         at = keys.index(key) if key in keys else None
         tokenizer = self._run.tokenizer() if episode.trajectory.segments else None
+        colour = self._colour or "mask"
         body = render.episode_html(
-            episode.trajectory,
-            tokenizer=tokenizer,
-            task=episode.task,
-            advantages=advantages,
-            colour=self._colour or "mask",
+            episode.trajectory, tokenizer=tokenizer, task=episode.task, advantages=advantages, colour=colour
         )
-        untold = bool(episode.trajectory.segments) and tokenizer is None
+        as_ids = bool(episode.trajectory.segments) and tokenizer is None
         page = (at or 0) // PAGE_ROWS + 1
-        return self._html("episode", episode=episode, body=body, keys=keys, at=at, page=page, untold=untold)
+        return self._html("episode", episode=episode, body=body, keys=keys, at=at, page=page, as_ids=as_ids)
 
     async def group(self) -> str:
         name = self._given.get("id", "")
@@ -119,7 +117,7 @@ class Page:
         return found
 
     def _link(self, path: str, **parameters: Any) -> str:
-        """Relative, so that the pages also work behind a proxy's prefix."""
+        """A URL within this run. It is relative, so that the pages also work behind a proxy's prefix."""
         given = {name: value for name, value in (self._place | parameters).items() if value not in (None, "")}
         return f"{path}?{urlencode(given, safe='/', errors='replace')}".removesuffix("?")
 
@@ -136,7 +134,7 @@ class Page:
             runs=self._runs,
             run=self._run,
             tab=template if template in ("curves", "problem") else tab,
-            has_held_out=self._held_out or (self._run.path / "completions.jsonl").exists(),
+            has_held_out=self._held_out or self._run.folder.completions.path.exists(),
             place=self._place,
             query=self._query,
             link=self._link,

@@ -41,7 +41,7 @@ class Query:
         return cls(**{spec.name: parameters.get(spec.name, "").strip() for spec in fields(cls)})
 
     def filtered(self, entries: Iterable[Entry]) -> list[Entry]:
-        """By all but the text, which takes reading. Raises ConfigError if a field makes no sense."""
+        """Apply every filter but the text, which needs the files. Raises ConfigError if a field makes no sense."""
         for name, value in vars(self).items():
             if len(value) > MAX_CHARACTERS:
                 raise ConfigError(f"{name} takes at most {MAX_CHARACTERS:,} characters")
@@ -69,7 +69,8 @@ def newest_first(entries: Iterable[Entry]) -> list[Entry]:
     """By step, those that await one first. Then by when a served session ended, or by group in launch order."""
 
     def age(entry: Entry) -> tuple[Any, ...]:
-        tags, group = entry.tags, entry.tags.get("group", "")
+        tags = entry.tags
+        group = tags.get("group", "")
         step = tags.get("taken", tags.get("step"))
         return math.inf if step is None else step, tags.get("ended", 0), len(group), group, -len(entry.key)
 
@@ -81,7 +82,8 @@ def _within(entries: Iterable[Entry], name: str, text: str) -> list[Entry]:
         return [entry for entry in entries if entry.tags.get(name) is None]
     first, dots, last = text.partition("..")
     try:
-        low, high = (float(first or "-inf"), float(last or "inf")) if dots else (float(first),) * 2
+        low = float(first or "-inf")
+        high = float(last or "inf") if dots else low
     except ValueError:
         raise ConfigError(f"{name} must be a number, a range such as 0..1, 2.. or ..2, or none; not {text!r}") from None
     # The table shows four digits, and typing those should find the row.

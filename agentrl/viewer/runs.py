@@ -15,32 +15,22 @@ from agentrl.viewer.listing import Listing
 
 class ShownRun:
     def __init__(self, name: str, path: Path, tokenizer: Any = None) -> None:
-        self.name, self.path, self._tokenizer = name, path, tokenizer
-        self._folder = RunFolder.open(path)
-        self.identity = self._folder.identity
-        self.stored = Listing(Catalog(self._folder.store))
-        self.held_out = Listing(HeldOut(self._folder.completions.path))
-
-    @property
-    def model(self) -> str:
-        model = str(self.identity.get("model"))
-        return Path(model).name if Path(model).is_absolute() else model
-
-    def metrics(self) -> list[dict[str, Any]]:
-        return list(self._folder.metrics.rows())
-
-    @property
-    def metrics_problem(self) -> str | None:
-        return self._folder.metrics.problem
+        self.name = name
+        self.folder = RunFolder.open(path)
+        self.stored = Listing(Catalog(self.folder.store))
+        self.held_out = Listing(HeldOut(self.folder.completions))
+        self._tokenizer = tokenizer
+        self._model = str(self.folder.identity.get("model"))
+        self.model_name = Path(self._model).name if Path(self._model).is_absolute() else self._model
 
     def tokenizer(self) -> Any:
         """The run's own, or that of the model it began with if that is on this machine. Nothing is downloaded."""
         if self._tokenizer is None:
-            model = str(self.identity.get("model"))
-            files = [folder / "tokenizer.json" for folder in (self.path / "model", self.path / "best", Path(model))]
-            # Path.is_file raises if the model lies where this user may not look.
-            if file := next(filter(os.path.isfile, files), None) or _cached_tokenizer(model):
-                with suppress(ConfigError):
+            folders = (self.folder.model, self.folder.path / "best", Path(self._model))
+            # Unlike Path.is_file, this does not raise if the model lies where this user may not look.
+            file = next(filter(os.path.isfile, (folder / "tokenizer.json" for folder in folders)), None)
+            with suppress(ValueError, OSError):  # not a hub name, or an unreadable cache or tokenizer
+                if file := file or _cached_tokenizer(self._model):
                     self._tokenizer = load_tokenizer(file)
         return self._tokenizer
 
@@ -48,10 +38,8 @@ class ShownRun:
 def _cached_tokenizer(model: str) -> Path | None:
     from huggingface_hub import try_to_load_from_cache
 
-    with suppress(ValueError, OSError):  # not a hub name, or an unreadable cache
-        if isinstance(file := try_to_load_from_cache(model, "tokenizer.json"), str):
-            return Path(file)
-    return None
+    file = try_to_load_from_cache(model, "tokenizer.json")
+    return Path(file) if isinstance(file, str) else None
 
 
 def load_tokenizer(path: Path) -> Any:
@@ -64,7 +52,7 @@ def load_tokenizer(path: Path) -> Any:
 
 
 def find_runs(folders: Sequence[Path], tokenizer: Path | None = None) -> dict[str, ShownRun]:
-    """A folder that is not a run stands for the runs in it. Each is named by what tells its path from the others."""
+    """The runs in or under these folders, by name: the folder's own, or a longer path if two share a name."""
     found: list[Path] = []
     for folder in folders:
         inside = [] if (folder / "run.json").exists() else sorted(file.parent for file in folder.glob("*/run.json"))

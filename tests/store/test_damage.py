@@ -4,7 +4,6 @@ import asyncio
 import json
 import random
 import shutil
-from io import FileIO
 
 import pytest
 import torch
@@ -15,6 +14,7 @@ from agentrl.cli import main
 from agentrl.errors import ConfigError
 from agentrl.store import Episodes, LocalStore, ShardedStore, StoreError, export_episodes, read_episodes
 from agentrl.store.catalog import Catalog
+from agentrl.store.cells import OpenFile
 from agentrl.store.log import records
 from tests.commands.toy import save_model, toy_recipe
 from tests.store.samples import dense, names, picture, trajectory
@@ -41,7 +41,7 @@ def damage(path, kind, rng):
 
 def extents(path):
     """Where each episode's record is."""
-    with FileIO(path) as file:
+    with OpenFile(path) as file:
         return {r.header["keys"][0]: range(r.start, r.end) for r in records(file) if r.header["rows"]}
 
 
@@ -134,7 +134,7 @@ async def test_an_episode_that_lost_its_record_or_its_picture_is_dropped_whole(t
             await episodes.put(key, trajectory(image=picture(seed, side=4)), {}, {"group": key})
         await episodes.put_column("abc", "old", [torch.ones(1)] * 3)
         await episodes.tag(list("abc"), [{"reward": 1.0}] * 3)
-    with FileIO(tmp_path / LIVE, "r+") as file:
+    with OpenFile(tmp_path / LIVE, "r+") as file:
         picture_of_a, _, _, episode_b, *_ = records(file)
         for record in (picture_of_a, episode_b):
             file.seek(record.start)

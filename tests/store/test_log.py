@@ -12,15 +12,15 @@ import threading
 import tracemalloc
 from contextlib import contextmanager
 from copy import deepcopy
-from io import FileIO
 
 import pytest
 import torch
 
 from agentrl.errors import ConfigError
-from agentrl.store import LocalStore, StoreError, read_episodes, shard
+from agentrl.store import LocalStore, StoreError, log, read_episodes, shard
 from agentrl.store.archive import archive_logs
-from agentrl.store.log import load, records, write_log
+from agentrl.store.cells import OpenFile
+from agentrl.store.log import records, write_log
 from agentrl.store.table import Table
 from agentrl.store.tensors import cell_tensor
 from tests.store.samples import dense, disk_use, names
@@ -40,11 +40,11 @@ def logged_rows(folder):
     found = {}
     for path in [*archive_logs(folder), *folder.glob("live-*.log")]:
         table = Table()
-        with FileIO(path) as file:
+        with OpenFile(path) as file:
             for record in records(file):
-                table.apply(record.change(file)._replace(drop=True) if "archive" in path.name else record.change(file))
+                table.apply(record.change()._replace(drop=True) if "archive" in path.name else record.change())
             for key, row in table.rows("default").items():
-                found[key] = {name: cell_tensor(cell) for name, cell in load(row.cells).items()}, row.tags
+                found[key] = {name: cell_tensor(cell) for name, cell in row.cells.items()}, row.tags
     return found
 
 
@@ -180,7 +180,7 @@ async def test_puts_that_follow_an_interrupted_compaction_are_kept(tmp_path, mon
     async with await LocalStore.open(tmp_path) as store:
         with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
             patch.setattr(shard, "COMPACTION_SLACK", 0)
-            patch.setattr(shard, "write_log", interrupted)
+            patch.setattr(log, "write_log", interrupted)
             await store.put(["a"], dense(x=[1]))
         await store.put(["b"], dense(x=[2]))
     assert on_disk(tmp_path) == {"a": ({"x": 1}, {}), "b": ({"x": 2}, {})}

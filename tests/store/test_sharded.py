@@ -9,6 +9,7 @@ import torch
 
 from agentrl.store import Episodes, LocalStore, ShardedStore, StoreError
 from agentrl.store.folder import shard_of
+from agentrl.store.shard import Shard
 from agentrl.store.store import POLL_SECONDS, Store
 from tests.store.samples import dense, in_shards, names, shard_processes, trajectory
 
@@ -74,7 +75,7 @@ async def test_the_rest_of_a_failed_put_does_not_land_later():
         async def call(self, shard, method, *args):
             if shard == 0:
                 raise StoreError("the disk is full")
-            self.landed |= self.room and method == "put"
+            self.landed |= self.room and method is Shard.put
             return self.room
 
         async def close(self): ...

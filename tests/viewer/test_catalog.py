@@ -2,7 +2,7 @@ import random
 
 import torch
 
-from agentrl.store import Episodes, LocalStore, episode_rows, read_episodes, shard
+from agentrl.store import Episodes, LocalStore, read_episodes, shard
 from agentrl.store.catalog import Catalog
 from tests.viewer.kit import put, said
 
@@ -67,6 +67,6 @@ async def test_a_table_row_has_the_prompt_that_follows_a_worked_example(tmp_path
     trajectory.turns *= 2
     async with await LocalStore.open(tmp_path) as store:
         await put(Episodes(store), "g/0", trajectory, step=3, rewards={"right": 0.5})
-    [row] = episode_rows(tmp_path)
+    [row] = (episode.table_row() for episode in read_episodes(tmp_path))
     expected = {"prompt": "question", "answer": "second", "step": 3, "forks": 1, "tool_errors": 0, "reward/right": 0.5}
     assert row.items() >= expected.items()

@@ -135,7 +135,7 @@ async def test_odd_metrics_an_odd_error_and_a_model_out_of_reach(tmp_path):
 
 async def test_a_large_run_shows_its_newest_episodes_before_it_is_indexed(tmp_path, monkeypatch):
     monkeypatch.setattr(listing, "PATIENCE_SECONDS", 0)
-    monkeypatch.setattr(listing, "TURN_SECONDS", 0)
+    monkeypatch.setattr(listing, "SLICE_SECONDS", 0)
     async with await LocalStore.open(new_run(tmp_path / "run") / "store") as store:
         for step in range(300):
             await put(Episodes(store), f"g-{step}/0", said(prompt="word " * 1000), step=step, taken=step)

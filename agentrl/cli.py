@@ -6,15 +6,15 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import fields
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentrl.concurrency import Abandoned, Terminated, run_blocking
+from agentrl.config import Config, value_type
 from agentrl.errors import AgentRLError, ConfigError
 from agentrl.server.limits import Limits
-from agentrl.settings import Settings, value_type
+from agentrl.settings import Settings
 from agentrl.terminal import printable
 
 if TYPE_CHECKING:
@@ -95,25 +95,24 @@ def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", help="any but a loopback address needs an API key (127.0.0.1)")
     parser.add_argument("--api-key", help="better given as AGENTRL_API_KEY, which other users cannot see")
     parser.add_argument("--train", action="store_true", help="learn from the sessions that clients finish")
-    group = parser.add_argument_group("limits")
-    for spec in fields(Limits):
-        about, flag = spec.metadata["about"], f"--{spec.name.replace('_', '-')}"
-        if spec.type is bool:
-            group.add_argument(flag, action="store_true", help=about)
+    _add_flags(parser, Limits, "limits")
+
+
+def _add_flags(parser: argparse.ArgumentParser, config: type[Config], title: str, about: str | None = None) -> None:
+    group = parser.add_argument_group(title, about)
+    for spec in config.declared():
+        flag = f"--{spec.name.replace('_', '-')}"
+        text = spec.metadata["about"] if spec.default is None else f"{spec.metadata['about']} ({spec.default})"
+        if (kind := value_type(spec)) is bool:
+            group.add_argument(flag, help=text, action=argparse.BooleanOptionalAction)
         else:
-            group.add_argument(flag, type=value_type(spec.type), metavar="N", help=f"{about} ({spec.default:g})")
+            group.add_argument(
+                flag, help=text, type=kind, metavar="|".join(spec.metadata["choices"]) or kind.__name__.upper()
+            )
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("settings", "Each overrides the recipe, which overrides the default shown.")
-    for spec in fields(Settings):
-        kind, about, choices = value_type(spec.type), spec.metadata["about"], spec.metadata["choices"]
-        options: dict[str, Any] = {"type": kind, "metavar": "|".join(choices) or kind.__name__.upper()}
-        group.add_argument(
-            f"--{spec.name.replace('_', '-')}",
-            help=about if spec.default is None else f"{about} ({spec.default})",
-            **({"action": argparse.BooleanOptionalAction} if kind is bool else options),
-        )
+    _add_flags(parser, Settings, "settings", "Each overrides the recipe, which overrides the default shown.")
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -121,7 +120,7 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
 
     def add_command(name: str, about: str) -> argparse.ArgumentParser:
-        usage = f"%(prog)s RECIPE{' --out DIR' * (name in ('train', 'rollout'))} [options]"
+        usage = "%(prog)s RECIPE --out DIR [options]" if name in ("train", "rollout") else "%(prog)s RECIPE [options]"
         return commands.add_parser(
             name,
             help=about,
@@ -169,7 +168,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print(f"agentrl: {printable(str(error))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
-        print("agentrl: stopped" + "; the same command resumes" * ("out" in arguments), file=sys.stderr, flush=True)
+        advice = "; the same command resumes" if "out" in arguments else ""
+        print(f"agentrl: stopped{advice}", file=sys.stderr, flush=True)
         if isinstance(interrupt, Abandoned):
             sys.stdout.flush()
             os._exit(130)  # an orderly exit would wait for the work's threads, or abort if one is inside torch

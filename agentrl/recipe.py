@@ -5,7 +5,8 @@ import importlib.util
 import os
 import sys
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from types import ModuleType
@@ -13,10 +14,10 @@ from typing import Any, Self
 
 import cloudpickle
 
-from agentrl.errors import ConfigError, import_extra
+from agentrl.errors import ConfigError
 from agentrl.rewards import Rewards
 from agentrl.rollouts.agent_loop import AgentLoop
-from agentrl.settings import RL, SAMPLED, Settings
+from agentrl.settings import Settings
 
 BUNDLED = Path(__file__).parent / "recipes"
 
@@ -62,6 +63,8 @@ class Recipe(Settings):
     """From `(model, settings)` to a `Backend`."""
     on_metrics: Callable[..., Any] | None = None
     """Gets each row of metrics.jsonl, in order, while training goes on. If it fails, the run warns and continues."""
+    import_folders: tuple[Path, ...] = field(default=(), repr=False)
+    """`load` puts a recipe file's folder here. While the recipe runs, it can import its neighbours, as a script can."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -71,36 +74,10 @@ class Recipe(Settings):
         check_agent(self.agent)
         Rewards.of(self.reward)
 
-    def check_trainable(self) -> None:
-        if self.endpoint:
-            raise ConfigError(
-                "an endpoint gives no exact tokens, so only rollout and eval take one. To learn from its episodes, "
-                "store them with `rollout --out DIR`, then train a model of your own with `--algorithm sft --data DIR`"
-            )
-        super().check_trainable()
-        applies = {
-            "advantage": self.compares_episodes,
-            "loss": self.algorithm in SAMPLED,
-            "keep_group": self.algorithm in RL,
-            "keep_episode": self.algorithm == "sft" or self.data is not None or self.eval_data is not None,
-            "replay_sampler": self.replay_steps > 0,
-            "backend": True,
-            "on_metrics": True,
-        }
-        for name, applied in applies.items():
-            given = getattr(self, name)
-            if given is not None and not callable(given):
-                raise ConfigError(f"{name} must be a function, not {given!r:.80}")
-            if given is not None and not applied:
-                lacking = {"replay_sampler": "without replay_steps", "keep_episode": "without data"}
-                where = lacking.get(name, f"in {self.algorithm}")
-                raise ConfigError(f"{name} has no effect {where}")
-        for name in ("data_coef", "data_per_step") if self.data is None and self.algorithm != "sft" else ():
-            if getattr(self, name) != getattr(Settings, name):
-                raise ConfigError(f"{name} has no effect without data")
-        for sink in ("tensorboard", "wandb"):
-            if getattr(self, sink):
-                import_extra(sink, sink)
+    @property
+    def settings(self) -> Settings:
+        """The settings alone, which unlike a recipe can go to any process."""
+        return Settings(**{spec.name: vars(self)[spec.name] for spec in Settings.declared()})
 
     @classmethod
     def load(cls, name: str | os.PathLike[str]) -> "Recipe":
@@ -109,10 +86,10 @@ class Recipe(Settings):
         path = bundled.get(str(name), Path(name))
         if path.suffix != ".py" or not path.is_file():
             raise ConfigError(f"{name} is neither a .py file nor a bundled recipe ({', '.join(sorted(bundled))})")
-        if path not in bundled.values():
-            sys.path.insert(0, str(path.resolve().parent))  # as for a script, so that it can import its neighbours
+        folders = () if path in bundled.values() else (path.resolve().parent,)
         try:
-            recipe = getattr(_execute(path), "recipe", None)
+            with importing_from(folders):
+                recipe = vars(_execute(path)).get("recipe")
         except Exception as error:
             lines = [
                 frame.lineno
@@ -124,7 +101,7 @@ class Recipe(Settings):
             raise ConfigError(f"{where}: {cause}") from error
         if not isinstance(recipe, Recipe):
             raise ConfigError(f"{path} must define `recipe = Recipe(...)`")
-        return recipe
+        return replace(recipe, import_folders=(*folders, *recipe.import_folders))
 
     def override(self, **changes: Any) -> Self:
         names = [spec.name for spec in fields(self)]
@@ -132,6 +109,16 @@ class Recipe(Settings):
             hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1))
             raise ConfigError(f"a recipe has no field {name}{hint}")
         return replace(self, **changes)
+
+
+@contextmanager
+def importing_from(folders: Sequence[Path]) -> Iterator[None]:
+    """Put some folders first on `sys.path`, within the block."""
+    with ExitStack() as stack:
+        for folder in map(str, reversed(folders)):
+            sys.path.insert(0, folder)
+            stack.callback(sys.path.remove, folder)
+        yield
 
 
 def _execute(path: Path) -> ModuleType:

@@ -3,7 +3,6 @@
 import hashlib
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
 
 from agentrl.errors import ConfigError
 
@@ -38,14 +37,6 @@ class Sampling:
     def is_trainable(self) -> bool:
         """Whether samples follow the distribution that their logprobs describe, as a policy gradient needs."""
         return self.temperature > 0 and self.top_p == 1 and self.top_k == 0
-
-
-class Token(NamedTuple):
-    id: int
-    logprob: float
-    version: int
-    """The version of the weights that sampled it."""
-    alternatives: tuple[tuple[int, float], ...] = ()
 
 
 def derive_seed(*parts: object) -> int:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from typing import TYPE_CHECKING, Any, Literal, Self
+from itertools import compress
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from agentrl.errors import ConfigError
 from agentrl.messages import Message, text_of
@@ -50,19 +52,62 @@ class PlacedImage:
     image: Image
 
 
+class Token(NamedTuple):
+    """One token as an engine sampled it."""
+
+    id: int
+    logprob: float
+    version: int
+    """The version of the weights that sampled it."""
+    alternatives: tuple[tuple[int, float], ...] = ()
+
+
+def _per_token(dtype: str, filler: float) -> Any:
+    """Declare a list with a value for each token: how it is stored, and what it holds where no token was sampled."""
+    return field(default_factory=list, metadata={"dtype": dtype, "filler": filler})
+
+
 @dataclass(kw_only=True)
 class Segment:
-    """One token sequence. The lists have one length; where `mask` is 0 the others hold 0.0, -1 and 1.0."""
+    """One token sequence. The store keeps every per-token field, and a batch has a column for each."""
 
-    ids: list[int] = field(default_factory=list)
-    mask: list[int] = field(default_factory=list)
+    ids: list[int] = _per_token("int32", 0)
+    mask: list[int] = _per_token("int8", 0)
     """1 on tokens sampled in exactly this context. A sampled token has mask 1 in one segment only."""
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[int] = field(default_factory=list)
+    logprobs: list[float] = _per_token("float64", 0.0)
+    versions: list[int] = _per_token("int32", -1)
     """The policy version that sampled each token."""
-    temperatures: list[float] = field(default_factory=list)
+    temperatures: list[float] = _per_token("float64", 1.0)
     """The temperature that each logprob was taken at."""
     images: list[PlacedImage] = field(default_factory=list)
+
+    def add_given(self, ids: Sequence[int]) -> Self:
+        """Append tokens that the model only reads."""
+        self.ids += ids
+        return self.fill()
+
+    def add_sampled(self, tokens: Sequence[Token], temperature: float = 1.0) -> Self:
+        """Append tokens to train on."""
+        self.ids += [token.id for token in tokens]
+        self.mask += [1] * len(tokens)
+        self.logprobs += [token.logprob for token in tokens]
+        self.versions += [token.version for token in tokens]
+        self.temperatures += [temperature] * len(tokens)
+        return self
+
+    def fill(self) -> Self:
+        """Bring every per-token field to the length of `ids`, with its filler."""
+        for name, declared in PER_TOKEN.items():
+            values = vars(self)[name]
+            values += [declared["filler"]] * (len(self.ids) - len(values))
+        return self
+
+    def sampled(self, name: str) -> list[Any]:
+        """A per-token field's values at the sampled tokens."""
+        return list(compress(vars(self)[name], self.mask))
+
+
+PER_TOKEN = {spec.name: spec.metadata for spec in fields(Segment) if spec.metadata}
 
 
 @dataclass(frozen=True, kw_only=True)

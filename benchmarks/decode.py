@@ -22,6 +22,7 @@ from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.protocol import Request
 from agentrl.engines.vllm.server import Launch, VllmServer
 from agentrl.models.hardware import KERNEL_CACHES
+from agentrl.models.process import tune_actor
 from agentrl.sampling import Sampling
 from benchmarks.limits import Machine, count_parameters
 from benchmarks.workloads import GROUP_SIZE, GROUPS, MODEL
@@ -40,6 +41,7 @@ async def tokens_per_second(generate, rng: random.Random) -> float:
 
 
 async def compare(machine: Machine, python: Path, rounds: int) -> None:
+    tune_actor(torch.device("cpu"))  # as a run does
     engine, threads, rng = EmbeddedEngine.load(MODEL, device="cpu"), torch.get_num_threads(), random.Random(0)
     engine._end_ids = frozenset()
 

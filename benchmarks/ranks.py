@@ -1,5 +1,6 @@
 """What each rank holds, and how long a group takes to move its state: python benchmarks/ranks.py [MODEL] [RANKS]"""
 
+import asyncio
 import sys
 import tempfile
 import time
@@ -10,10 +11,12 @@ from pathlib import Path
 import torch
 
 from agentrl.cluster import ray_cluster
+from agentrl.models.hardware import ComputeThread
+from agentrl.models.large import load_large
 from agentrl.settings import Settings
-from agentrl.trainers.backend import Batch
-from agentrl.trainers.torch.layers import load_large
+from agentrl.trainers.backend import Batch, Needs
 from agentrl.trainers.torch.rank_group import RankGroup
+from agentrl.trainers.torch.rank_learner import RankLearner
 from agentrl.trajectory import Segment
 
 
@@ -33,24 +36,28 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", ranks: str = "2") -
     print(
         f"{policy.model.num_parameters() / 1e6:.0f}M parameters; loading keeps {private_mb() - before:.0f} MB private"
     )
-    segments = [
-        Segment(ids=[*range(at, at + 32)], mask=[0] + [1] * 31, temperatures=[1.0] * 32) for at in range(int(ranks))
-    ]
-    batch = Batch(segments=segments, columns={}, weights=torch.ones(31 * len(segments)))
+    segment = Segment(ids=[*range(32)], mask=[0] + [1] * 31).fill()
+    batch = Batch(segments=[segment], columns={}, weights=torch.ones(31))  # for each rank
     places = [{"num_gpus": int(torch.cuda.is_available())}] * int(ranks)
     with (
         ray_cluster(),
         tempfile.TemporaryDirectory() as folder,
-        closing(RankGroup.start(model, Settings(engine="vllm"), places, threads=torch.get_num_threads())) as group,
+        closing(RankGroup.start(places, threads=torch.get_num_threads())) as group,
     ):
+        group.load_model(model, Settings(), Needs())
+        learner = RankLearner(group, ComputeThread())
         timed("start", group.ready)
         print("MB of masters:", group.run(lambda backend: sum(m.nbytes for m in backend.masters.values()) // 10**6))
-        timed("an update", lambda: group.update(batch, lambda logprobs, _: (-logprobs, {})))
-        timed("gather for an engine", lambda: group.weights().send(lambda tensors: sum(1 for _ in tensors)))
-        timed("save", lambda: group.save(Path(folder)))
-        timed("load", lambda: group.load(Path(folder)))
-        timed("offload", group.offload)
-        timed("reload", group.reload)
+        timed(
+            "an update", lambda: group.run(lambda backend: backend.update(batch, lambda logprobs, _: (-logprobs, {})))
+        )
+        timed(
+            "gather for an engine", lambda: asyncio.run(learner.weights()).send(lambda tensors: sum(1 for _ in tensors))
+        )
+        timed("save", lambda: learner.save(Path(folder)))
+        timed("load", lambda: asyncio.run(learner.load(Path(folder))))
+        timed("offload", lambda: asyncio.run(learner.offload()))
+        timed("reload", lambda: group.run(lambda backend: backend.reload()))
 
 
 if __name__ == "__main__":

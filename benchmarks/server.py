@@ -11,11 +11,13 @@ import re
 import resource
 import tempfile
 import time
+from functools import partial
 from itertools import compress
 
 import psutil
 from transformers import AutoTokenizer
 
+from agentrl.rollouts.session import Session
 from agentrl.store import read_episodes
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +50,7 @@ def serve(folder, pipe):
 
     async def main():
         async with await LocalStore.open(folder) as store:
-            worker = AgentLoopWorker(engine, chat, Episodes(store), {}, Settings(max_tokens=8192))
+            worker = AgentLoopWorker(partial(Session, engine, chat), Episodes(store), {}, Settings(max_tokens=8192))
             listener = Listener.bind("127.0.0.1", 0)
             async with run_service(listener, Core(model=MODEL, limits=Limits()), worker, jobs={}):
                 pipe.send(int(listener.url.rpartition(":")[2]))

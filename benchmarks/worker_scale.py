@@ -6,6 +6,7 @@ import contextlib
 import io
 import tempfile
 import time
+from contextlib import aclosing
 from pathlib import Path
 
 import psutil
@@ -13,7 +14,9 @@ from transformers import AutoTokenizer
 
 import agentrl
 from agentrl.cluster import ray_cluster
-from agentrl.cluster.shipped_code import Parcel
+from agentrl.cluster.shipped_code import ShippedCode
+from agentrl.cluster.supervisor import Supervisor
+from agentrl.engines.ray_replicas import RayReplicas
 from agentrl.rewards import Rewards
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.manager import AgentLoopManager
@@ -59,13 +62,13 @@ async def hold(count: int, folder: Path) -> None:
         return ScriptedEngine(lambda request: reply)
 
     programs = {"": Program(agent=Gathering(count), rewards=Rewards.of(None))}
-    parcel = Parcel.of((agentrl.ChatFormat(tokenizer), programs, SessionHost()))
+    parcel = ShippedCode.of((agentrl.ChatFormat(tokenizer), programs, SessionHost()))
     same = {"source": "", "program": "", "size": GROUP_SIZE, "sampling": agentrl.Sampling(seed=0)}
     jobs = [Job(group=f"g{n}", task={"prompt": f"Look up record {n}."}, **same) for n in range(count // GROUP_SIZE)]
-    async with (
-        await ShardedStore.open(folder, shards=1) as store,
-        AgentLoopManager.start(load_engine, parcel, Episodes(store), Settings(workers=1)) as manager,
-    ):
+    async with await ShardedStore.open(folder, shards=1) as store, aclosing(Supervisor()) as supervisor:
+        engines = RayReplicas(supervisor, [load_engine], [{}])
+        manager = AgentLoopManager(supervisor, 1, engines.actors, parcel, Episodes(store), Settings())
+        await supervisor.started()
         before, start = megabytes()["worker"], time.perf_counter()
         groups = await asyncio.gather(*map(manager.run_group, jobs))
         seconds, finished = time.perf_counter() - start, sum(len(group.rewards) for group in groups)

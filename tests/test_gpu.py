@@ -11,7 +11,6 @@ from agentrl.models import attention
 from agentrl.models.policy import Policy
 from agentrl.models.scoring import end_to_end, score
 from agentrl.settings import Settings
-from agentrl.trainers.torch.backend import TorchBackend
 from tests.architectures import (
     ARCHITECTURES,
     TREES,
@@ -22,6 +21,7 @@ from tests.architectures import (
 )
 from tests.commands.toy import save_model, toy_recipe
 from tests.engines.test_embedded import play_episodes
+from tests.trainers.kit import torch_backend
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
@@ -75,7 +75,7 @@ def test_training_in_bfloat16_learns_and_resumes(settings, tmp_path):
 
 def test_offloading_frees_the_gpu_and_loses_nothing():
     segments = branching_segments(0)
-    backend = TorchBackend.of(Policy.adopt(stock_model().cuda()), torch.bfloat16, Settings())
+    backend = torch_backend(Policy.adopt(stock_model().cuda()), Settings(dtype="bfloat16"))
     before, held = backend.logprobs(segments), torch.cuda.memory_allocated()
     backend.offload()
     assert torch.cuda.memory_allocated() <= held - sum(master.nbytes for master in backend.masters.values())

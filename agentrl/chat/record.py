@@ -9,8 +9,7 @@ from agentrl.chat.continuation import Sampled
 from agentrl.chat.format import Encoded
 from agentrl.chat.history import Node
 from agentrl.messages import ToolSchema
-from agentrl.sampling import Token
-from agentrl.trajectory import PlacedImage, Segment, Turn
+from agentrl.trajectory import PlacedImage, Segment, Token, Turn
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,14 +77,11 @@ def lay_out(steps: list[Step]) -> tuple[list[Segment], list[Turn]]:
             ids, images = step.context.flatten()
         else:
             ids, images = step.context.added.ids, _shifted(step.context.added.images, len(segments[index].ids))
-        segment, given, sampled = segments[index], len(ids), len(step.ids)
+        segment = segments[index].add_given(ids)
         segment.images += images
-        segment.ids += ids + step.ids
-        segment.mask += [0] * given + [1] * sampled
-        segment.logprobs += [0.0] * given + [token.logprob for token in step.tokens]
-        segment.versions += [-1] * given + [token.version for token in step.tokens]
-        segment.temperatures += [1.0] * given + [step.temperature] * sampled
-        turns.append(Turn(segment=index, start=len(segment.ids) - sampled, end=len(segment.ids), reward=step.reward))
+        start = len(segment.ids)
+        segment.add_sampled(step.tokens, step.temperature)
+        turns.append(Turn(segment=index, start=start, end=len(segment.ids), reward=step.reward))
         tips[step] = index
     return segments, turns
 

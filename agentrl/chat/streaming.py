@@ -8,7 +8,7 @@ from tokenizers.decoders import DecodeStream
 from agentrl.chat.format import ChatFormat
 from agentrl.chat.parsing import CALLS, Parsed, ReplyParser
 from agentrl.chat.plain import REASONING_KEYS
-from agentrl.sampling import Token
+from agentrl.trajectory import Token
 
 DeltaKind = Literal["content", "reasoning"]
 OnDelta = Callable[[DeltaKind, str], None]

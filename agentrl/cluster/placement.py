@@ -5,14 +5,40 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from agentrl.errors import ConfigError
-from agentrl.settings import Settings
 
-TRAINED_BYTES, FROZEN_BYTES = 16, 2
-"""For each parameter: a float32 master, its gradient and AdamW's two moments; a bfloat16 weight."""
+TRAINED_BYTES = 16
+"""For each parameter: a float32 master, its gradient and AdamW's two moments."""
+FROZEN_BYTES = 2
 
 
 @dataclass(frozen=True, kw_only=True)
-class Layout:
+class EngineDemand:
+    actors: int = 0
+    gpus_each: int = 0
+    in_driver: bool = False
+    """Whether an engine computes in the driver."""
+    fills_gpus: bool = False
+    """Whether an engine takes nearly all of a GPU's memory, so that it cannot share the driver's."""
+    colocated: bool = False
+    """Whether the engines and the trainer take turns on the same GPUs."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Demand:
+    """What a run has to place."""
+
+    device: str = "auto"
+    engines: EngineDemand = EngineDemand()
+    ranks: int = 0
+    trains_in_driver: bool = False
+    training_bytes: int = 0
+    """For each parameter. 0 if nothing is trained, or the backend is not ours."""
+    frozen_models: int = 0
+    """A teacher and a reward model."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class GpuLayout:
     """All zero is a run on CPUs."""
 
     driver: int = 0
@@ -20,7 +46,7 @@ class Layout:
     ranks: int = 0
     replicas: int = 0
     per_replica: int = 0
-    scorers: int = 0
+    frozen: int = 0
     """The teacher and the reward model, if each has a GPU to itself."""
 
     @property
@@ -37,59 +63,56 @@ class Places:
     engine_gpus: list[str | None] = field(default_factory=list)
     """The ids of the GPUs that each engine borrows from the ranks, and which Ray therefore does not assign it."""
     on_gpus: bool = False
-    scorer_gpus: int | None = None
+    frozen_gpus: int | None = None
+    """For the actor of a teacher or a reward model. None keeps it in the driver."""
 
 
-def replica_count(settings: Settings) -> int:
-    """How many engines are Ray actors."""
-    if settings.vllm_urls:
-        return len(settings.vllm_servers) if settings.workers else 0
-    return settings.engines if settings.workers or settings.starts_vllm else 0
-
-
-def plan_layout(settings: Settings, nodes: Sequence[int], *, train: bool, driver_has_gpu: bool) -> Layout:
+def plan_layout(demand: Demand, nodes: Sequence[int], *, driver_has_gpu: bool) -> GpuLayout:
     """`nodes` has the number of GPUs on each node, the driver's first."""
-    total, ranks = sum(nodes), settings.ranks * train
-    if settings.device == "cpu" or not (total or driver_has_gpu):
-        return Layout()
-    replicas, each = 0 if settings.vllm_urls else replica_count(settings), settings.tensor_parallel
-    engine_here = settings.engine == "embedded" and not settings.workers and not settings.endpoint
-    in_driver = driver_has_gpu and ((train and not ranks) or engine_here)
-    scorers = bool(settings.reward_model) + bool(train and settings.teacher and not settings.teacher_url)
-    # vLLM takes nearly all of a GPU's memory, whereas an embedded engine can share the driver's.
-    trainer = ranks or int(in_driver and settings.starts_vllm)
-    together = max(trainer, replicas * each) if settings.colocate else trainer + replicas * each
-    apart = scorers if not in_driver and (ranks or settings.starts_vllm) else 0
+    total = sum(nodes)
+    if demand.device == "cpu" or not (total or driver_has_gpu):
+        return GpuLayout()
+    engines = demand.engines
+    replicas = engines.actors if engines.gpus_each else 0
+    each = max(engines.gpus_each, 1)
+    in_driver = driver_has_gpu and (demand.trains_in_driver or engines.in_driver)
+    trainer = demand.ranks or int(in_driver and engines.fills_gpus)
+    together = max(trainer, replicas * each) if engines.colocated else trainer + replicas * each
+    apart = demand.frozen_models if not in_driver and (demand.ranks or engines.fills_gpus) else 0
     if together + apart > total:
-        parts = [f"{trainer} for training"] * bool(trainer)
-        parts += [f"{replicas} x {each} for generation (engines x tensor_parallel)"] * bool(replicas)
-        need = f"the larger of {' and '.join(parts)}" if settings.colocate and trainer else " + ".join(parts)
-        need += f" + {apart} for the teacher or reward model" * bool(apart)
-        shares = settings.starts_vllm and not settings.colocate and max(trainer, replicas * each) + apart <= total
-        raise ConfigError(
-            f"this run needs {together + apart} GPUs: {need}. The Ray cluster has {total}"
-            + ". With --colocate, training and generation take turns on the same GPUs" * shares
-        )
+        message = f"this run needs {together + apart} GPUs: {_arithmetic(engines, trainer, replicas, apart)}. "
+        message += f"The Ray cluster has {total}"
+        if engines.fills_gpus and not engines.colocated and max(trainer, replicas * each) + apart <= total:
+            message += ". With --colocate, training and generation take turns on the same GPUs"
+        raise ConfigError(message)
     spare = total - together - apart
-    driver = int(in_driver and nodes[0] > 0 and not settings.colocate and (spare > 0 or settings.starts_vllm))
-    spare -= driver and not settings.starts_vllm
+    driver = int(in_driver and nodes[0] > 0 and not engines.colocated and (spare > 0 or engines.fills_gpus))
+    if not engines.fills_gpus:
+        spare -= driver
     free = [nodes[0] - driver, *nodes[1:]]
     if (room := sum(gpus // each for gpus in free)) < replicas:
         raise ConfigError(
             f"a vLLM server needs its {each} GPUs (tensor_parallel) on one node. Nodes with "
             f"{', '.join(str(gpus) for gpus in free if gpus)} free GPUs hold {room} such servers, not {replicas}"
         )
-    scorers = scorers if apart or spare >= scorers else 0
-    return Layout(driver=driver, ranks=ranks, replicas=replicas, per_replica=each * bool(replicas), scorers=scorers)
+    frozen = demand.frozen_models if apart or spare >= demand.frozen_models else 0
+    return GpuLayout(driver=driver, ranks=demand.ranks, replicas=replicas, per_replica=engines.gpus_each, frozen=frozen)
 
 
-def check_memory(settings: Settings, layout: Layout, parameters: int, gpu_bytes: int, *, train: bool) -> None:
-    """Counts the weights and the optimizer alone, so what is refused could never have fitted."""
-    trained = FROZEN_BYTES if settings.lora_rank or settings.freeze_layers else TRAINED_BYTES
-    generation = "raise --tensor-parallel" if settings.starts_vllm else "use --engine vllm with --tensor-parallel"
+def _arithmetic(engines: EngineDemand, trainer: int, replicas: int, frozen: int) -> str:
+    parts = [f"{trainer} for training"] if trainer else []
+    if replicas:
+        parts.append(f"{replicas} x {engines.gpus_each} for generation (engines x tensor_parallel)")
+    need = f"the larger of {' and '.join(parts)}" if engines.colocated and trainer else " + ".join(parts)
+    return f"{need} + {frozen} for the teacher or reward model" if frozen else need
+
+
+def check_memory(demand: Demand, layout: GpuLayout, parameters: int, gpu_bytes: int) -> None:
+    """Refuse what could never fit. This counts the weights and the optimizer alone."""
+    advice = "raise --tensor-parallel" if demand.engines.fills_gpus else "use --engine vllm with --tensor-parallel"
     needs = [
-        ("training", trained * train, layout.ranks or 1, "raise --ranks, or train an adapter with --lora-rank"),
-        ("generation", FROZEN_BYTES * bool(layout.replicas), layout.per_replica or 1, generation),
+        ("training", demand.training_bytes, layout.ranks or 1, "raise --ranks, or train an adapter with --lora-rank"),
+        ("generation", FROZEN_BYTES if layout.replicas else 0, layout.per_replica or 1, advice),
     ]
     for what, size, gpus, advice in needs:
         if (share := parameters * size / gpus) > gpu_bytes:

@@ -9,37 +9,37 @@ import ray
 import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from agentrl.cluster.placement import Layout, Places, check_memory, plan_layout, replica_count
+from agentrl.cluster.placement import Demand, GpuLayout, Places, check_memory, plan_layout
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import pick_device
 from agentrl.models.skeleton import model_skeleton
-from agentrl.settings import Settings
 
 RESERVE_SECONDS = 60
 """Enough for another run's actors to go, and for a process to start."""
 
 
-def cluster_layout(model: str, settings: Settings, *, train: bool, built_in: bool = True) -> Layout:
-    """`built_in` says that the backend is ours, so that its use of memory is known."""
-    here, device = ray.get_runtime_context().get_node_id(), pick_device(settings.device)
+def cluster_layout(model: str, demand: Demand) -> GpuLayout:
+    """The layout of a demand on the connected cluster."""
+    device = pick_device(demand.device)
+    if device.index and (demand.engines.fills_gpus or demand.ranks):
+        raise ConfigError(f"Ray picks the GPUs here, so leave out device={device}, and set CUDA_VISIBLE_DEVICES")
+    here = ray.get_runtime_context().get_node_id()
     nodes = [node["Resources"] for node in sorted(ray.nodes(), key=lambda n: n["NodeID"] != here) if node["Alive"]]
     on_gpu = device.type == "cuda"
-    if device.index and (settings.starts_vllm or settings.ranks):
-        raise ConfigError(f"Ray picks the GPUs here, so leave out device={device}, and set CUDA_VISIBLE_DEVICES")
-    layout = plan_layout(settings, [int(node.get("GPU", 0)) for node in nodes], train=train, driver_has_gpu=on_gpu)
+    layout = plan_layout(demand, [int(node.get("GPU", 0)) for node in nodes], driver_has_gpu=on_gpu)
     kinds = {name for node in nodes for name in node if name.startswith("accelerator_type:")}
-    # Ray does not tell a GPU's memory, so that is known only if all are like ours.
-    if on_gpu and len(kinds) == 1 and layout != Layout():
+    # Ray does not tell a GPU's memory, so that is known only if all are like the driver's.
+    if on_gpu and len(kinds) == 1 and layout != GpuLayout():
         parameters = sum(each.numel() for each in model_skeleton(model).get_decoder().parameters())
-        memory = torch.cuda.get_device_properties(device).total_memory
-        check_memory(settings, layout, parameters, memory, train=train and built_in)
+        check_memory(demand, layout, parameters, torch.cuda.get_device_properties(device).total_memory)
     return layout
 
 
 @contextmanager
-def reserve(settings: Settings, layout: Layout) -> Iterator[Places]:
-    engines: list[dict[str, Any]] = [{}] * replica_count(settings)
-    ranks: list[dict[str, Any]] = [{}] * settings.ranks
+def reserve(demand: Demand, layout: GpuLayout) -> Iterator[Places]:
+    """Hold a layout's GPUs within the block."""
+    engines: list[dict[str, Any]] = [{}] * demand.engines.actors
+    ranks: list[dict[str, Any]] = [{}] * demand.ranks
     borrowed: list[str | None] = [None] * len(engines)
     with ExitStack() as stack:
         if layout.driver:
@@ -51,7 +51,7 @@ def reserve(settings: Settings, layout: Layout) -> Iterator[Places]:
                     f"this process computes on GPU {used}, but the first that Ray has free here is {given}: "
                     f"set CUDA_VISIBLE_DEVICES={given}, or train with --ranks"
                 )
-        shared = min(layout.ranks, layout.engine_gpus) if settings.colocate else 0
+        shared = min(layout.ranks, layout.engine_gpus) if demand.engines.colocated else 0
         if sizes := [layout.per_replica] * layout.replicas + [1] * (layout.ranks - shared):
             group = ray.util.placement_group([{"GPU": size} for size in sizes])
             stack.callback(ray.util.remove_placement_group, group)
@@ -67,9 +67,10 @@ def reserve(settings: Settings, layout: Layout) -> Iterator[Places]:
                         borrowed[number] = ",".join(map(str, ids))
             bundles = [rank // layout.per_replica for rank in range(shared)] + [*range(layout.replicas, len(sizes))]
             ranks = [place(bundle, 1) for bundle in bundles]
-        on_gpus = layout != Layout()
-        scorer_gpus = 1 if layout.scorers else None if on_gpus else 0
-        yield Places(engines=engines, ranks=ranks, engine_gpus=borrowed, on_gpus=on_gpus, scorer_gpus=scorer_gpus)
+        on_gpus = layout != GpuLayout()
+        # With no GPU to spare, a frozen model shares the driver's.
+        frozen_gpus = None if on_gpus and not layout.frozen else min(layout.frozen, 1)
+        yield Places(engines=engines, ranks=ranks, engine_gpus=borrowed, on_gpus=on_gpus, frozen_gpus=frozen_gpus)
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from agentrl.errors import ConfigError
 
 
 @dataclass(frozen=True, kw_only=True)
-class Parcel(SourceLoader):
+class ShippedCode(SourceLoader):
     """What a script, notebook or recipe file defines goes by value. The modules beside it go as source.
 
     So a module may hold a lock or a connection, and a worker that restarts after an edit runs the code that the run
@@ -43,7 +43,7 @@ class Parcel(SourceLoader):
         search_path = [str(Path(entry).absolute()) for entry in sys.path]
         return cls(content=pickled, search_path=search_path, files=files, sources=sources)
 
-    def open(self) -> Any:
+    def load(self) -> Any:
         sys.path += [entry for entry in self.search_path if entry not in sys.path]
         sys.meta_path.insert(0, self)
         try:

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
 
-from agentrl.concurrency import cancel_all
+from agentrl.concurrency import cancel_all, gather_or_cancel
 from agentrl.errors import AgentRLError
 
 logger = logging.getLogger(__name__)
@@ -31,6 +31,9 @@ class Watched:
 
     async def ping(self) -> None:
         pass
+
+    async def ready(self) -> None:
+        await self.started.wait()
 
     async def watch(self) -> None:
         """Lasts as long as the process that was started."""
@@ -70,9 +73,15 @@ async def revived(handle: Any) -> None:
 class Actor:
     name: str
     handle: Any
+    start: Callable[[Any], Any]
+    """Makes the call, on a handle, that gets a new process ready."""
     up: bool = False
     load: int = 0
     deaths: list[float] = field(default_factory=list)
+
+
+def least_loaded(actors: Sequence[Actor]) -> Actor:
+    return min(actors, key=lambda actor: (not actor.up, actor.load))
 
 
 class Supervisor:
@@ -85,11 +94,11 @@ class Supervisor:
         self._failure: Exception | None = None
 
     def spawn(self, name: str, kind: type[Watched], start: Callable[[Any], Any], gpus: int = 0, **place: Any) -> Actor:
-        """`start(handle)` makes the call that gets each new process ready. `place` has Ray's options."""
+        """Start an actor, without waiting for it. `place` has Ray's options."""
         options = {"max_restarts": -1, "max_concurrency": 10**6, "scheduling_strategy": "SPREAD", "num_gpus": gpus}
-        actor = Actor(name=name, handle=ray.remote(num_cpus=0, **options | place)(kind).remote())
+        actor = Actor(name=name, handle=ray.remote(num_cpus=0, **options | place)(kind).remote(), start=start)
         self._actors.append(actor)
-        self._watchers.append(asyncio.create_task(self._watch(actor, start)))
+        self._watchers.append(asyncio.create_task(self._watch(actor)))
         return actor
 
     async def persist(self, actor: Actor, attempt: Callable[[int], Any]) -> Any:
@@ -110,16 +119,24 @@ class Supervisor:
         finally:
             self._waiting_since.remove(since)
 
+    async def call(self, actor: Actor, call: Callable[[Any], Any]) -> Any:
+        """The result of `call(handle)`. It is made again after each death of the actor."""
+        return await self.persist(actor, lambda _: answer(call(actor.handle)))
+
+    async def started(self) -> None:
+        """Wait until every actor is ready."""
+        await gather_or_cancel(self.call(actor, actor.start) for actor in self._actors)
+
     async def aclose(self) -> None:
         await cancel_all(self._watchers)
         self._kill()
 
-    async def _watch(self, actor: Actor, start: Callable[[Any], Any]) -> None:
+    async def _watch(self, actor: Actor) -> None:
         try:
             while True:
                 await revived(actor.handle)
                 try:
-                    await answer(start(actor.handle))
+                    await answer(actor.start(actor.handle))
                     actor.up = True
                     await actor.handle.watch.remote()
                 except DEATHS as error:
@@ -129,7 +146,8 @@ class Supervisor:
             self._kill()
 
     def _count_death(self, actor: Actor, error: Exception) -> None:
-        now, actor.up = time.monotonic(), False
+        actor.up = False
+        now = time.monotonic()
         oldest = min(self._waiting_since, default=now)
         actor.deaths = [when for when in actor.deaths if when >= oldest] + [now]
         if self._failure or len(actor.deaths) >= MAX_DEATHS:

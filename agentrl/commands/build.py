@@ -1,212 +1,232 @@
-"""From a recipe to running parts: first the quick checks, then the model, the store and the workers."""
+"""From a recipe to running parts. Whatever can be refused quickly comes before any model loads."""
 
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, aclosing, asynccontextmanager, closing
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
-from typing import Any, Self
 
-from agentrl.chat import ChatFormat
-from agentrl.cluster.shipped_code import Parcel
-from agentrl.engines.protocol import Engine
+from agentrl.cluster import ray_cluster
+from agentrl.cluster.placement import FROZEN_BYTES, TRAINED_BYTES, Demand, EngineDemand, Places
+from agentrl.cluster.shipped_code import ShippedCode
+from agentrl.commands.setup import Setup
+from agentrl.engines.pool import EnginePool, LocalReplica, Replica, Replicas
+from agentrl.engines.provider import EngineProvider, EngineSpec, provider_named
 from agentrl.errors import ConfigError
-from agentrl.identity.run_identity import watching_state
-from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
+from agentrl.models.hardware import ComputeThread, pick_device
 from agentrl.models.policy import Policy
-from agentrl.models.pretrained import context_length, load_config, load_processor
-from agentrl.recipe import Recipe, check_agent
-from agentrl.rewards import Rewards
-from agentrl.rollouts.agent_loop import AgentLoop
-from agentrl.rollouts.group import Rollouts
-from agentrl.rollouts.schedule import Plan
-from agentrl.rollouts.worker import AgentLoopWorker, Program
-from agentrl.runs.engines import Engines
-from agentrl.runs.folder import RunFolder, verify_model
-from agentrl.runs.placement import compute_thread, load_policy, placed, serial_loop, share_threads
-from agentrl.sampling import Sampling
+from agentrl.models.process import serial_loop, tuned_for
+from agentrl.rollouts.endpoint import Endpoint, EndpointSession
+from agentrl.rollouts.group import GroupRunner
+from agentrl.rollouts.session import Session
+from agentrl.rollouts.worker import AgentLoopWorker, NewSession
+from agentrl.runs.folder import RunFolder
 from agentrl.server.host import SessionHost
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore, ShardedStore
-from agentrl.tasks import Source, TaskSet
-from agentrl.tasks.demands import DEMANDING_COLUMNS, Offer
-from agentrl.trainers.backend import Backend, CriticBackend
-from agentrl.trainers.frozen.reward_model import ModelScored, load_reward_model
-from agentrl.trainers.torch.backend import TorchBackend
-
-
-def plan(recipe: Recipe, name: str, tasks: Any, *, evaluation: bool = False) -> Plan:
-    def needs_prompt(source: Source) -> bool:
-        agent = source.agent or recipe.agent
-        return isinstance(agent, AgentLoop) and agent.env is None
-
-    sampling = Sampling(
-        temperature=recipe.evaluation_temperature if evaluation else recipe.temperature,
-        top_p=recipe.top_p,
-        max_new_tokens=recipe.max_new_tokens,
-        seed=recipe.seed,
-    )
-    trained = [recipe.tasks, recipe.data] if evaluation else None
-    task_set = TaskSet.load(tasks, seed=recipe.seed, needs_prompt=needs_prompt, held_out_from=trained)
-    size = recipe.eval_samples if evaluation else recipe.group_size
-    return Plan(name=name, tasks=task_set, size=size, sampling=sampling)
-
-
-@dataclass(frozen=True, kw_only=True)
-class Setup:
-    """All of a recipe that can be loaded and checked in a moment."""
-
-    model: str
-    settings: Settings
-    processor: Any
-    chat_format: Any
-    """A `ChatFormat`. With an endpoint, this and the processor are None."""
-    programs: Mapping[str, Program]
-    recipe: Recipe
-    plans: list[Plan]
-
-    @classmethod
-    @asynccontextmanager
-    async def load(cls, recipe: Recipe, plans: list[Plan], *, needs_reward: bool) -> AsyncIterator[Self]:
-        pick_device(recipe.device)
-        verify_model(Path(recipe.model))
-        limit = None if recipe.endpoint else context_length(load_config(recipe.model))
-        if recipe.max_tokens and limit and recipe.max_tokens > limit:
-            raise ConfigError(f"max_tokens is {recipe.max_tokens}, but {recipe.model} takes at most {limit} tokens")
-        settings = Settings(**{spec.name: getattr(recipe, spec.name) for spec in fields(Settings)})
-        processor = None if recipe.endpoint else load_processor(recipe.model, recipe.processor_kwargs)
-        chat_format = None if recipe.endpoint else chat_format_of(recipe, processor)
-        async with AsyncExitStack() as stack:
-            programs = {}
-            for each in plans:
-                stack.enter_context(watching_state(recipe, each.tasks))
-                for source in each.tasks.sources:
-                    agent, reward = source.agent or recipe.agent, source.reward or recipe.reward
-                    check_agent(agent)
-                    if not reward and (recipe.reward_model or recipe.algorithm == "distill"):
-                        reward = _no_task_reward
-                    program = programs[each.program(str(source.name))] = Program(
-                        agent=agent, rewards=Rewards.of(reward), needs_reward=needs_reward or bool(reward)
-                    )
-                    stack.push_async_callback(program.aclose)
-                    tools = None
-                    if isinstance(agent, AgentLoop):
-                        if needs_reward and not reward and agent.env is None:
-                            raise ConfigError("the recipe has no reward: give it `reward=`, or an env that has one")
-                        schemas = await agent.schemas()
-                        if chat_format:
-                            chat_format.check(schemas)
-                        if agent.env is None:
-                            tools = frozenset(schema["function"]["name"] for schema in schemas)
-                    offer = Offer(template_kwargs=recipe.template_kwargs or {}, tools=tools)
-                    each.tasks.vet(source, DEMANDING_COLUMNS, offer)
-            settings = replace(settings, max_tokens=recipe.max_tokens or limit)
-            yield cls(
-                model=recipe.model,
-                settings=settings,
-                processor=processor,
-                chat_format=chat_format,
-                programs=programs,
-                recipe=recipe,
-                plans=plans,
-            )
+from agentrl.trainers.backend import check_backend
+from agentrl.trainers.frozen.host import FrozenHost
+from agentrl.trainers.frozen.reward_model import RewardModel, RewardModelRunner
+from agentrl.trainers.learner import Learner, LocalLearner
+from agentrl.trainers.torch.backend import TorchBackend, load_policy
 
 
 @dataclass(frozen=True, kw_only=True)
 class Runtime:
+    """What samples and stores episodes."""
+
     episodes: Episodes
-    rollouts: Rollouts
-    engine: Engine
-    worker: AgentLoopWorker | None
-    """What runs the episodes, if they run in this process."""
-    compute: ComputeThread
-    backend: Backend | None
-    scorer_gpus: int | None
-    """For the actor of a teacher or a reward model. None keeps it in this process."""
-
-    @classmethod
-    @asynccontextmanager
-    async def start(cls, setup: Setup, folder: RunFolder | None, *, train: bool) -> AsyncIterator[Self]:
-        settings = setup.settings if train else replace(setup.settings, ranks=0, colocate=False)
-        if settings.ranks and setup.recipe.backend:
-            raise ConfigError("ranks runs the built-in backend, so the recipe cannot have its own")
-        async with AsyncExitStack() as stack:
-            cores = stack.enter_context(serial_loop())
-            engines = await stack.enter_async_context(
-                Engines.prepare(setup.recipe, settings, setup.processor, setup.plans, train=train)
-            )
-            host = await stack.enter_async_context(aclosing(SessionHost()))
-            parcel = Parcel.of((setup.chat_format, setup.programs, host)) if settings.workers else None
-            places = stack.enter_context(placed(setup.model, settings, train=train, built_in=not setup.recipe.backend))
-            threads, engine_threads = share_threads(cores, settings, train=train)
-            compute = stack.enter_context(closing(await compute_thread(threads)))
-
-            in_driver = train and not (settings.ranks or setup.recipe.backend)
-            policy = await compute.run(load_policy, setup.model, settings) if in_driver else None
-            backend: Any = None
-            if settings.ranks:
-                from agentrl.trainers.torch.rank_group import RankGroup
-
-                backend = RankGroup.start(setup.model, settings, places.ranks, threads=threads, loss=setup.recipe.loss)
-                stack.callback(backend.close)
-            await engines.load_here(compute, engine_threads, policy)
-            if backend:
-                await compute.run(backend.ready)
-            elif train:
-                backend = await compute.run(_load_backend, setup, policy)
-            if settings.colocate:
-                await compute.run(backend.offload)
-            scorer = await load_reward_model(settings, compute, places.scorer_gpus) if settings.reward_model else None
-            if scorer:
-                stack.push_async_callback(scorer.aclose)
-
-            if folder:
-                folder.begin()
-            sharded = settings.workers or settings.shards or settings.ranks
-            opener = partial(ShardedStore.open, shards=settings.shards or 1) if sharded else LocalStore.open
-            retention = int(settings.retention_gb * 1e9) if train else None  # otherwise the episodes are the output
-            store = await opener(folder.store if folder else None, retention=retention)
-            episodes = Episodes(await stack.enter_async_context(store))
-            await episodes.drop_incomplete()
-            path = folder.path.absolute() if folder else None
-            engine = await stack.enter_async_context(engines.start(parcel, episodes, places, engine_threads, path))
-            worker = None
-            if not parcel:
-                worker = AgentLoopWorker(engine, setup.chat_format, episodes, setup.programs, settings, host)
-            rollouts: Rollouts = worker or engine
-            if engines.servers and backend:
-                fed = engines.servers.fed(rollouts, engine, backend, compute, path)
-                rollouts = await stack.enter_async_context(fed)
-            if scorer:
-                rollouts = ModelScored(rollouts, episodes, scorer, settings.reference_column)
-            parts: dict[str, Any] = {"compute": compute, "backend": backend, "scorer_gpus": places.scorer_gpus}
-            yield cls(episodes=episodes, rollouts=rollouts, engine=engine, worker=worker, **parts)
+    runner: GroupRunner
 
 
-def chat_format_of(recipe: Recipe, processor: Any, variables: Mapping[str, Any] | None = None) -> ChatFormat:
-    """The recipe's chat format. `variables` for the template are laid over the recipe's own."""
-    return ChatFormat(
-        processor,
-        chat_template=recipe.chat_template,
-        template_kwargs={**(recipe.template_kwargs or {}), **(variables or {})},
-        keep_reasoning=recipe.keep_reasoning,
-        response_format=recipe.response_format,
+@dataclass(frozen=True, kw_only=True)
+class TrainingRuntime(Runtime):
+    engines: EnginePool
+    learner: Learner
+    frozen: FrozenHost
+
+
+@asynccontextmanager
+async def start_sampling(setup: Setup, folder: RunFolder | None) -> AsyncIterator[Runtime]:
+    async with AsyncExitStack() as stack:
+        build = _Builder(setup, replace(setup.settings, ranks=0, colocate=False), folder, stack, trains=False)
+        if setup.settings.endpoint:
+            if setup.settings.workers:
+                raise ConfigError("episodes on an endpoint run in this process, so it takes no workers")
+            connecting = Endpoint.connect(setup.recipe.model, setup.settings, setup.plans[0].sampling)
+            new_session = partial(EndpointSession, await stack.enter_async_context(connecting))
+            build.place(EngineDemand())
+            await build.open_store()
+            runner = build.worker(new_session)
+        else:
+            provider = await build.provider()
+            replica = await build.local_replica(provider, like=None)
+            await build.open_store()
+            _, runner = await build.engines(provider, replica, learner=None)
+        yield Runtime(episodes=build.episodes, runner=build.with_reward_model(runner))
+
+
+@asynccontextmanager
+async def start_training(setup: Setup, folder: RunFolder | None) -> AsyncIterator[TrainingRuntime]:
+    async with AsyncExitStack() as stack:
+        build = _Builder(setup, setup.settings, folder, stack, trains=True)
+        provider = await build.provider()
+        learner, replica = await build.learner_and_replica(provider)
+        if setup.settings.colocate:
+            await learner.offload()
+        await build.open_store()
+        engines, runner = await build.engines(provider, replica, learner)
+        runner = build.with_reward_model(runner)
+        yield TrainingRuntime(
+            episodes=build.episodes, runner=runner, engines=engines, learner=learner, frozen=build.frozen
+        )
+
+
+def demand_of(settings: Settings, engines: EngineDemand, *, trains: bool, own_backend: bool = False) -> Demand:
+    """What a run with these settings has to place."""
+    trained_bytes = FROZEN_BYTES if settings.lora_rank or settings.freeze_layers else TRAINED_BYTES
+    loads_teacher = trains and settings.teacher and not settings.teacher_url
+    return Demand(
+        device=settings.device,
+        engines=engines,
+        ranks=settings.ranks if trains else 0,
+        trains_in_driver=trains and not settings.ranks,
+        training_bytes=trained_bytes if trains and not own_backend else 0,
+        frozen_models=bool(settings.reward_model) + bool(loads_teacher),
     )
 
 
-def _load_backend(setup: Setup, policy: Policy | None) -> Backend:
-    settings, make = setup.settings, setup.recipe.backend
-    if make is None:
-        assert policy is not None
-        return TorchBackend.of(policy, pick_dtype(policy.device, settings.dtype), settings)
-    backend, protocol = make(setup.model, settings), CriticBackend if settings.algorithm == "ppo" else Backend
-    if missing := [name for name in dir(protocol) if not name.startswith("_") and not hasattr(backend, name)]:
-        raise ConfigError(f"the backend has no {', '.join(missing)}, which {settings.algorithm} needs")
-    if settings.colocate and not hasattr(backend, "offload"):
-        raise ConfigError("the backend has no offload, which colocate needs")
-    return backend
+class _Builder:
+    """Starts each part on one stack, which stops them in reverse. Ray is optional, and so is imported late."""
 
+    def __init__(
+        self, setup: Setup, settings: Settings, folder: RunFolder | None, stack: AsyncExitStack, *, trains: bool
+    ) -> None:
+        self.setup = setup
+        self.settings = settings
+        self.folder = folder
+        self.stack = stack
+        self.trains = trains
+        self.model = setup.recipe.model
+        self.host = SessionHost()
+        stack.push_async_callback(self.host.aclose)
 
-async def _no_task_reward(trajectory: Any, task: Any) -> float:
-    """Lets an episode count as scored where a model, and no function, judges it."""
-    return 0.0
+    async def provider(self) -> EngineProvider:
+        """Check the engine's settings and connect to it. Then place the run."""
+        recipe = self.setup.recipe
+        spec = EngineSpec(
+            model=self.model,
+            config=self.settings,
+            processor=self.setup.processor,
+            processor_kwargs=dict(recipe.processor_kwargs or {}),
+            max_tokens=self.settings.max_tokens,
+            trains=self.trains,
+            lora_rank=recipe.lora_rank,
+            adapter_suffices=recipe.lora_rank > 0 and not (recipe.train_vision or recipe.backend),
+        )
+        provider = await self.stack.enter_async_context(aclosing(provider_named(recipe.engine)(spec)))
+        await provider.connect()
+        self.code = ShippedCode.of((self.setup.chat_format, self.setup.programs, self.host)) if recipe.workers else None
+        self.place(provider.demand(self.settings))
+        return provider
+
+    def place(self, engines: EngineDemand) -> None:
+        """Join Ray if anything runs on it, hold the run's GPUs, and share out the cores."""
+        settings = self.settings
+        self.demand = demand_of(settings, engines, trains=self.trains, own_backend=bool(self.setup.recipe.backend))
+        self.places = Places()
+        if settings.workers or settings.shards or settings.ranks or engines.actors:
+            self.stack.enter_context(ray_cluster(settings.ray_address))
+            from agentrl.cluster.reservation import cluster_layout, reserve
+
+            self.places = self.stack.enter_context(reserve(self.demand, cluster_layout(self.model, self.demand)))
+        elif settings.ray_address:
+            raise ConfigError("ray_address needs workers or shards, or ranks or vLLM: nothing else runs on Ray")
+        if self.trains or engines.in_driver or settings.reward_model:
+            self.stack.enter_context(tuned_for(pick_device(settings.device)))
+        cores = self.stack.enter_context(serial_loop())
+        # Only asynchronous training has the trainer and the engines at work together, each on half.
+        trainer_cores = max(1, cores // 2) if self.trains and settings.max_lag else 0
+        self.engine_threads = max(1, (cores - trainer_cores) // settings.engines)
+        self.compute = self.stack.enter_context(closing(ComputeThread(trainer_cores or cores)))
+        self.frozen = FrozenHost(settings, self.compute, self.places.frozen_gpus)
+
+    async def local_replica(self, provider: EngineProvider, like: Policy | None) -> Replica | None:
+        """Load the engine, unless it lives in actors."""
+        if self.demand.engines.actors:
+            return None
+        compute = self.compute
+        if self.settings.max_lag:  # it then samples while the trainer works
+            compute = self.stack.enter_context(closing(ComputeThread(self.engine_threads)))
+        return await provider.local_replica(compute, like)
+
+    async def learner_and_replica(self, provider: EngineProvider) -> tuple[Learner, Replica | None]:
+        settings = self.settings
+        needs = self.setup.algorithm.needs()
+        if settings.ranks:
+            from agentrl.trainers.torch.rank_group import RankGroup
+            from agentrl.trainers.torch.rank_learner import RankLearner
+
+            ranks = RankGroup.start(self.places.ranks, threads=self.compute.threads or 1, loss=self.setup.recipe.loss)
+            self.stack.callback(ranks.close)
+            ranks.load_model(self.model, settings, needs)
+            replica = await self.local_replica(provider, like=None)  # while the ranks load
+            await self.compute.run(ranks.ready)
+            return RankLearner(ranks, self.compute), replica
+        if make_backend := self.setup.recipe.backend:
+            replica = await self.local_replica(provider, like=None)
+            backend = await self.compute.run(make_backend, self.model, settings)
+            check_backend(backend, needs, settings.algorithm, colocate=settings.colocate)
+        else:
+            policy = await self.compute.run(load_policy, self.model, settings, needs, provider.copies_policy)
+            replica = await self.local_replica(provider, like=policy)  # before the backend changes the policy
+            backend = await self.compute.run(TorchBackend.of, policy, settings, needs)
+        return LocalLearner(backend, self.compute, self.model), replica
+
+    async def open_store(self) -> None:
+        """Load any reward model first. Opening the store ties the folder to the recipe, which a typo must not do."""
+        settings = self.settings
+        if settings.reward_model:
+            self.reward_model = await self.stack.enter_async_context(
+                self.frozen.load(RewardModel, settings.reward_model)
+            )
+        if self.folder:
+            self.folder.begin()
+        is_sharded = settings.workers or settings.shards or settings.ranks
+        open_store = partial(ShardedStore.open, shards=settings.shards or 1) if is_sharded else LocalStore.open
+        retention = int(settings.retention_gb * 1e9) if self.trains else None  # otherwise the episodes are the output
+        store = await open_store(self.folder.store if self.folder else None, retention=retention)
+        self.episodes = Episodes(await self.stack.enter_async_context(store))
+        await self.episodes.drop_incomplete()
+
+    async def engines(
+        self, provider: EngineProvider, replica: Replica | None, learner: Learner | None
+    ) -> tuple[EnginePool, GroupRunner]:
+        """Start any actors. Returns the pool of engines, and what runs groups on them."""
+        path = self.folder.path.absolute() if self.folder else None
+        runner: GroupRunner | None = None
+        replicas: Replicas
+        if replica:
+            replicas = LocalReplica(replica)
+        else:
+            from agentrl.cluster.supervisor import Supervisor
+            from agentrl.engines.ray_replicas import RayReplicas
+            from agentrl.rollouts.manager import AgentLoopManager
+
+            supervisor = await self.stack.enter_async_context(aclosing(Supervisor()))
+            loaders = provider.loaders(self.places, self.engine_threads, path)
+            replicas = on_ray = RayReplicas(supervisor, loaders, self.places.engines)
+            if self.code:
+                workers = self.settings.workers
+                manager = AgentLoopManager(supervisor, workers, on_ray.actors, self.code, self.episodes, self.settings)
+                runner = await self.stack.enter_async_context(aclosing(manager))
+            await supervisor.started()
+        pool = await self.stack.enter_async_context(provider.pool(replicas, self.compute, learner, path))
+        return pool, runner or self.worker(partial(Session, pool.engine, self.setup.chat_format))
+
+    def worker(self, new_session: NewSession) -> GroupRunner:
+        return AgentLoopWorker(new_session, self.episodes, self.setup.programs, self.settings, self.host)
+
+    def with_reward_model(self, runner: GroupRunner) -> GroupRunner:
+        if not self.settings.reward_model:
+            return runner
+        return RewardModelRunner(runner, self.episodes, self.reward_model, self.settings.reference_column)

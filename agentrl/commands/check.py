@@ -3,31 +3,34 @@
 import statistics
 import time
 from dataclasses import replace
+from functools import partial
 from itertools import chain, groupby
 
 from rich.console import Console
 from rich.text import Text
-from torch import Tensor
 
-from agentrl.commands.build import Runtime, Setup, plan
-from agentrl.commands.train import Material, supplied_data
+from agentrl.commands.build import TrainingRuntime, start_training
+from agentrl.commands.inputs import TrainingInputs
+from agentrl.commands.setup import Setup
+from agentrl.commands.trainable import check_trainable
 from agentrl.concurrency import gather_or_cancel
 from agentrl.engines.protocol import Generation, Request
+from agentrl.engines.provider import provider_named
 from agentrl.errors import AgentRLError
 from agentrl.recipe import Recipe
 from agentrl.rollouts.group import Group
 from agentrl.rollouts.report import require_a_result, summarize
 from agentrl.rollouts.schedule import Plan
+from agentrl.rollouts.session import Session
 from agentrl.rollouts.signal import count_informative, likely_cause
 from agentrl.rollouts.worker import AgentLoopWorker
-from agentrl.settings import RL
 from agentrl.store import Episodes, LocalStore
 from agentrl.tasks import TaskSet
 from agentrl.terminal import printable
-from agentrl.trainers.agreement import Gap, gap_limit
-from agentrl.trainers.stored_batch import sampler_logprobs
+from agentrl.trainers.guards import Gap, gap_limit
+from agentrl.trainers.learner import LocalLearner
+from agentrl.trainers.stored_batch import StoredBatch
 from agentrl.trainers.torch.backend import TorchBackend
-from agentrl.trainers.torch.offload import trainer_turn
 from agentrl.trajectory import Segment
 
 MEASURED_TASKS = 200
@@ -39,29 +42,31 @@ TRIED_TASKS = 20
 
 async def check(recipe: Recipe) -> None:
     """Print a report, and raise if the recipe would not train."""
-    recipe.check_trainable()
+    check_trainable(recipe)
     # One engine and the trainer, as the run would have them: a large model may need its ranks to fit.
-    address = recipe.ray_address if recipe.ranks or recipe.starts_vllm else None
-    one = {"engines": 1, "vllm_urls": next(iter(recipe.vllm_servers), None), "ray_address": address}
-    recipe = recipe.override(workers=0, shards=0, max_lag=0, kl_coef=0.0, **one)
-    tasks = None if recipe.algorithm == "sft" else plan(recipe, "train", recipe.tasks)
-    material = Material.load(recipe)
-    async with Setup.load(recipe, [*filter(None, [tasks, material.held_out])], needs_reward=True) as setup:
+    first_url = next(iter(recipe.vllm_servers), None)
+    recipe = recipe.override(workers=0, shards=0, max_lag=0, kl_coef=0.0, engines=1, vllm_urls=first_url)
+    if not (recipe.ranks or provider_named(recipe.engine).demand(recipe).actors):
+        recipe = recipe.override(ray_address=None)
+    inputs = TrainingInputs.load(recipe)
+    tasks = inputs.tasks
+    async with Setup.load(recipe, inputs.plans, needs_reward=True) as setup:
         _show("tool format", setup.chat_format.tool_format)
         _show("template forks", " ".join(setup.chat_format.forks()) or "never")
-        for line in material.reports:
+        for line in inputs.reports:
             _print(Text(printable(line)))
-        material.warn_of_overlap(tasks.tasks if tasks else None)
-        supplied = await _check_data(setup, material.data) if material.data else []
+        inputs.warn_of_overlap()
+        supplied = await _check_data(setup, inputs.data) if inputs.data else []
         if tasks:
             _show("task lengths", await _lengths(setup, tasks))
-        async with Runtime.start(setup, None, train=True) as runtime:
-            assert runtime.backend is not None
-            if isinstance(runtime.backend, TorchBackend):
-                shared = runtime.backend.policy.shares_prefixes
+        async with start_training(setup, None) as runtime:
+            learner = runtime.learner
+            if isinstance(learner, LocalLearner) and isinstance(learner.backend, TorchBackend):
+                shared = learner.backend.policy.shares_prefixes
                 _show("prefix sharing", "on" if shared else "off, since this model takes one sequence per row")
             if supplied:
-                logprobs = await _trainer_logprobs(runtime, supplied[:SAMPLED_GROUPS])
+                async with runtime.engines.trainer_turn():
+                    logprobs = await learner.logprobs(StoredBatch.of(supplied[:SAMPLED_GROUPS]))
                 _show("loss on the first supplied rows", f"{-logprobs.mean().item():.3f}")
             if tasks:
                 await _check_episodes(setup, runtime, tasks)
@@ -84,7 +89,7 @@ def _show_segments(segments: list[Segment], setup: Setup) -> None:
 async def _check_data(setup: Setup, rows: TaskSet) -> list[Segment]:
     """Encode the first supplied rows as training would, and show one."""
     count = min(MEASURED_ROWS, rows.size or MEASURED_ROWS)
-    segments, skipped = await (await supplied_data(setup, rows)).segments(range(count))
+    segments, skipped = await (await setup.demonstrations(rows)).segments(range(count))
     trained = sum(sum(segment.mask) for segment in segments)
     _show("supplied rows", f"{count - skipped} of the first {count} can be used, with {trained} trained tokens")
     if not trained:
@@ -93,9 +98,10 @@ async def _check_data(setup: Setup, rows: TaskSet) -> list[Segment]:
     return segments
 
 
-async def _check_episodes(setup: Setup, runtime: Runtime, tasks: Plan) -> None:
-    settings, groups = setup.settings, await _sample_groups(runtime, tasks)
-    keys = [key for group in groups for key, tags in group.episodes.items() if tags["turns"]]
+async def _check_episodes(setup: Setup, runtime: TrainingRuntime, tasks: Plan) -> None:
+    settings = setup.settings
+    groups = await _sample_groups(runtime, tasks)
+    keys = [key for group in groups for key, summary in group.episodes.items() if summary["turns"]]
     for episode in await runtime.episodes.get(keys[:1]):
         trajectory = episode.trajectory
         _show_segments(trajectory.segments, setup)
@@ -105,34 +111,29 @@ async def _check_episodes(setup: Setup, runtime: Runtime, tasks: Plan) -> None:
     if failed := summarize(played)["failed_episodes"]:
         example = next((f", such as: {group.problem}" for group in played if group.problem), "")
         _show("failed episodes", f"{failed} of {len(played) * tasks.size}{example}")
-    if settings.algorithm in RL:
-        informative = count_informative(played, compares_episodes=settings.compares_episodes)
+    if setup.algorithm.learns_from_rewards:
+        informative = count_informative(played, compares_episodes=setup.algorithm.compares_episodes)
         cause = "" if informative else f", so there is nothing to learn: {likely_cause(played, settings.pass_reward)}"
         _show("signal", f"{informative} of {len(played)} groups have rewards that differ{cause}")
 
     segments = list(chain(*await runtime.episodes.segments(keys)))
-    gap = Gap.between(sampler_logprobs(segments), await _trainer_logprobs(runtime, segments))
+    async with runtime.engines.trainer_turn():
+        gap = await Gap.measure(runtime.learner, segments)
     _show("sampler/trainer logprob gap", f"{gap.mean:.6f}")
     if gap.exceeds(gap_limit(settings.dtype)):
         raise AgentRLError(f"the sampler and the trainer disagree by {gap.mean:.3f}; try --dtype float32")
 
 
-async def _sample_groups(runtime: Runtime, tasks: Plan) -> list[Group]:
+async def _sample_groups(runtime: TrainingRuntime, tasks: Plan) -> list[Group]:
     """The run's first groups, and any tasks between them that cannot start."""
     groups: list[Group] = []
     missing = SAMPLED_GROUPS
     while missing and len(groups) < TRIED_TASKS:
         positions = range(len(groups), len(groups) + missing)
         jobs = [tasks.job(position, tasks.tasks.draw(position), {}) for position in positions]
-        groups += await gather_or_cancel(map(runtime.rollouts.run_group, jobs))
+        groups += await gather_or_cancel(map(runtime.runner.run_group, jobs))
         missing = SAMPLED_GROUPS - sum(not group.skipped for group in groups)
     return groups
-
-
-async def _trainer_logprobs(runtime: Runtime, segments: list[Segment]) -> Tensor:
-    assert runtime.backend is not None
-    async with trainer_turn(runtime.rollouts):
-        return await runtime.compute.run(runtime.backend.logprobs, segments)
 
 
 class _Measured(Exception):
@@ -151,9 +152,12 @@ class _Ruler:
 
 
 async def _lengths(setup: Setup, tasks: Plan) -> str:
-    ruler, limit, problems = _Ruler(), setup.settings.max_tokens, []
+    ruler = _Ruler()
+    limit = setup.settings.max_tokens
+    problems = []
     unlimited = replace(setup.settings, max_tokens=None)
-    worker = AgentLoopWorker(ruler, setup.chat_format, Episodes(await LocalStore.open()), setup.programs, unlimited)
+    new_session = partial(Session, ruler, setup.chat_format)
+    worker = AgentLoopWorker(new_session, Episodes(await LocalStore.open()), setup.programs, unlimited)
     deadline = time.monotonic() + MEASURING_SECONDS
     for position in range(min(MEASURED_TASKS, tasks.tasks.size or MEASURED_TASKS)):
         measured = len(ruler.lengths)
@@ -172,10 +176,10 @@ async def _lengths(setup: Setup, tasks: Plan) -> str:
 
 
 def _highlighted(segment: Segment, setup: Setup) -> Text:
-    pictures = {depth: placed for placed in segment.images for depth in range(placed.start, placed.end)}
+    images = {depth: placed for placed in segment.images for depth in range(placed.start, placed.end)}
     text = Text()
-    for (trained, picture), depths in groupby(range(len(segment.ids)), lambda d: (segment.mask[d], pictures.get(d))):
+    for (trained, image), depths in groupby(range(len(segment.ids)), lambda d: (segment.mask[d], images.get(d))):
         ids = [segment.ids[depth] for depth in depths]
-        piece = f"[image, {len(ids)} tokens]" if picture else printable(setup.chat_format.tokenizer.decode(ids))
+        piece = f"[image, {len(ids)} tokens]" if image else printable(setup.chat_format.tokenizer.decode(ids))
         text.append(f"⟦{piece}⟧" if trained else piece, "bold green" if trained else "dim")
     return text

@@ -3,18 +3,20 @@
 from contextlib import AsyncExitStack, aclosing
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from agentrl.commands.build import Runtime, Setup, plan
+from agentrl.commands.build import start_sampling
+from agentrl.commands.inputs import plan
+from agentrl.commands.setup import Setup
 from agentrl.concurrency import run_blocking
 from agentrl.identity.generators import GeneratorRecord
-from agentrl.identity.run_identity import former_hashes, identity, with_recorded_defaults
+from agentrl.identity.run_identity import with_recorded_defaults
 from agentrl.recipe import Recipe
-from agentrl.rollouts.group import Group, Tags
+from agentrl.rollouts.group import Group
 from agentrl.rollouts.report import held_out_summary, require_a_result, summarize
 from agentrl.rollouts.schedule import Plan, by_group, launch_order, one_pass
+from agentrl.rollouts.summary import Summary, stored_summaries
 from agentrl.runs.display import Display
-from agentrl.runs.folder import RunFolder
 from agentrl.store import Episodes, read_episodes
 from agentrl.store.archive import repair_archives
 from agentrl.trajectory import Trajectory
@@ -59,22 +61,17 @@ async def _pass(
 ) -> list[Group]:
     async with AsyncExitStack() as stack:
         setup = await stack.enter_async_context(Setup.load(recipe, [tasks], needs_reward=needs_reward))
-        folder = generators = None
-        if out:
-            what = identity(tasks.name, recipe, tasks.tasks)
-            what |= former_hashes(Path(out), what, {"tasks": tasks.tasks})
-            folder = stack.enter_context(RunFolder.claim(Path(out), what))
-            generators = GeneratorRecord(folder.path, tasks.tasks)
+        folder = stack.enter_context(setup.claim(tasks.name, Path(out), tasks.tasks)) if out else None
+        generators = GeneratorRecord(folder.path, tasks.tasks) if folder else None
+        if generators:
             generators.check()
         display = stack.enter_context(Display(tasks.tasks.size, "task", stderr=True))  # stdout is for the metrics
-        runtime = await stack.enter_async_context(Runtime.start(setup, folder, train=False))
+        runtime = await stack.enter_async_context(start_sampling(setup, folder))
         episodes = runtime.episodes
         done = await _finished_groups(folder.store, episodes, tasks.size, found) if folder else {}
-        unfinished = await episodes.tags()
+        unfinished = await stored_summaries(episodes)
         groups = [Group(episodes=tags) for tags in done.values()]
-        async for group in await stack.enter_async_context(
-            aclosing(one_pass(tasks, runtime.rollouts, recipe.episodes_at_once, unfinished, done))
-        ):
+        async for group in await stack.enter_async_context(aclosing(one_pass(tasks, runtime.runner, unfinished, done))):
             groups.append(group)
             if generators:
                 generators.save()
@@ -87,22 +84,23 @@ async def _pass(
                 await episodes.delete(group.episodes)
             elif group.is_complete:
                 await episodes.archive(group.episodes)
-        for trajectory in (found or {}).values():
-            trajectory.read_by(setup.processor)
+        if found and not recipe.endpoint:
+            for trajectory in found.values():
+                trajectory.read_by(setup.processor)
         require_a_result(groups)
         return groups
 
 
 async def _finished_groups(
     store: Path, episodes: Episodes, size: int, found: dict[str, Trajectory] | None
-) -> dict[str, dict[str, Tags]]:
+) -> dict[str, dict[str, Summary]]:
     """The groups that an earlier pass archived whole. A group that has lost episodes is opened again."""
     repair_archives(store)
     live = await episodes.tags()
     archived = {}
     for episode in read_episodes(store):
         if episode.key not in live:
-            archived[episode.key] = episode.tags
+            archived[episode.key] = cast(Summary, episode.tags)
             if found is not None:
                 found[episode.key] = episode.trajectory
     finished = {name: tags for name, tags in by_group(archived).items() if len(tags) == size}

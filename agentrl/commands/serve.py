@@ -1,27 +1,33 @@
 """`agentrl.serve`."""
 
 import asyncio
-import concurrent.futures
 import os
-from collections.abc import AsyncIterator, Iterator
-from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from collections.abc import AsyncIterator, Coroutine, Iterator
+from contextlib import AsyncExitStack, aclosing, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
-from threading import Thread
 from typing import Any
 
-from agentrl.commands.build import Runtime, Setup, plan
-from agentrl.commands.train import Material, claim_for_training, run_trainer
+from anyio.from_thread import start_blocking_portal
+
+from agentrl.commands.build import Runtime, TrainingRuntime, start_sampling, start_training
+from agentrl.commands.inputs import TrainingInputs, plan
+from agentrl.commands.setup import Setup
+from agentrl.commands.train import restored_trainer
+from agentrl.commands.trainable import check_trainable
 from agentrl.concurrency import cancel_all, run_blocking
 from agentrl.errors import ConfigError, import_extra
-from agentrl.identity.run_identity import identity, with_recorded_defaults
+from agentrl.identity.run_identity import with_recorded_defaults
 from agentrl.recipe import Recipe
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.schedule import Plan
+from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.runs.display import Display
 from agentrl.runs.folder import RunFolder
 from agentrl.server.feed import SessionFeed
 from agentrl.server.limits import Limits
+from agentrl.trainers.algorithm import algorithm_named
 
 Out = str | os.PathLike[str]
 
@@ -53,31 +59,42 @@ async def aserve(recipe: Recipe | str, out: Out, **options: Any) -> None:
 @contextmanager
 def serve_in_background(recipe: Recipe | str, out: Out, *, port: int = 0, **options: Any) -> Iterator[Server]:
     """Serve on a thread until the block ends, by default on a free port. Blocking clients may be used within it."""
-    started: concurrent.futures.Future[Server] = concurrent.futures.Future()
-    stop: concurrent.futures.Future[None] = concurrent.futures.Future()
-    ended: concurrent.futures.Future[None] = concurrent.futures.Future()
+    with (
+        start_blocking_portal(name="agentrl-server") as portal,
+        portal.wrap_async_context_manager(_serving_until_failure(recipe, out, port=port, **options)) as server,
+    ):
+        yield server
 
-    async def main() -> None:
-        try:
-            async with serving(recipe, out, port=port, **options) as server:
-                started.set_result(server)
-                # A failure of training ends the server at once, and is raised when the block ends.
-                ends = [asyncio.wrap_future(stop), asyncio.create_task(server.wait())]
-                await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
-                await cancel_all(ends)
-        except Exception as error:
-            if not started.done():
-                started.set_exception(error)
-            ended.set_exception(error)
-        else:
-            ended.set_result(None)
 
-    Thread(target=asyncio.run, args=[main()], name="agentrl-server", daemon=True).start()
-    try:
+@asynccontextmanager
+async def _serving_until_failure(recipe: Recipe | str, out: Out, **options: Any) -> AsyncIterator[Server]:
+    """A failure of training ends the server at once, and is raised when the block ends."""
+    started: asyncio.Future[Server] = asyncio.Future()
+
+    async def run() -> None:
+        async with serving(recipe, out, **options) as server:
+            started.set_result(server)
+            await server.wait()
+
+    async with _in_background(run(), started):
         yield started.result()
+
+
+@asynccontextmanager
+async def _in_background(
+    work: Coroutine[Any, Any, None], ready: asyncio.Future[Any]
+) -> AsyncIterator[asyncio.Task[None]]:
+    """Run `work` beside a block that starts once `ready` is done. An error of the work is raised at either end."""
+    task = asyncio.create_task(work)
+    try:
+        await asyncio.wait([task, ready], return_when=asyncio.FIRST_COMPLETED)
+        if task.done():
+            task.result()
+        yield task
     finally:
-        stop.cancel()
-        ended.result()
+        await cancel_all([task])
+        if not task.cancelled():
+            task.result()
 
 
 @asynccontextmanager
@@ -102,23 +119,33 @@ async def serving(
     recipe = (recipe if isinstance(recipe, Recipe) else Recipe(model=recipe, tasks=None)).override(**overrides)
     _check_servable(recipe, train)
     recipe = with_recorded_defaults(recipe, out)
-    served, material = _plans(recipe, train)
+    # Clients bring the tasks. The recipe's own only say which agents and rewards there are.
+    served = plan(recipe, "serve", [{"prompt": "?"}] if recipe.tasks is None else recipe.tasks)
+    inputs = TrainingInputs.load(recipe, with_tasks=False) if train else None
     async with AsyncExitStack() as stack:
         listener = Listener.bind_guarded(host, port, api_key)  # first, since loading a model can take minutes
         stack.push_async_callback(listener.aclose)
-        plans = [served, *filter(None, [material.held_out if material else None])]
+        plans = [served, *inputs.plans] if inputs else [served]
         setup = await stack.enter_async_context(Setup.load(recipe, plans, needs_reward=False))
         setup.chat_format.check()
-        what = identity("serve --train" if train else "serve", recipe, None, material.data if material else None)
-        folder = stack.enter_context(claim_for_training(Path(out), what, recipe))
-        runtime = await stack.enter_async_context(Runtime.start(setup, folder, train=train))
-        assert runtime.worker is not None
-        feed, training = None, None
-        if material:
-            feed = SessionFeed(recipe.group_size, compares=recipe.compares_episodes)
-            training = await stack.enter_async_context(_training(setup, runtime, folder, feed, material))
+        runtime: Runtime
+        feed = training = engines = None
+        if inputs:
+            folder = stack.enter_context(setup.claim("serve --train", Path(out), None, inputs.data))
+            runtime = await stack.enter_async_context(start_training(setup, folder))
+            feed = SessionFeed(recipe.group_size, compares=setup.algorithm.compares_episodes)
+            engines = runtime.engines
+            restored: asyncio.Future[None] = asyncio.Future()  # clients must not reach the weights of before
+            learning = _learn(setup, runtime, folder, feed, inputs, restored)
+            training = await stack.enter_async_context(_in_background(learning, restored))
+        else:
+            folder = stack.enter_context(setup.claim("serve", Path(out), None))
+            runtime = await stack.enter_async_context(start_sampling(setup, folder))
+        assert isinstance(runtime.runner, AgentLoopWorker)  # there are no workers, and no reward model
         core = Core(model=recipe.model, limits=limits)
-        service = run_service(listener, core, runtime.worker, jobs=_jobs(served), feed=feed, api_key=api_key)
+        service = run_service(
+            listener, core, runtime.runner, jobs=_jobs(served), feed=feed, api_key=api_key, engines=engines
+        )
         await stack.enter_async_context(service)
         print(f"serving {recipe.model} at {listener.url}; sessions are stored in {folder.path}", flush=True)
         yield Server(url=listener.url, folder=folder.path, training=training)
@@ -131,50 +158,29 @@ def _check_servable(recipe: Recipe, train: bool) -> None:
         raise ConfigError("a server's clients may call at any time, so it cannot take turns: leave out colocate")
     if recipe.workers:
         raise ConfigError("a server samples in its own process, so it takes no workers")
-    if recipe.reward_model or recipe.algorithm in ("sft", "distill"):
+    if recipe.reward_model or not algorithm_named(recipe.algorithm).learns_from_rewards:
         raise ConfigError("a server learns from its clients' rewards, so it takes no reward_model, sft or distill")
     if train:
-        recipe.check_trainable()
-
-
-def _plans(recipe: Recipe, train: bool) -> tuple[Plan, Material | None]:
-    # Clients bring the tasks. The recipe's own only say which agents and rewards there are.
-    served = plan(recipe, "serve", [{"prompt": "?"}] if recipe.tasks is None else recipe.tasks)
-    return served, Material.load(recipe) if train else None
+        check_trainable(recipe)
 
 
 def _jobs(served: Plan) -> dict[str, Job]:
     names = [str(source.name) for source in served.tasks.sources]
-    shared: dict[str, Any] = {"group": "", "task": {}, "size": served.size, "sampling": served.sampling}
-    return {name: Job(source=name, program=served.program(name), **shared) for name in names}
+    blank = partial(Job, group="", task={}, size=served.size, sampling=served.sampling)
+    return {name: blank(source=name, program=served.program(name)) for name in names}
 
 
-@asynccontextmanager
-async def _training(
-    setup: Setup, runtime: Runtime, folder: RunFolder, feed: SessionFeed, material: Material
-) -> AsyncIterator[asyncio.Task[None]]:
-    """The block starts once a checkpoint's weights are live."""
-    restored: asyncio.Future[None] = asyncio.Future()
-
-    def make_feed(*_: object) -> SessionFeed:
-        restored.set_result(None)
-        return feed
-
-    async def learn() -> None:
-        try:
-            with Display(setup.settings.steps, "step") as display:
-                await run_trainer(setup, runtime, folder, display, make_feed, material)
-                display.say(f"the model is in {folder.model}; still serving it")
-        finally:
-            await feed.aclose()
-
-    task = asyncio.create_task(learn())
-    try:
-        await asyncio.wait([task, restored], return_when=asyncio.FIRST_COMPLETED)
-        if task.done():
-            task.result()
-        yield task
-    finally:
-        await cancel_all([task])
-        if not task.cancelled():
-            task.result()
+async def _learn(
+    setup: Setup,
+    runtime: TrainingRuntime,
+    folder: RunFolder,
+    feed: SessionFeed,
+    inputs: TrainingInputs,
+    restored: asyncio.Future[None],
+) -> None:
+    async with aclosing(feed):
+        with Display(setup.settings.steps, "step") as display:
+            async with restored_trainer(setup, runtime, folder, display, inputs) as trainer:
+                restored.set_result(None)
+                await trainer.run(feed)
+            display.say(f"the model is in {folder.model}; still serving it")

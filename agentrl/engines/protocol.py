@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Literal, Protocol, Self
 
 from agentrl.errors import EngineError
-from agentrl.sampling import Sampling, Token, derive_seed
-from agentrl.trajectory import PlacedImage
+from agentrl.sampling import Sampling, derive_seed
+from agentrl.trajectory import PlacedImage, Token
 
 
 class EngineUnavailable(EngineError):

@@ -1,22 +1,27 @@
-"""An engine in a Ray actor, and the client that sessions call."""
+"""Engines in Ray actors: the actor, the client that sessions call, and the driver's hold on them all."""
 
 from __future__ import annotations
 
 import asyncio
 import pickle
 import warnings
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
+import cloudpickle
 import ray
 
-from agentrl.cluster.supervisor import DEATHS, Watched, answer, cancelling, revived
+from agentrl.cluster.supervisor import DEATHS, Supervisor, Watched, answer, cancelling, least_loaded, revived
+from agentrl.concurrency import gather_or_cancel, uninterrupted
 from agentrl.engines.protocol import EngineUnavailable, Generation, Request, Token
 from agentrl.errors import EngineError
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+    from agentrl.engines.provider import Loader
 
 STREAM_SECONDS = 0.02
 BACKUP_SECONDS = 1.0
@@ -63,10 +68,9 @@ class EngineActor(Watched):
                 self._version = version
         self.started.set()
 
-    async def call(self, method: str | None = None) -> Any:
-        """Waits until the engine serves, and then calls this method of it."""
+    async def run(self, job: Callable[[Any], Awaitable[Any]]) -> Any:
         await self.started.wait()
-        return method and await getattr(self._engine, method)()
+        return await job(self._engine)
 
     async def generate(
         self, request: Request, seconds: float
@@ -78,7 +82,8 @@ class EngineActor(Watched):
         try:
             while not (await asyncio.wait([work], timeout=seconds))[0]:
                 # The newest token may be the last, and a client must never hold that without knowing it.
-                tokens, unsent[:-1] = unsent[:-1], []
+                tokens = unsent[:-1]
+                del unsent[:-1]
                 if tokens:
                     yield tokens, None
             yield unsent, work.result().finish
@@ -106,7 +111,7 @@ class RemoteEngine:
                         raise
             await revived(coming_back[0])
             with suppress(*DEATHS):
-                await coming_back[0].call.remote()
+                await coming_back[0].ready.remote()
 
     async def _ask(
         self, actor: Any, request: Request, tokens: list[Token], on_token: Callable[[Token], None] | None
@@ -123,3 +128,36 @@ class RemoteEngine:
                 if finish:
                     return Generation(tokens=tokens, finish=finish)
         raise EngineError("the engine ended a reply without finishing it")
+
+
+class RayReplicas:
+    """Starts an actor for each loader, with the Ray options of its place. The supervisor knows when they are ready."""
+
+    def __init__(self, supervisor: Supervisor, loaders: Sequence[Loader], places: Sequence[Mapping[str, Any]]) -> None:
+        self._supervisor = supervisor
+        self._weights: Any = None
+        self._version = 0
+        self.actors = [
+            supervisor.spawn(f"engine {number}", EngineActor, partial(self._start, cloudpickle.dumps(load)), **place)
+            for number, (load, place) in enumerate(zip(loaders, places, strict=True))
+        ]
+        self.engine = self
+
+    async def generate(self, request: Request, on_token: Callable[[Token], None] | None = None) -> Generation:
+        actor = least_loaded(self.actors)
+        return await self._supervisor.persist(actor, lambda _: RemoteEngine(actor.handle).generate(request, on_token))
+
+    async def update_weights(self, weights: Any, version: int) -> None:
+        """The newest weights stay in the object store, for any engine that restarts."""
+        if isinstance(weights, Mapping):
+            weights = await uninterrupted(asyncio.to_thread(share_weights, weights))
+        self._weights = weights
+        self._version = version
+        await gather_or_cancel(self._supervisor.call(actor, actor.start) for actor in self.actors)
+
+    async def on_each(self, job: Callable[[Any], Awaitable[Any]]) -> list[Any]:
+        calls = (self._supervisor.call(actor, lambda handle: handle.run.remote(job)) for actor in self.actors)
+        return await gather_or_cancel(calls)
+
+    def _start(self, load: bytes, handle: Any) -> Any:
+        return handle.start.remote(load, self._weights, self._version)

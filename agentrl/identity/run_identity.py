@@ -1,4 +1,4 @@
-"""What must stay the same for a command to resume a run. `trainers/changes.py` compares it with what was recorded."""
+"""What must stay the same for a command to resume a run. `runs/changes.py` compares it with what was recorded."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -10,7 +10,7 @@ from typing import Any
 from agentrl.identity.code_fingerprint import code_fingerprint, noticing_state
 from agentrl.identity.model_fingerprint import folder_fingerprint, hub_fingerprint
 from agentrl.identity.source_hash import source_hash
-from agentrl.recipe import Recipe
+from agentrl.recipe import Recipe, importing_from
 from agentrl.runs.folder import read_identity
 from agentrl.settings import Settings
 from agentrl.tasks import TaskSet
@@ -23,16 +23,18 @@ _TRAINING_FUNCTIONS = ("advantage", "loss", "keep_group", "replay_sampler", "bac
 
 def identity(command: str, recipe: Recipe, tasks: TaskSet | None, data: TaskSet | None = None) -> dict[str, Any]:
     folder = Path(recipe.model)
+    with importing_from(recipe.import_folders):  # a function may import a module beside the recipe when it is called
+        code = {
+            name: {"hash": source_hash(value), "places": code_fingerprint(name, value)}
+            for name, value in _code(recipe, tasks).items()
+        }
     return {
         "command": command,
         "model": str(folder.resolve()) if folder.is_dir() else recipe.model,
         **{spec.name: getattr(recipe, spec.name) for spec in fields(Settings) if not spec.metadata["free"]},
         "tasks": {"hash": tasks and tasks.fingerprint()},
         "data": {"hash": data and data.fingerprint()},
-        **{
-            name: {"hash": source_hash(value), "places": code_fingerprint(name, value)}
-            for name, value in _code(recipe, tasks).items()
-        },
+        **code,
         "weights": _weights(recipe),
     }
 

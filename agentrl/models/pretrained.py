@@ -48,6 +48,11 @@ def load_processor(model: str, options: Mapping[str, Any] | None = None) -> Any:
         return auto.from_pretrained(model, trust_remote_code=False, **(options or {}))
 
 
+def tokenizer_of(processor: Any) -> Any:
+    """A processor's tokenizer. A tokenizer is its own."""
+    return getattr(processor, "tokenizer", processor)
+
+
 def load_model(model: str, dtype: torch.dtype | str = torch.float32) -> Any:
     sees = takes_images(load_config(model))
     auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
@@ -56,3 +61,8 @@ def load_model(model: str, dtype: torch.dtype | str = torch.float32) -> Any:
     if report["missing_keys"]:  # transformers fills them at random
         raise ConfigError(f"{model!r} is not a whole language model: it has no {min(report['missing_keys'])}")
     return loaded
+
+
+def portable_name(model: str) -> str:
+    """A name for a model that also holds in an actor, which has another working directory."""
+    return str(Path(model).absolute()) if Path(model).is_dir() else model

@@ -17,9 +17,9 @@ from agentrl.errors import ConfigError, EngineError, TaskError, import_extra
 from agentrl.images import plain_data_url
 from agentrl.messages import Message, ToolSchema, text_of
 from agentrl.openai_client import client_options, is_openai
+from agentrl.rollouts.config import EpisodeConfig
 from agentrl.rollouts.session import Reply, Session
 from agentrl.sampling import Sampling
-from agentrl.settings import Settings
 from agentrl.trajectory import ENDPOINT_REPLIES, Trajectory
 
 KEY = "AGENTRL_ENDPOINT_KEY"
@@ -56,15 +56,13 @@ class Endpoint:
 
     @classmethod
     @asynccontextmanager
-    async def connect(cls, model: str, settings: Settings, sampling: Sampling) -> AsyncIterator[Self]:
+    async def connect(cls, model: str, config: EpisodeConfig, sampling: Sampling) -> AsyncIterator[Self]:
         """Asks for one reply, so that a wrong URL, key, model or setting is found before a folder is tied to it."""
-        url = _checked(str(settings.endpoint))
-        if settings.workers:
-            raise ConfigError("episodes on an endpoint run in this process, so it takes no workers")
+        url = _checked(str(config.endpoint))
         openai = import_extra("openai", "openai")
         key = os.environ.get(KEY) or (os.environ.get("OPENAI_API_KEY") if is_openai(url) else None)
         options = client_options(url, key)
-        async with openai.AsyncOpenAI(**options, max_retries=RETRIES, timeout=settings.episode_timeout) as client:
+        async with openai.AsyncOpenAI(**options, max_retries=RETRIES, timeout=config.episode_timeout) as client:
             probe = cls(url=url, model=model, client=client.with_options(max_retries=1, timeout=PROBE_SECONDS))
             yield replace(probe, client=client, omitted=await probe._refused_fields(sampling))
 

@@ -1,4 +1,4 @@
-"""Metrics from the tags of finished groups."""
+"""Metrics from the summaries of finished groups."""
 
 import math
 import statistics
@@ -23,9 +23,9 @@ def summarize(groups: Sequence[Group]) -> dict[str, Any]:
         totals["skipped_tasks"] += group.skipped is not None
         totals["failed_episodes"] += outcomes[Outcome.FAILED] + outcomes[Outcome.LEFT_OUT]
         totals["left_out_episodes"] += outcomes[Outcome.LEFT_OUT]
-        for tags in group.episodes.values():
-            totals.update(episodes=1, tokens=tags["tokens"], sampled_tokens=tags["sampled_tokens"])
-            per_episode.update(tags["counters"] | {"turns": tags["turns"], f"stop/{tags['stop_reason']}": 1})
+        for summary in group.episodes.values():
+            totals.update(episodes=1, tokens=summary["tokens"], sampled_tokens=summary["sampled_tokens"])
+            per_episode.update(summary["counters"] | {"turns": summary["turns"], f"stop/{summary['stop_reason']}": 1})
     means = {name: count / max(totals["episodes"], 1) for name, count in per_episode.items()}
     return {"reward": None} | means | totals | _mean_rewards(groups)
 
@@ -34,14 +34,14 @@ def _mean_rewards(groups: Sequence[Group]) -> dict[str, float]:
     """In all, by source and by reward function. A function that a failure kept from scoring counts as 0."""
     counted = [group.episodes[key] for group in groups for key in group.rewards]
     functions = defaultdict[str, set[str]](set)
-    for tags in counted:
-        functions[tags["source"]].update(tags.get("rewards", {}))
-    values = defaultdict(list)
-    for tags in counted:
-        values["reward"].append(tags["reward"])
-        values[f"source/{tags['source']}/reward"].append(tags["reward"])
-        for name in sorted(functions[tags["source"]]):
-            values[f"reward/{name}"].append(tags.get("rewards", {}).get(name, 0.0))
+    for summary in counted:
+        functions[summary["source"]].update(summary.get("rewards", {}))
+    values: defaultdict[str, list[Any]] = defaultdict(list)
+    for summary in counted:
+        values["reward"].append(summary["reward"])
+        values[f"source/{summary['source']}/reward"].append(summary["reward"])
+        for name in sorted(functions[summary["source"]]):
+            values[f"reward/{name}"].append(summary.get("rewards", {}).get(name, 0.0))
     return {name: statistics.fmean(each) for name, each in values.items()}
 
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 from agentrl.concurrency import cancel_all
 from agentrl.errors import TaskError
 from agentrl.rollouts.failure_watch import FailureWatch
-from agentrl.rollouts.group import Group, Job, Rollouts, Tags
+from agentrl.rollouts.group import Group, GroupRunner, Job
 from agentrl.rollouts.outcomes import Outcome
+from agentrl.rollouts.summary import Summary
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.tasks import Draw, TaskSet
 
@@ -25,6 +26,8 @@ class Plan:
     tasks: TaskSet
     size: int
     sampling: Sampling
+    episodes_at_once: int
+    """In one pass over the tasks."""
 
     def group_name(self, position: int) -> str:
         return f"{self.name}-{position}"
@@ -32,7 +35,7 @@ class Plan:
     def program(self, source: str) -> str:
         return f"{self.name}/{source}"
 
-    def job(self, position: int, draw: Draw, stored: Mapping[str, Tags]) -> Job:
+    def job(self, position: int, draw: Draw, stored: Mapping[str, Summary]) -> Job:
         return Job(
             group=self.group_name(position),
             task=draw.task,
@@ -51,24 +54,43 @@ def launch_order(key: str) -> list[int]:
     return [int(number) for number in key.rpartition("-")[2].split("/")]
 
 
-def by_group(tags: Mapping[str, Tags]) -> dict[str, dict[str, Tags]]:
-    groups: dict[str, dict[str, Tags]] = defaultdict(dict)
-    for key, episode in tags.items():
+def by_group(summaries: Mapping[str, Summary]) -> dict[str, dict[str, Summary]]:
+    groups: dict[str, dict[str, Summary]] = defaultdict(dict)
+    for key, episode in summaries.items():
         groups[episode["group"]][key] = episode
     return groups
 
 
-class TaskFeed:
+class Feed:
+    """Where the trainer gets its groups. This one has none, for an algorithm that samples nothing."""
+
+    cursor = 0
+    """What a feed needs to go on after the groups that `take` has returned."""
+
+    def open(self, slots: int) -> None:
+        """Allow this many more groups to be sampled."""
+
+    async def take(self, count: int) -> list[Group]:
+        """`count` groups that have rewards, and any that were passed over on the way."""
+        return []
+
+    async def aclose(self) -> None:
+        """Stop sampling."""
+
+
+class TaskFeed(Feed):
     """Launches a group for each free slot, and hands groups over in launch order.
 
     The trainer opens slots only once new weights are live, which bounds staleness without dropping slow episodes.
     Dropping them would bias training towards short ones.
     """
 
-    def __init__(self, plan: Plan, rollouts: Rollouts, cursor: int, stored: Mapping[str, Tags]) -> None:
+    def __init__(self, plan: Plan, runner: GroupRunner, cursor: int, stored: Mapping[str, Summary]) -> None:
         self.cursor = cursor
         """The position of the first task that `take` has not returned."""
-        self._plan, self._rollouts, self._stored = plan, rollouts, by_group(stored)
+        self._plan = plan
+        self._runner = runner
+        self._stored = by_group(stored)
         self._next = cursor
         self._launched: deque[asyncio.Task[Group]] = deque()
         self._watch = FailureWatch(has_run=cursor > 0)
@@ -113,7 +135,7 @@ class TaskFeed:
         job = self._plan.job(position, draw, stored)
         self.episodes["launched"] += job.size
         try:
-            group = await self._rollouts.run_group(job)
+            group = await self._runner.run_group(job)
         except BaseException:
             self.episodes["cancelled"] += job.size
             raise
@@ -124,9 +146,8 @@ class TaskFeed:
 
 async def one_pass(
     plan: Plan,
-    rollouts: Rollouts,
-    at_once: int,
-    stored: Mapping[str, Tags] | None = None,
+    runner: GroupRunner,
+    stored: Mapping[str, Summary] | None = None,
     done: Collection[str] = (),
     *,
     has_run: bool = False,
@@ -135,7 +156,8 @@ async def one_pass(
 
     `has_run` says that the recipe is known to work.
     """
-    stored_groups, watch = by_group(stored or {}), FailureWatch(has_run=has_run)
+    stored_groups = by_group(stored or {})
+    watch = FailureWatch(has_run=has_run)
     waiting = (each for each in enumerate(plan.tasks.readers()) if plan.group_name(each[0]) not in done)
 
     async def run(position: int, read: Callable[[], Draw]) -> Group:
@@ -143,13 +165,13 @@ async def one_pass(
             draw = read()
         except TaskError as error:
             return Group(skipped=str(error))
-        return await rollouts.run_group(plan.job(position, draw, stored_groups.get(plan.group_name(position), {})))
+        return await runner.run_group(plan.job(position, draw, stored_groups.get(plan.group_name(position), {})))
 
     running: set[asyncio.Task[Group]] = set()
     unwatched: deque[asyncio.Task[Group]] = deque()
     try:
         while True:
-            while len(running) * plan.size < at_once and (following := next(waiting, None)):
+            while len(running) * plan.size < plan.episodes_at_once and (following := next(waiting, None)):
                 unwatched.append(asyncio.create_task(run(*following)))
                 running.add(unwatched[-1])
             if not running:

@@ -21,8 +21,8 @@ from agentrl.engines.protocol import Engine, Generation, Request, RequestTooLong
 from agentrl.errors import AgentRLError, ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema, text_of
 from agentrl.rollouts.engine_watch import EngineWatch
-from agentrl.sampling import Sampling, Token, derive_seed
-from agentrl.trajectory import StopReason, Trajectory
+from agentrl.sampling import Sampling, derive_seed
+from agentrl.trajectory import StopReason, Token, Trajectory
 
 T = TypeVar("T")
 

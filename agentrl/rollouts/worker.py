@@ -7,23 +7,21 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, SupportsFloat
 
 from agentrl.calling import DeadlineExceeded, call, describe, is_async, traceback_of
-from agentrl.chat import ChatFormat
-from agentrl.concurrency import gather_or_cancel
+from agentrl.concurrency import Closable, gather_or_cancel
 from agentrl.errors import ConfigError, EngineError, TaskError
 from agentrl.messages import Task
 from agentrl.outages import is_outage, pauses
 from agentrl.rewards import Rewards
-from agentrl.rollouts.endpoint import Endpoint, EndpointSession
+from agentrl.rollouts.config import EpisodeConfig
 from agentrl.rollouts.engine_watch import EngineWatch
-from agentrl.rollouts.group import Group, Job, Tags, session_tags, stored_outcome
+from agentrl.rollouts.group import Group, Job
 from agentrl.rollouts.outcomes import Outcome, outcome_of
 from agentrl.rollouts.session import ContextFull, Session
-from agentrl.sampling import derive_seed
-from agentrl.settings import Settings
+from agentrl.rollouts.summary import Summary, session_summary, stored_outcome
+from agentrl.sampling import Sampling, derive_seed
 from agentrl.store import Episodes
 from agentrl.trajectory import StopReason, Trajectory
 
@@ -46,7 +44,7 @@ class Program:
 
     async def aclose(self) -> None:
         await self.rewards.aclose()
-        if hasattr(self.agent, "aclose"):
+        if isinstance(self.agent, Closable):
             await self.agent.aclose()
 
 
@@ -55,7 +53,7 @@ class Attempt:
     """One try at an episode."""
 
     trajectory: Trajectory
-    tags: Tags
+    summary: Summary
     error: Exception | None
     outage: bool
 
@@ -66,68 +64,64 @@ class Host(Protocol):
     def expose(self, session: Session, *, trained: bool) -> AbstractContextManager[None]: ...
 
 
-class AgentLoopWorker:
-    def __init__(
-        self,
-        engine: Any,
-        chat_format: ChatFormat,
-        episodes: Episodes,
-        programs: Mapping[str, Program],
-        settings: Settings,
-        host: Host | None = None,
-    ) -> None:
-        self.engine, self.chat_format, self.episodes = engine, chat_format, episodes
-        self.programs, self.settings, self.host = programs, settings, host
+class NewSession(Protocol):
+    """Makes a session on some engine or endpoint."""
 
-    async def update_weights(self, weights: Mapping[str, Any], version: int) -> None:
-        await self.engine.update_weights(weights, version)
+    def __call__(self, *, sampling: Sampling, max_tokens: int | None, group_seed: int = 0) -> Session: ...
+
+
+@dataclass(frozen=True)
+class AgentLoopWorker:
+    new_session: NewSession
+    episodes: Episodes
+    programs: Mapping[str, Program]
+    config: EpisodeConfig
+    host: Host | None = None
 
     async def run_group(self, job: Job) -> Group:
         """Run the episodes that are not stored yet, and score the group. One that fails stops no other."""
-        tags = {key: dict(stored) for key, stored in job.stored.items() if not _runs_again(stored)}
-        if len(tags) == job.size and all(stored.get("reward") is not None for stored in tags.values()):
-            return Group(episodes={key: tags[key] for key in job.keys})
+        summaries = {key: stored for key, stored in job.stored.items() if not _runs_again(stored)}
+        if len(summaries) == job.size and all(stored.get("reward") is not None for stored in summaries.values()):
+            return Group(episodes={key: summaries[key] for key in job.keys})
         trajectories = {}
-        if tags:
+        if summaries:
             # The reward tag would hide what the env gave, which scoring adds in again.
-            for episode in await self.episodes.get(tags):
+            for episode in await self.episodes.get(summaries):
                 trajectories[episode.key] = replace(episode.trajectory, reward=episode.tags.get("env_reward"))
         attempts: list[Attempt] = []
 
         async def run_and_store(key: str, index: int) -> None:
             attempt = await self._outlast_outages(job, index)
             attempts.append(attempt)
-            trajectories[key], tags[key] = attempt.trajectory, attempt.tags
-            await self.episodes.put(key, attempt.trajectory, job.task, attempt.tags)
+            trajectories[key] = attempt.trajectory
+            summaries[key] = attempt.summary
+            await self.episodes.put(key, attempt.trajectory, job.task, attempt.summary)
 
-        await gather_or_cancel([run_and_store(key, i) for i, key in enumerate(job.keys) if key not in tags])
+        await gather_or_cancel([run_and_store(key, i) for i, key in enumerate(job.keys) if key not in summaries])
         refusals = [each.error for each in attempts if isinstance(each.error, TaskError) and not each.trajectory.turns]
         if len(refusals) == job.size:
             await self.episodes.delete(job.keys)
             return Group(skipped=str(refusals[0]))
-        group = await self._score(job, trajectories, tags)
-        await self.episodes.tag(list(group.episodes), list(group.episodes.values()))
+        group = await self._score(job, trajectories, summaries)
+        await self.episodes.tag(group.episodes, group.episodes.values())
         error = next((attempt.error for attempt in attempts if attempt.error), None)
         return replace(group, traceback=traceback_of(error)) if error else group
 
     async def _outlast_outages(self, job: Job, index: int) -> Attempt:
         """Every attempt has the same seed, so an outage does not give the policy a second draw."""
         attempt = await self.run_episode(job, index)
-        for retry, pause in enumerate(pauses(self.settings.retries), 1):
+        for retry, pause in enumerate(pauses(self.config.retries), 1):
             if not attempt.outage:
                 break
             await asyncio.sleep(pause)
             attempt = await self.run_episode(job, index)
-            attempt.trajectory.counters["retries"] = attempt.tags["counters"]["retries"] = retry
+            attempt.trajectory.counters["retries"] = attempt.summary["counters"]["retries"] = retry
         return attempt
 
     async def run_episode(self, job: Job, index: int) -> Attempt:
-        on_endpoint = isinstance(self.engine, Endpoint)
-        new_session = partial(EndpointSession) if on_endpoint else partial(Session, chat_format=self.chat_format)
-        session = new_session(
-            self.engine,
+        session = self.new_session(
             sampling=replace(job.sampling, seed=derive_seed(job.sampling.seed, index)),
-            max_tokens=self.settings.max_tokens,
+            max_tokens=self.config.max_tokens,
             group_seed=derive_seed(job.sampling.seed) % 2**31,  # numpy's legacy seeding takes no more
         )
         reward, error = await self._run_agent(job, session)
@@ -145,18 +139,19 @@ class AgentLoopWorker:
             trajectory.stop_reason = StopReason.TIMEOUT if outage else StopReason.ERROR
         if trajectory.stop_reason == StopReason.ERROR and not trajectory.error:
             trajectory.error = "the agent ended the episode with an error"
-        tags = session_tags(session, trajectory, job.group, job.source, outage=outage) | {"task_id": job.task_id}
+        summary = session_summary(session, trajectory, job.group, job.source, outage=outage) | {"task_id": job.task_id}
         if trajectory.reward is not None and math.isfinite(trajectory.reward):
-            tags["env_reward"] = trajectory.reward
-        return Attempt(trajectory=trajectory, tags=tags, error=error, outage=outage)
+            summary["env_reward"] = trajectory.reward
+        return Attempt(trajectory=trajectory, summary=summary, error=error, outage=outage)
 
     async def _run_agent(self, job: Job, session: Session) -> tuple[float | None, Exception | None]:
         """The reward that the agent returned, or the error that it raised."""
-        agent, timeout = self.programs[job.program].agent, self.settings.episode_timeout
+        agent = self.programs[job.program].agent
+        timeout = self.config.episode_timeout
         try:
             with self.host.expose(session, trained=job.trained) if self.host else nullcontext():
                 given = await _play(agent, session, copy.deepcopy(job.task), timeout)
-            if given is not None and not hasattr(given, "__float__"):
+            if given is not None and not isinstance(given, SupportsFloat):
                 raise ConfigError(f"an agent returns the episode's reward or None, not {given!r:.80}")
             return None if given is None else float(given), None
         except DeadlineExceeded:
@@ -171,13 +166,14 @@ class AgentLoopWorker:
             return None, error
         return None, None
 
-    async def _score(self, job: Job, trajectories: dict[str, Trajectory], tags: dict[str, Tags]) -> Group:
-        program, start = self.programs[job.program], time.perf_counter()
-        episodes = {key: tags[key] | {"reward": tags[key].get("env_reward")} for key in job.keys}
+    async def _score(self, job: Job, trajectories: dict[str, Trajectory], summaries: dict[str, Summary]) -> Group:
+        program = self.programs[job.program]
+        start = time.perf_counter()
+        episodes = {key: summaries[key] | {"reward": summaries[key].get("env_reward")} for key in job.keys}
         if not program.needs_reward and all(trajectory.reward is None for trajectory in trajectories.values()):
             return Group(episodes=episodes)
         keys = [key for key in job.keys if _can_be_scored(trajectories[key], program)]
-        scores = await program.rewards.score([trajectories[key] for key in keys], job.task, self.settings.retries)
+        scores = await program.rewards.score([trajectories[key] for key in keys], job.task, self.config.retries)
         bad_task = all(score.bad_task for score in scores)  # if only some say so, their replies made the difference
         for key, score in zip(keys, scores, strict=True):
             scored = replace(trajectories[key], reward=score.total)
@@ -185,7 +181,7 @@ class AgentLoopWorker:
             outage = (score.outage or bad_task) and outcome_of(scored) != Outcome.FAILED
             outcome = outcome_of(scored, outage=outage, reward_failed=score.error is not None)
             episodes[key] |= {"rewards": score.parts, "error": score.error, "outcome": outcome.value}
-            episodes[key]["reward"] = tags[key].get("env_reward") if score.error else score.total
+            episodes[key]["reward"] = summaries[key].get("env_reward") if score.error else score.total
         traceback = next((score.traceback for score in scores if score.traceback), None)
         return Group(episodes=episodes, reward_seconds=time.perf_counter() - start, traceback=traceback).counted()
 
@@ -197,7 +193,7 @@ def _is_outage(error: Exception, watch: EngineWatch) -> bool:
     return is_outage(error)
 
 
-def _runs_again(stored: Tags) -> bool:
+def _runs_again(stored: Summary) -> bool:
     """Whether a stored episode was left out before it ended. One that only lacks its score is just scored again."""
     ended_early = stored["stop_reason"] == StopReason.ERROR or not stored["turns"]
     return ended_early and stored_outcome(stored) == Outcome.LEFT_OUT

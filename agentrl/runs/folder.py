@@ -6,7 +6,7 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self
@@ -17,6 +17,7 @@ from agentrl.errors import ConfigError
 from agentrl.runs.changes import changes
 from agentrl.runs.checksums import DamagedFile, read_record, seal, verify, write_record
 from agentrl.runs.files import Journal, discard, publish
+from agentrl.runs.state import TrainerState
 
 logger = logging.getLogger(__name__)
 
@@ -26,16 +27,6 @@ MODEL_RECORD = "agentrl-checksums.json"
 
 _PROGRESS_SHAPE = {"progress": {"step": int, "cursor": int, "metrics": {"step": int}}}
 _BEST_SHAPE = {"step": int, "merit": int | float, "measure": str}
-
-
-@dataclass(frozen=True, kw_only=True)
-class Progress:
-    """All of a run's state besides the backend's. Task order and seeds are functions of the cursor."""
-
-    step: int = 0
-    cursor: int = 0
-    metrics: dict[str, Any] = field(default_factory=lambda: {"step": 0})
-    """This step's row."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,10 +53,10 @@ class RunFolder:
         self.metrics, self.completions = Journal(path / "metrics.jsonl"), Journal(path / "completions.jsonl")
         self._checkpoints = path / "checkpoints"
         self._best = path / "best" / "best.json"
-        self._progress: Progress | None = None
+        self._state: TrainerState | None = None
         self._journal_marks: dict[str, dict[str, Any]] = {}
         self.damaged: dict[int, str] = {}
-        """What is wrong with each checkpoint that `progress` passed over, by its step."""
+        """What is wrong with each checkpoint that `state` passed over, by its step."""
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> Self:
@@ -112,16 +103,16 @@ class RunFolder:
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step}"
 
-    def progress(self) -> Progress:
-        """That of the newest whole checkpoint. The first call reads all of its files, to check them."""
-        if self._progress is None:
-            self._progress = self._newest_whole()
-            if not self._progress.step and not self.damaged and self.model.exists():
+    def state(self) -> TrainerState:
+        """The state of the newest whole checkpoint. The first call reads all of its files, to check them."""
+        if self._state is None:
+            self._state = self._newest_whole()
+            if not self._state.step and not self.damaged and self.model.exists():
                 raise ConfigError(
                     f"{self.path} holds a finished model, but {self._checkpoints} has no checkpoint to go on from. "
                     f"Put it back, or train a new run from {self.model} in another folder"
                 )
-        return self._progress
+        return self._state
 
     def check_outputs(self, steps: int) -> None:
         """Before resuming: report damaged outputs, and refuse to replace the model with one of fewer `steps`."""
@@ -138,19 +129,19 @@ class RunFolder:
             except DamagedFile as damage:
                 self._set_best_aside(damage)
 
-    def save_checkpoint(self, progress: Progress, save: Callable[[Path], None], keep: int) -> None:
+    def save_checkpoint(self, state: TrainerState, save: Callable[[Path], None], keep: int) -> None:
         marks = {journal.path.name: journal.sync() for journal in (self.metrics, self.completions)}
 
         def write(draft: Path) -> None:
             draft.mkdir(parents=True)
             save(draft)
             self._write_identity(draft / RUN_COPY)
-            seal(draft / "progress.json", {"progress": asdict(progress), "journals": marks})
+            seal(draft / "progress.json", {"progress": asdict(state), "journals": marks})
 
-        publish(self.checkpoint(progress.step), write)
-        self._progress = progress
+        publish(self.checkpoint(state.step), write)
+        self._state = state
         # The damaged ones go first, so that none of them counts among those that are kept.
-        for step in self.damaged.keys() - {progress.step}:
+        for step in self.damaged.keys() - {state.step}:
             discard(self.checkpoint(step))
         self.damaged.clear()
         for step in self._checkpoint_steps()[:-keep]:
@@ -159,7 +150,7 @@ class RunFolder:
     def save_model(self, export: Callable[[Path], None]) -> None:
         def write(draft: Path) -> None:
             export(draft)
-            seal(draft / MODEL_RECORD, {"step": self.progress().step})
+            seal(draft / MODEL_RECORD, {"step": self.state().step})
 
         publish(self.model, write)
 
@@ -186,7 +177,7 @@ class RunFolder:
         names = (re.fullmatch("step-([1-9][0-9]*)", path.name) for path in self._checkpoints.glob("*/"))
         return sorted(int(name[1]) for name in names if name)
 
-    def _newest_whole(self) -> Progress:
+    def _newest_whole(self) -> TrainerState:
         for step in reversed(self._checkpoint_steps()):
             try:
                 record = _verify_checkpoint(self.checkpoint(step), step)
@@ -195,8 +186,12 @@ class RunFolder:
                 self.damaged[step] = str(damage)
             else:
                 self._journal_marks = record.get("journals", {})
-                return Progress(**{name: record["progress"][name] for name in _PROGRESS_SHAPE["progress"]})
-        return Progress()
+                if record["format"] == 1:
+                    return TrainerState.from_format_1(
+                        *(record["progress"][name] for name in _PROGRESS_SHAPE["progress"])
+                    )
+                return TrainerState(**record["progress"])
+        return TrainerState()
 
     def _model_step(self) -> int:
         """The step of the finished model, or at worst the last step that the run reached."""

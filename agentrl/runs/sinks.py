@@ -15,7 +15,7 @@ from typing import Any
 from agentrl.calling import OwnThread, call, describe
 from agentrl.concurrency import cancel_all
 from agentrl.errors import import_extra
-from agentrl.recipe import Recipe
+from agentrl.runs.config import OutputConfig
 from agentrl.runs.folder import read_identity
 
 logger = logging.getLogger(__name__)
@@ -62,7 +62,8 @@ class WeightsAndBiases:
             self._run.finish()
 
     def _start(self) -> Any:
-        wandb, id_file = import_extra("wandb", "wandb"), self._folder / "wandb" / "run-id"
+        wandb = import_extra("wandb", "wandb")
+        id_file = self._folder / "wandb" / "run-id"
         if not id_file.exists():
             id_file.parent.mkdir(exist_ok=True)
             id_file.write_text(os.environ.get("WANDB_RUN_ID") or secrets.token_hex(8))
@@ -88,10 +89,12 @@ LIBRARIES = {"tensorboard": TensorBoard, "wandb": WeightsAndBiases}
 
 
 @asynccontextmanager
-async def open_sinks(recipe: Recipe, folder: Path) -> AsyncIterator[Callable[[Row], None]]:
+async def open_sinks(
+    config: OutputConfig, on_metrics: Callable[[Row], Any] | None, folder: Path
+) -> AsyncIterator[Callable[[Row], None]]:
     """Gives a function that queues a row for every sink, and returns at once."""
-    sinks: dict[str, Any] = {name: kind(folder) for name, kind in LIBRARIES.items() if getattr(recipe, name)}
-    sinks |= {"on_metrics": recipe.on_metrics} if recipe.on_metrics else {}
+    sinks: dict[str, Any] = {name: kind(folder) for name, kind in LIBRARIES.items() if vars(config)[name]}
+    sinks |= {"on_metrics": on_metrics} if on_metrics else {}
     queues = {name: asyncio.Queue[Row | None]() for name in sinks}
     feeders = {asyncio.create_task(_feed(name, sinks[name], queues[name])): name for name in sinks}
 
@@ -111,7 +114,8 @@ async def open_sinks(recipe: Recipe, folder: Path) -> AsyncIterator[Callable[[Ro
 
 
 async def _feed(name: str, sink: Any, rows: asyncio.Queue[Row | None]) -> None:
-    run, warned = partial(call, timeout=CALL_SECONDS, thread=OwnThread()), False
+    run = partial(call, timeout=CALL_SECONDS, thread=OwnThread())
+    warned = False
 
     async def attempt(work: Callable[..., Any], *args: Any) -> None:
         nonlocal warned

@@ -6,13 +6,15 @@ import time
 from collections import deque
 from collections.abc import Collection
 
-from agentrl.rollouts.group import Group, Tags, stored_outcome
+from agentrl.rollouts.group import Group
 from agentrl.rollouts.outcomes import Outcome
+from agentrl.rollouts.schedule import Feed
+from agentrl.rollouts.summary import Summary, stored_outcome
 
 logger = logging.getLogger(__name__)
 
 
-class SessionFeed:
+class SessionFeed(Feed):
     """Collects sessions by group id, and hands groups to the trainer in the order in which they became complete.
 
     Clients cannot be told what to sample, but they can be kept waiting. Once the trainer has all the groups that it
@@ -29,15 +31,15 @@ class SessionFeed:
         self.passed_over: list[str] = []
         """The sessions of groups that had nothing to compare, for the owner to archive."""
         self._size, self._slots = group_size, 0
-        self._partial: dict[str | None, dict[str, Tags]] = {}
+        self._partial: dict[str | None, dict[str, Summary]] = {}
         self._touched: dict[str | None, float] = {}
         self._complete: deque[Group] = deque()
         self._changed = asyncio.Event()
         self._wanted = asyncio.Event()
 
-    def add(self, key: str, tags: Tags) -> None:
-        name = None if tags["group"] == key else tags["group"]
-        self._partial.setdefault(name, {})[key], self._touched[name] = tags, time.monotonic()
+    def add(self, key: str, summary: Summary) -> None:
+        name = None if summary["group"] == key else summary["group"]
+        self._partial.setdefault(name, {})[key], self._touched[name] = summary, time.monotonic()
         if len(self._partial[name]) == self._size:
             self._close_group(name)
 
@@ -68,8 +70,8 @@ class SessionFeed:
 
     def _close_group(self, name: str | None) -> None:
         episodes = self._partial.pop(name)
-        if name is not None and any(tags["reward"] is not None for tags in episodes.values()):
-            episodes = {key: _failed_if_unrewarded(tags) for key, tags in episodes.items()}
+        if name is not None and any(summary["reward"] is not None for summary in episodes.values()):
+            episodes = {key: _failed_if_unrewarded(summary) for key, summary in episodes.items()}
         group = Group(episodes=episodes).counted()
         del self._touched[name]
         if len(group.rewards) < (2 if self.compares else 1):
@@ -81,8 +83,8 @@ class SessionFeed:
             self.open(-1)
 
 
-def _failed_if_unrewarded(tags: Tags) -> Tags:
+def _failed_if_unrewarded(summary: Summary) -> Summary:
     """A session that its client finished with no reward, beside others that have one, is like a reward that raised."""
-    if tags["reward"] is None and stored_outcome(tags) != Outcome.LEFT_OUT:
-        return tags | {"outcome": Outcome.FAILED.value}
-    return tags
+    if summary["reward"] is None and stored_outcome(summary) != Outcome.LEFT_OUT:
+        return summary | {"outcome": Outcome.FAILED.value}
+    return summary

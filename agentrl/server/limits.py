@@ -1,9 +1,8 @@
 """What a server accepts from its clients."""
 
-from dataclasses import dataclass, field, fields
-from typing import Any
+from dataclasses import dataclass
 
-from agentrl.errors import ConfigError
+from agentrl.config import Config, setting
 
 MAX_NESTING = 64
 MAX_VALUES = 200_000
@@ -16,21 +15,12 @@ REMEMBERED_BYTES = 256 * 2**20
 """For `previous_response_id`: in one session, and in plain /v1."""
 
 
-def _limit(default: float, about: str) -> Any:
-    return field(default=default, metadata={"about": about})
-
-
 @dataclass(frozen=True, kw_only=True)
-class Limits:
-    max_body_mb: float = _limit(32.0, "larger requests get 413")
-    max_sessions: int = _limit(10_000, "open sessions; one more gets 429")
-    max_queue: int = _limit(4096, "replies that are being sampled or wait for it; one more gets 429")
-    session_timeout: float = _limit(3600.0, "idle seconds until a session expires")
-    group_timeout: float = _limit(60.0, "idle seconds until a group with no open session is trained as it is")
-    allow_image_urls: bool = _limit(False, "fetch the http(s) images that clients name")
-    allow_image_paths: bool = _limit(False, "read the image files that clients name")
-
-    def __post_init__(self) -> None:
-        for spec in fields(self):
-            if spec.type is not bool and not getattr(self, spec.name) > 0:
-                raise ConfigError(f"{spec.name} must be above 0, not {getattr(self, spec.name)}")
+class Limits(Config):
+    max_body_mb: float = setting(32.0, "larger requests get 413", above=0)
+    max_sessions: int = setting(10_000, "open sessions; one more gets 429", above=0)
+    max_queue: int = setting(4096, "replies that are being sampled or wait for it; one more gets 429", above=0)
+    session_timeout: float = setting(3600.0, "idle seconds until a session expires", above=0)
+    group_timeout: float = setting(60.0, "idle seconds until a group with no open session is trained as it is", above=0)
+    allow_image_urls: bool = setting(False, "fetch the http(s) images that clients name")
+    allow_image_paths: bool = setting(False, "read the image files that clients name")

@@ -49,7 +49,7 @@ class RolloutRoute:
                 if isinstance(task.get(key), list):
                     task[key] = await self.sessions.core.plain(task[key])
                 if task.get(key) and isinstance(task[key], str | list):
-                    check_length(opening_messages({key: task[key]}), [], self.worker.settings.max_tokens)
+                    check_length(opening_messages({key: task[key]}), [], self.worker.config.max_tokens)
         job = self.jobs[source]
         job = replace(job, group=ROLLOUT + secrets.token_hex(8), size=body.group_size or job.size)
         return Stream(self._lines(job, body), "application/x-ndjson")
@@ -57,7 +57,7 @@ class RolloutRoute:
     async def _lines(self, job: Job, body: NewRollouts) -> AsyncGenerator[str, None]:
         core, seed = self.sessions.core, job.group if body.seed is None else body.seed
         width = min(
-            len(body.tasks), max(1, min(self.worker.settings.episodes_at_once, core.limits.max_queue) // job.size)
+            len(body.tasks), max(1, min(self.worker.config.episodes_at_once, core.limits.max_queue) // job.size)
         )
 
         def start(index: int) -> asyncio.Task[list[Json]]:

@@ -11,8 +11,8 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
 from agentrl.concurrency import cancel_all, uninterrupted
+from agentrl.engines.pool import EnginePool
 from agentrl.rollouts.group import Job
-from agentrl.rollouts.session import Session
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.sampling import Sampling
 from agentrl.server.app import build_app
@@ -59,11 +59,12 @@ async def run_service(
     jobs: Mapping[str, Job],
     feed: SessionFeed | None = None,
     api_key: str | None = None,
+    engines: EnginePool | None = None,
 ) -> AsyncIterator[Sessions]:
     """Serves until the block ends. Finished sessions are then in the worker's store, and open ones are dropped."""
-    settings = worker.settings
+    settings = worker.config
     sampling = Sampling(temperature=settings.temperature, top_p=settings.top_p, max_new_tokens=settings.max_new_tokens)
-    new_session = partial(Session, worker.engine, worker.chat_format, sampling=sampling, max_tokens=settings.max_tokens)
+    new_session = partial(worker.new_session, sampling=sampling, max_tokens=settings.max_tokens)
     sessions = Sessions(core, new_session, worker.episodes, feed)
     await sessions.restore()
     app = build_app(core, sessions.directory, unrecorded=sessions.unrecorded, api_key=api_key)
@@ -76,7 +77,7 @@ async def run_service(
 
     @app.get("/health")
     async def health() -> Json:
-        return {"status": "ok", "training": sessions.training, "step": getattr(worker.engine, "version", 0)}
+        return {"status": "ok", "training": sessions.training, "step": engines.version if engines else 0}
 
     async def stop() -> None:
         await cancel_all([tidying])

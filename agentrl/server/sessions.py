@@ -10,8 +10,9 @@ from typing import Any
 
 from agentrl.errors import AgentRLError
 from agentrl.messages import Message, Task
-from agentrl.rollouts.group import Group, session_tags
+from agentrl.rollouts.group import Group
 from agentrl.rollouts.session import ContextFull, Session
+from agentrl.rollouts.summary import session_summary, stored_summaries
 from agentrl.server.conversation import Conversation, Directory, Memory
 from agentrl.server.core import Core
 from agentrl.server.errors import ApiError
@@ -50,9 +51,13 @@ class Sessions:
 
     async def restore(self) -> None:
         """Take over what an earlier server left. Rows that a step took, or an evaluation made, are the trainer's."""
-        stored = await self._episodes.tags()
-        self.archive_soon([k for k, tags in stored.items() if tags.get("to_train") is False or k.startswith(ROLLOUT)])
-        pending = {key: tags for key, tags in stored.items() if tags.get("to_train") and not tags.get("taken")}
+        stored = await stored_summaries(self._episodes)
+        self.archive_soon(
+            [k for k, summary in stored.items() if summary.get("to_train") is False or k.startswith(ROLLOUT)]
+        )
+        pending = {
+            key: summary for key, summary in stored.items() if summary.get("to_train") and not summary.get("taken")
+        }
         if self.feed:
             for key in sorted(pending, key=lambda key: pending[key]["ended"]):
                 self.feed.add(key, pending[key])
@@ -144,21 +149,23 @@ class Sessions:
         if reward is not None:
             trajectory.reward = reward
         outage = outage or conversation.session.engine_watch.error is not None
-        tags = session_tags(conversation.session, trajectory, purpose.group or key, "sessions", outage=outage)
+        summary = session_summary(conversation.session, trajectory, purpose.group or key, "sessions", outage=outage)
         if conversation.trained or trajectory.reward is not None:
             # The feed applies the rule again once it has the whole group.
-            trajectory.reward = Group(episodes={key: tags | {"reward": trajectory.reward}}).counted().rewards.get(key)
-        tags |= {"reward": trajectory.reward, "to_train": conversation.trained, "ended": time.time()}
+            trajectory.reward = (
+                Group(episodes={key: summary | {"reward": trajectory.reward}}).counted().rewards.get(key)
+            )
+        summary |= {"reward": trajectory.reward, "to_train": conversation.trained, "ended": time.time()}
         self.directory.remove(key, fate)
         try:
-            await self._episodes.put(key, trajectory, purpose.task, tags)
+            await self._episodes.put(key, trajectory, purpose.task, summary)
         except BaseException:
             self.directory.add(conversation)  # so that it can be finished again, once the disk has room
             raise
         del self._purposes[key]
         self.core.metrics.sessions.labels(trajectory.stop_reason.value).inc()
         if self.feed and conversation.trained:
-            self.feed.add(key, tags)
+            self.feed.add(key, summary)
         else:
             self.archive_soon([key])
-        return Episode(key=key, task=purpose.task, trajectory=trajectory, tags=tags)
+        return Episode(key=key, task=purpose.task, trajectory=trajectory, tags=dict(summary))

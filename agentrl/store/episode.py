@@ -10,12 +10,12 @@ import numpy as np
 from agentrl.messages import Message, Task, text_of
 from agentrl.store.cells import Cell, Cells, Tags, bytes_cell, view
 from agentrl.store.values import Encoder, decode, plain
-from agentrl.trajectory import Image, PlacedImage, Segment, StopReason, Trajectory, Turn
+from agentrl.trajectory import PER_TOKEN, Image, PlacedImage, Segment, StopReason, Trajectory, Turn
 
 EPISODES, PIXELS, BLOBS = "episodes", "pixels", "blobs"
 """Partitions. The last two hold what a group shares, under the key `group/digest`."""
 
-_TOKEN_FIELDS = {"ids": "int32", "mask": "int8", "logprobs": "float64", "versions": "int32", "temperatures": "float64"}
+_TOKEN_FIELDS = {name: declared["dtype"] for name, declared in PER_TOKEN.items()}
 SEGMENT_FIELDS = (*_TOKEN_FIELDS, "layout")
 EPISODE_FIELDS = (*SEGMENT_FIELDS, "record")
 
@@ -106,12 +106,14 @@ class EpisodeRow:
             Segment(images=[PlacedImage(start=start, end=end, image=images[digest]) for start, end, digest in placed])
             for placed in self._layout["images"]
         ]
-        for name, dtype in _TOKEN_FIELDS.items():
-            values = np.frombuffer(view(self.cells[name]), dtype)
-            for segment, length in zip(segments, self._layout["lengths"][name], strict=True):
+        stored = self._layout["lengths"]
+        for name, lengths in stored.items():
+            values = np.frombuffer(view(self.cells[name]), _TOKEN_FIELDS[name])
+            for segment, length in zip(segments, lengths, strict=True):
                 setattr(segment, name, values[:length].tolist())
                 values = values[length:]
-        return segments
+        # A row that was stored before a field was declared gets its filler.
+        return segments if stored.keys() == PER_TOKEN.keys() else [segment.fill() for segment in segments]
 
     def episode(self, key: str, tags: Tags, images: Mapping[str, Image], blobs: Mapping[str, bytes]) -> Episode:
         record = decode(json.loads(bytes(view(self.cells["record"]))), blobs)

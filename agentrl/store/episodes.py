@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from agentrl.messages import Task
@@ -28,7 +28,7 @@ class Episodes:
     def __reduce__(self) -> Any:
         return Episodes, (self.store,)
 
-    async def put(self, key: str, trajectory: Trajectory, task: Task, tags: Tags) -> None:
+    async def put(self, key: str, trajectory: Trajectory, task: Task, tags: Mapping[str, Any]) -> None:
         """Store an episode, in place of any under this key. Its row goes in last, so it is whole or absent."""
         if not isinstance(group := tags.get("group"), str):
             raise StoreError(f"an episode needs a string as its 'group' tag, not {group!r}")
@@ -40,7 +40,7 @@ class Episodes:
             BLOBS: {digest: {"data": bytes_cell(data)} for digest, data in encoder.blobs.items()},
         }
         if not (images or encoder.blobs):
-            await self.store.put_cells([key], [row.cells], partition=EPISODES, tags=[tags], mode="replace")
+            await self.store.put_cells([key], [row.cells], partition=EPISODES, tags=[dict(tags)], mode="replace")
             return
         async with self._retiring:
             self._being_put.append(group)
@@ -52,7 +52,7 @@ class Episodes:
                         [new], [rows[new]], partition=partition, tags=[{"group": group}], mode="keep"
                     )
             await self._barrier()
-            await self.store.put_cells([key], [row.cells], partition=EPISODES, tags=[tags], mode="replace")
+            await self.store.put_cells([key], [row.cells], partition=EPISODES, tags=[dict(tags)], mode="replace")
         finally:
             self._being_put.remove(group)
 
@@ -83,8 +83,8 @@ class Episodes:
     async def column(self, keys: Iterable[str], name: str) -> list[Tensor]:
         return [cell_tensor(row[name]) for row in await self.store.get_cells(list(keys), [name], partition=EPISODES)]
 
-    async def tag(self, keys: Iterable[str], tags: Sequence[Tags]) -> None:
-        await self.store.tag(keys, tags, partition=EPISODES)
+    async def tag(self, keys: Iterable[str], tags: Iterable[Mapping[str, Any]]) -> None:
+        await self.store.tag(keys, [dict(each) for each in tags], partition=EPISODES)
 
     async def tags(self) -> dict[str, Tags]:
         return await self.store.tags(EPISODES)

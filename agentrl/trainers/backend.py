@@ -7,6 +7,8 @@ from typing import Protocol
 
 from torch import Tensor
 
+from agentrl.errors import ConfigError
+from agentrl.trainers.config import CriticConfig
 from agentrl.trajectory import Segment
 
 Loss = Callable[[Tensor, Mapping[str, Tensor]], tuple[Tensor, Mapping[str, Tensor]]]
@@ -26,6 +28,14 @@ class Batch:
     """The step minimises the sum of weight times loss, however it is split into micro-batches."""
     schedule: float = 1.0
     """This step's learning rate, as a share of `learning_rate`."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Needs:
+    """What an algorithm needs a backend to hold, besides the policy."""
+
+    reference: bool = False
+    critic: CriticConfig | None = None
 
 
 class Backend(Protocol):
@@ -55,8 +65,25 @@ class Backend(Protocol):
 
 
 class CriticBackend(Backend, Protocol):
-    """What `ppo` needs besides."""
+    """What an algorithm with a critic needs besides."""
 
     def logprobs_and_values(self, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
         """A token's value is that of the state before it."""
         ...
+
+
+class OffloadingBackend(Backend, Protocol):
+    """What `colocate` needs besides."""
+
+    def offload(self) -> None:
+        """Free the device for an engine. The next call that computes takes it back."""
+        ...
+
+
+def check_backend(backend: object, needs: Needs, algorithm: str, *, colocate: bool) -> None:
+    """Refuse a user's backend that lacks a method which the run will call."""
+    protocol = CriticBackend if needs.critic else Backend
+    if missing := [name for name in dir(protocol) if not name.startswith("_") and not hasattr(backend, name)]:
+        raise ConfigError(f"the backend has no {', '.join(missing)}, which {algorithm} needs")
+    if colocate and not hasattr(backend, "offload"):
+        raise ConfigError("the backend has no offload, which colocate needs")

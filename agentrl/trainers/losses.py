@@ -40,30 +40,15 @@ class Tokens:
 PolicyLoss = Callable[[Tokens], Tensor]
 
 
-def _pessimistic(ratio: Tensor, tokens: Tokens) -> Tensor:
-    free, clipped = ratio * tokens.advantages, ratio.clamp(tokens.low, tokens.high) * tokens.advantages
+def clipped_surrogate(ratio: Tensor, tokens: Tokens) -> Tensor:
+    """PPO's loss for these probability ratios: the worse of the free and the clipped gain."""
+    free = ratio * tokens.advantages
+    clipped = ratio.clamp(tokens.low, tokens.high) * tokens.advantages
     return -torch.where(clipped < free, clipped, free)
 
 
 def clipped(tokens: Tokens) -> Tensor:
-    return _pessimistic(tokens.log_ratio.exp(), tokens)
-
-
-def sequence_clipped(tokens: Tokens) -> Tensor:
-    """GSPO: every token of a sequence takes the geometric mean of its ratios."""
-    _, index, lengths = tokens.sequences.unique(return_inverse=True, return_counts=True)
-    means = tokens.logprobs.new_zeros(len(lengths)).index_add(0, index, tokens.log_ratio) / lengths
-    return _pessimistic(means.exp()[index], tokens)
-
-
-def clipped_weight(tokens: Tokens) -> Tensor:
-    """CISPO: the ratio is a bounded weight, so no token loses its gradient."""
-    return -tokens.log_ratio.exp().clamp(max=tokens.high).detach() * tokens.advantages * tokens.logprobs
-
-
-def clipped_value_loss(values: Tensor, old_values: Tensor, returns: Tensor, clip: float) -> Tensor:
-    near = old_values + (values - old_values).clamp(-clip, clip)
-    return torch.maximum((values - returns) ** 2, (near - returns) ** 2) / 2
+    return clipped_surrogate(tokens.log_ratio.exp(), tokens)
 
 
 def kl_estimate(logprobs: Tensor, reference: Tensor) -> Tensor:
@@ -78,7 +63,8 @@ def kl_penalty(tokens: Tokens, reference: Tensor) -> Tensor:
     Without the ratio, the gradient would be that of KL(reference, policy). With it, the gradient is the ratio times
     `logprobs - reference`. That is computed directly, since autograd would get it as the difference of two huge terms.
     """
-    ratio, logprobs = tokens.log_ratio.exp().detach(), tokens.logprobs
+    logprobs = tokens.logprobs
+    ratio = tokens.log_ratio.exp().detach()
     value = ratio * kl_estimate(logprobs.detach(), reference)
     slope = ratio * (logprobs.detach() - reference)
     return value + slope * (logprobs - logprobs.detach())
@@ -86,26 +72,25 @@ def kl_penalty(tokens: Tokens, reference: Tensor) -> Tensor:
 
 @dataclass(frozen=True, kw_only=True)
 class Objective:
-    """The whole loss of a token: the policy loss on sampled ones, and the likelihood on supplied ones."""
+    """The whole loss of a token: the policy loss on sampled ones, and the likelihood on those of demonstrations."""
 
     policy_loss: PolicyLoss = clipped
     low: float = 0.8
     high: float = 1.2
     importance_cap: float = 2.0
     kl_coef: float = 0.0
-    value_clip: float = 0.2
-    value_coef: float = 0.5
 
     def __call__(self, logprobs: Tensor, columns: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         supplied = columns["supplied"].bool()
-        losses, metrics = -logprobs, {"data_loss": -logprobs[supplied]}
+        losses = -logprobs
+        metrics = {"data_loss": losses[supplied]}
         if supplied.all():
             return losses, metrics
         sampled = (~supplied).nonzero()[:, 0]
-        own, more = self._of_sampled(logprobs[sampled], {name: column[sampled] for name, column in columns.items()})
+        own, more = self.of_sampled(logprobs[sampled], {name: column[sampled] for name, column in columns.items()})
         return losses.index_copy(0, sampled, own), metrics | more
 
-    def _of_sampled(self, logprobs: Tensor, columns: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
+    def of_sampled(self, logprobs: Tensor, columns: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         tokens = Tokens(
             logprobs=logprobs,
             old_logprobs=columns.get("old_logprobs", logprobs.detach()),
@@ -117,7 +102,8 @@ class Objective:
         losses = self.policy_loss(tokens)
         if getattr(losses, "shape", None) != logprobs.shape:
             raise ConfigError("a loss function must return a tensor with one value for each token")
-        drift, ratio = tokens.old_logprobs - columns["sampler_logprobs"], tokens.log_ratio.exp()
+        drift = tokens.old_logprobs - columns["sampler_logprobs"]
+        ratio = tokens.log_ratio.exp()
         correction = drift.exp().clamp(max=self.importance_cap)
         losses = losses * correction
         outside = ((ratio > self.high) & (tokens.advantages > 0)) | ((ratio < self.low) & (tokens.advantages < 0))
@@ -125,8 +111,4 @@ class Objective:
         if "ref_logprobs" in columns:
             metrics["kl"] = kl_estimate(logprobs, columns["ref_logprobs"])
             losses = losses + self.kl_coef * kl_penalty(tokens, columns["ref_logprobs"]) * correction
-        if "returns" in columns:
-            values = columns["values"], columns["old_values"], columns["returns"]
-            metrics["value_loss"] = clipped_value_loss(*values, self.value_clip)
-            losses = losses + self.value_coef * metrics["value_loss"]
         return losses, metrics

@@ -1,80 +1,85 @@
 """A batch by its keys, so that whoever computes on a row can read it from the store."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import chain, compress
-from typing import Any, Self
+from itertools import chain
+from typing import Self
 
 import torch
 from torch import Tensor
 
 from agentrl.rollouts.group import Group
 from agentrl.store import Episodes
-from agentrl.trainers.backend import Backend, Batch
-from agentrl.trajectory import Segment
+from agentrl.trainers.backend import Batch
+from agentrl.trajectory import PER_TOKEN, Segment
 
 
 def sampler_logprobs(segments: Sequence[Segment]) -> Tensor:
-    return torch.tensor([p for segment in segments for p in compress(segment.logprobs, segment.mask)])
+    return _sampled(segments, "logprobs")
+
+
+def _sampled(segments: Sequence[Segment], name: str) -> Tensor:
+    return torch.tensor([value for segment in segments for value in segment.sampled(name)])
 
 
 @dataclass(frozen=True, kw_only=True)
-class Row:
-    source: str | Segment
-    """An episode's key, or a supplied segment, which no store holds."""
+class BatchRow:
+    """An episode by its `key`, or a `segment` that no store holds, such as a demonstration."""
+
+    key: str = ""
+    segment: Segment | None = None
     tokens: int
     """Those with mask 1."""
     group: int | None = None
     weight: float = 0.0
 
 
-def stored_rows(groups: Sequence[Group], keys: Collection[str]) -> list[Row]:
+def episode_rows(groups: Sequence[Group]) -> list[BatchRow]:
+    """A row for each episode that has a reward."""
     return [
-        Row(source=key, tokens=group.episodes[key]["sampled_tokens"], group=number)
+        BatchRow(key=key, tokens=group.episodes[key]["sampled_tokens"], group=number)
         for number, group in enumerate(groups)
         for key in group.rewards
-        if key in keys
     ]
 
 
-def supplied_rows(segments: Sequence[Segment], weight: float = 0.0) -> list[Row]:
-    return [Row(source=segment, tokens=sum(segment.mask), weight=weight) for segment in segments]
+def segment_rows(segments: Sequence[Segment], weight: float = 0.0) -> list[BatchRow]:
+    return [BatchRow(segment=segment, tokens=sum(segment.mask), weight=weight) for segment in segments]
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rows:
-    rows: Sequence[Row]
-    """The supplied ones come last."""
+class StoredBatch:
+    rows: Sequence[BatchRow]
+    """Those with a key come first."""
     episodes: Episodes | None = None
     columns: Sequence[str] = ()
     schedule: float = 1.0
+
+    @classmethod
+    def of(cls, segments: Sequence[Segment]) -> Self:
+        return cls(rows=segment_rows(segments))
 
     def select(self, indices: Sequence[int]) -> Self:
         return replace(self, rows=[self.rows[index] for index in indices])
 
     async def segments(self) -> list[Segment]:
         stored = await self.episodes.segments(self._keys) if self.episodes else []
-        return [*chain(*stored), *(row.source for row in self.rows if isinstance(row.source, Segment))]
+        return [*chain(*stored), *(row.segment for row in self.rows if row.segment)]
 
-    async def batch(self) -> Batch:
+    async def read(self) -> Batch:
+        """The batch with its tokens and columns. Each per-token field of a segment is the column `sampler_FIELD`."""
         assert self.episodes
-        segments, extra = await self.segments(), [row for row in self.rows if isinstance(row.source, Segment)]
-        zeros = torch.zeros(sum(row.tokens for row in extra))
+        segments = await self.segments()
+        supplied = [row for row in self.rows if row.segment]
+        zeros = torch.zeros(sum(row.tokens for row in supplied))
         columns = {name: torch.cat([*await self.episodes.column(self._keys, name), zeros]) for name in self.columns}
+        columns |= {f"sampler_{name}": _sampled(segments, name) for name in PER_TOKEN if name not in ("ids", "mask")}
         sizes = torch.tensor([sum(segment.mask) for segment in segments], dtype=torch.long)
-        columns["sampler_logprobs"] = sampler_logprobs(segments)
         columns["sequences"] = torch.arange(len(segments)).repeat_interleave(sizes)
-        columns["supplied"] = columns["sequences"] >= len(segments) - len(extra)
+        columns["supplied"] = columns["sequences"] >= len(segments) - len(supplied)
         weights = torch.cat([torch.empty(0), *(torch.full([row.tokens], row.weight) for row in self.rows)])
         return Batch(segments=segments, columns=columns, weights=weights, schedule=self.schedule)
 
-    async def segments_for(self, backend: Backend) -> Any:
-        """A backend that sets `reads_rows` takes these rows in place of their segments, or of their batch."""
-        return self if getattr(backend, "reads_rows", False) else await self.segments()
-
-    async def batch_for(self, backend: Backend) -> Any:
-        return self if getattr(backend, "reads_rows", False) else await self.batch()
-
     @property
     def _keys(self) -> list[str]:
-        return [row.source for row in self.rows if isinstance(row.source, str)]
+        return [row.key for row in self.rows if row.key]

@@ -1,82 +1,67 @@
-"""The last stage: a step's groups and supplied rows, as epochs of minibatches for the backend."""
+"""The update: a step's experience and demonstrations, as epochs of minibatches for the backend."""
 
 import math
 import random
 import statistics
 from collections import defaultdict
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import replace
 
-from agentrl.models.hardware import ComputeThread
 from agentrl.rollouts.group import Group
 from agentrl.sampling import derive_seed
-from agentrl.settings import Settings
-from agentrl.store import Episodes
-from agentrl.trainers.algorithms import Algorithm
-from agentrl.trainers.backend import Backend
-from agentrl.trainers.losses import Objective
-from agentrl.trainers.stored_batch import Rows, stored_rows, supplied_rows
+from agentrl.trainers.algorithm import Algorithm
+from agentrl.trainers.config import LoopConfig
+from agentrl.trainers.demonstrations.encoding import Demonstrations
+from agentrl.trainers.experience import Experience
+from agentrl.trainers.stored_batch import BatchRow, StoredBatch, episode_rows, segment_rows
 from agentrl.trajectory import Segment
 
 SUMMED_METRICS = ("computed_tokens", "skipped_updates")
 
 
-def schedule(step: int, settings: Settings) -> float:
+def schedule(step: int, config: LoopConfig) -> float:
     """The share of the learning rate that a step uses. It is above 0 in every step."""
-    if step <= settings.warmup_steps:
-        return step / settings.warmup_steps
-    if settings.schedule == "constant":
+    if step <= config.warmup_steps:
+        return step / config.warmup_steps
+    if config.schedule == "constant":
         return 1.0
-    return (1 + math.cos(math.pi * (step - settings.warmup_steps - 1) / (settings.steps - settings.warmup_steps))) / 2
+    return (1 + math.cos(math.pi * (step - config.warmup_steps - 1) / (config.steps - config.warmup_steps))) / 2
 
 
-@dataclass(frozen=True)
-class Update:
-    backend: Backend
-    compute: ComputeThread
-    episodes: Episodes
-    settings: Settings
-    algorithm: Algorithm
+async def update(
+    step: int, experience: Experience, algorithm: Algorithm, data: Demonstrations | None, config: LoopConfig
+) -> None:
+    """Take a step's optimizer steps. An epoch shuffles whole groups, so that their episodes still share a tree."""
+    groups = experience.groups
+    demonstrations: list[Segment] = []
+    if data:
+        positions = range((step - 1) * config.data_per_step, step * config.data_per_step)
+        demonstrations, experience.metrics["skipped_data"] = await data.segments(positions)
+    objective = algorithm.objective(experience.kl_coef)
+    rng = random.Random(derive_seed(config.seed, "epochs", step))
+    share = schedule(step, config)
+    parts = config.updates_per_step
+    results = defaultdict(list)
+    for _ in range(config.epochs):
+        groups = rng.sample(groups, len(groups))
+        demonstrations = rng.sample(demonstrations, len(demonstrations))
+        for part in range(parts):
+            rows = [row for row in _weighted_rows(groups[part::parts], algorithm) if row.key in experience.lengths]
+            rows += _demonstration_rows(demonstrations[part::parts], config.data_coef)
+            batch = StoredBatch(rows=rows, episodes=experience.episodes, columns=experience.columns, schedule=share)
+            for name, value in (await experience.learner.update(batch, objective)).items():
+                results[name].append(value)
+    for name, values in results.items():
+        experience.metrics[name] = sum(values) if name in SUMMED_METRICS else statistics.fmean(values)
+    experience.metrics["learning_rate"] = share * config.learning_rate
 
-    async def run(
-        self,
-        step: int,
-        groups: Sequence[Group],
-        trained: Collection[str],
-        columns: list[str],
-        supplied: list[Segment],
-        kl_coef: float,
-    ) -> dict[str, float]:
-        """An epoch shuffles whole groups, so that each is seen once and its episodes still share a tree."""
-        settings, algorithm, parts = self.settings, self.algorithm, self.settings.updates_per_step
-        objective = Objective(
-            policy_loss=algorithm.loss,
-            low=1 - algorithm.clip,
-            high=1 + (algorithm.clip_high or algorithm.clip),
-            importance_cap=settings.importance_cap,
-            kl_coef=kl_coef,
-            value_clip=settings.value_clip,
-            value_coef=settings.value_coef,
-        )
-        rng, share = random.Random(derive_seed(settings.seed, "epochs", step)), schedule(step, settings)
-        results = defaultdict(list)
-        for _ in range(settings.epochs):
-            groups, supplied = rng.sample(groups, len(groups)), rng.sample(supplied, len(supplied))
-            for part in range(parts):
-                rows = self._rows(groups[part::parts], trained, columns, supplied[part::parts], share)
-                batch = await rows.batch_for(self.backend)
-                for name, value in (await self.compute.run(self.backend.update, batch, objective)).items():
-                    results[name].append(value)
-        metrics = {name: (sum if name in SUMMED_METRICS else statistics.fmean)(each) for name, each in results.items()}
-        return metrics | {"learning_rate": share * settings.learning_rate}
 
-    def _rows(
-        self, groups: Sequence[Group], trained: Collection[str], names: list[str], supplied: list[Segment], share: float
-    ) -> Rows:
-        """Episodes that are left out for having no gradient still count when the loss is averaged."""
-        every = stored_rows(groups, {key for group in groups for key in group.rewards})
-        weights = self.algorithm.token_weights([row.tokens for row in every], self.settings.max_new_tokens)
-        rows = [replace(row, weight=w) for row, w in zip(every, weights, strict=True) if row.source in trained]
-        extra = sum(sum(segment.mask) for segment in supplied)
-        rows += supplied_rows(supplied, self.settings.data_coef / max(extra, 1))
-        return Rows(rows=rows, episodes=self.episodes, columns=names, schedule=share)
+def _weighted_rows(groups: Sequence[Group], algorithm: Algorithm) -> list[BatchRow]:
+    rows = [row for row in episode_rows(groups) if row.tokens]
+    tokens = sum(row.tokens for row in rows)
+    return [replace(row, weight=algorithm.token_weight(row.tokens, len(rows), tokens)) for row in rows]
+
+
+def _demonstration_rows(segments: Sequence[Segment], coef: float) -> list[BatchRow]:
+    tokens = sum(sum(segment.mask) for segment in segments)
+    return segment_rows(segments, coef / max(tokens, 1))

@@ -16,11 +16,12 @@ import agentrl
 from agentrl import ChatFormat, ConfigError, Recipe
 from agentrl.settings import Settings
 from agentrl.store import export_episodes, read_episodes
-from agentrl.trainers.demonstrations.encoding import SuppliedData, load_supplied
+from agentrl.trainers.demonstrations.encoding import Demonstrations
 from agentrl.trainers.frozen.reward_model import RewardModel
 from examples.custom_backend import SGDBackend
 from tests.architectures import naive_logprobs
 from tests.commands.toy import save_model, toy_recipe
+from tests.trainers.kit import imitated_rows
 
 DEMONSTRATIONS = [{"prompt": f"{first} {second}", "completion": "yes yes"} for first in "abc" for second in "fghi"]
 LEARNERS = {
@@ -112,8 +113,8 @@ async def test_a_supplied_conversation_trains_on_the_replies_alone(template, tin
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_model)
     tokenizer.add_tokens(re.findall(r"<\|\w+\|>", source or ""), special_tokens=True)
     chat, recipe = ChatFormat(tokenizer, chat_template=source), Recipe.load("calculator")
-    rows = load_supplied([{"messages": recipe.eval_tasks[0]["messages"][:-1]}], 0)
-    data = SuppliedData(rows=rows, chat_format=chat, tools=await recipe.agent.schemas(), max_tokens=None)
+    rows = imitated_rows([{"messages": recipe.eval_tasks[0]["messages"][:-1]}])
+    data = Demonstrations(rows=rows, chat_format=chat, tools=await recipe.agent.schemas(), max_tokens=None)
     segments, _ = await data.segments(range(1))
     learned = [token for each in segments for token, on in zip(each.ids, each.mask, strict=True) if on]
     text = tokenizer.decode(learned)
@@ -124,7 +125,7 @@ async def test_a_supplied_conversation_trains_on_the_replies_alone(template, tin
 async def learned(spec, toy, max_tokens=None):
     """The trained text of each row."""
     chat = ChatFormat(transformers.AutoTokenizer.from_pretrained(toy))
-    data = SuppliedData(rows=load_supplied(spec, 0), chat_format=chat, tools=[], max_tokens=max_tokens)
+    data = Demonstrations(rows=imitated_rows(spec), chat_format=chat, tools=[], max_tokens=max_tokens)
     segments = [each for at in range(data.rows.size) for each in (await data.segments(range(at, at + 1)))[0]]
     return sorted(chat.tokenizer.decode(list(compress(each.ids, each.mask))) for each in segments)
 
@@ -225,7 +226,7 @@ def test_a_reward_model_scores_with_its_own_template(reference_column, toy, tmp_
 def test_a_reward_model_keeps_both_ends_of_a_long_conversation(tmp_path):
     classifier = transformers.AutoModelForSequenceClassification
     folder = save_model(tmp_path, classifier, num_labels=1, max_position_embeddings=16)
-    judge = RewardModel.load(folder, Settings(dtype="float32"))
+    judge = RewardModel(folder, Settings(dtype="float32"))
 
     def conversation(question, middle, answer):
         return [
@@ -233,7 +234,7 @@ def test_a_reward_model_keeps_both_ends_of_a_long_conversation(tmp_path):
             {"role": "assistant", "content": answer},
         ]
 
-    base, *others = judge.score([conversation(*words) for words in ("aaa", "baa", "aba", "aab")])
+    base, *others = judge([conversation(*words) for words in ("aaa", "baa", "aba", "aab")])
     assert [score == base for score in others] == [False, True, False]
 
 

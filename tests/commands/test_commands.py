@@ -12,9 +12,9 @@ import agentrl
 from agentrl import AgentLoop, StopReason
 from agentrl.cli import build_parser, main
 from agentrl.commands.rollout import roll_out
+from agentrl.models.process import serial_loop
 from agentrl.rollouts.report import confidence_interval, pass_at
 from agentrl.runs.display import Display
-from agentrl.runs.placement import serial_loop
 from tests.commands.toy import toy_recipe
 
 

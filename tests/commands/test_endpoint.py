@@ -19,11 +19,12 @@ from agentrl.openai_client import is_openai
 from agentrl.rewards import exact_match
 from agentrl.rollouts import endpoint
 from agentrl.store import export_episodes
-from agentrl.trainers.demonstrations.encoding import SuppliedData, load_supplied
+from agentrl.trainers.demonstrations.encoding import Demonstrations
 from tests.commands.toy import toy_recipe
 from tests.envs.kit import chat_format, tokenizer
 from tests.server.clients import PLAIN
 from tests.server.kit import QUESTION, add, adding, anthropic_client, serve
+from tests.trainers.kit import imitated_rows
 
 SUMS = Recipe(
     model="no-such/model",
@@ -109,8 +110,8 @@ async def test_tools_run_and_sft_learns_the_replies_but_not_the_worked_example(t
     for name in ("rows.jsonl", "rows.parquet"):
         export_episodes(tmp_path / "run" / "store", tmp_path / name)
     for name in ("run", "rows.jsonl", "rows.parquet"):
-        rows = load_supplied(tmp_path / name, 0)
-        data = SuppliedData(rows=rows, chat_format=chat_format(), tools=await SUMS.agent.schemas(), max_tokens=None)
+        rows = imitated_rows(tmp_path / name)
+        data = Demonstrations(rows=rows, chat_format=chat_format(), tools=await SUMS.agent.schemas(), max_tokens=None)
         segments, _ = await data.segments(range(1))
         learned = tokenizer().decode([token for each in segments for token in compress(each.ids, each.mask)])
         assert learned.startswith("Let me add.") and learned.count("CALL add") == 2 and learned.endswith("9<|im_end|>")

@@ -2,14 +2,15 @@
 
 import asyncio
 import json
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 import agentrl
-from agentrl import AgentLoop, AgentRLError, EmbeddedEngine, OutageError
+from agentrl import AgentLoop, AgentRLError, EmbeddedEngine, OutageError, Segment
 from agentrl.commands.check import check
-from agentrl.trainers.agreement import Gap, gap_limit
+from agentrl.trainers.guards import Gap, gap_limit
 from tests.commands.toy import says_yes, toy_recipe
 
 
@@ -155,9 +156,17 @@ def test_stale_samples_in_bfloat16_raise_no_alarm(toy, tmp_path, caplog):
     assert max(row["logprob_gap"] for row in rows) > gap_limit("bfloat16") and "weights" not in caplog.text
 
 
+def gap_of(differences):
+    async def logprobs(batch):
+        return differences
+
+    segments = [Segment(ids=[0] * len(differences), mask=[1] * len(differences)).fill()]
+    return asyncio.run(Gap.measure(SimpleNamespace(logprobs=logprobs), segments))
+
+
 def test_the_rounding_of_bfloat16_is_not_taken_for_a_mismatch():
     torch.manual_seed(0)
     for tokens in (3, 30, 3000):
-        assert not Gap.between(torch.zeros(tokens), 0.07 * torch.randn(tokens)).exceeds(gap_limit("bfloat16"))
-    assert Gap.between(torch.zeros(256), 0.2 * torch.randn(256)).exceeds(gap_limit("bfloat16"))
-    assert Gap.between(torch.zeros(2), torch.tensor([0.0, torch.nan])).exceeds(gap_limit("bfloat16"))
+        assert not gap_of(0.07 * torch.randn(tokens)).exceeds(gap_limit("bfloat16"))
+    assert gap_of(0.2 * torch.randn(256)).exceeds(gap_limit("bfloat16"))
+    assert gap_of(torch.tensor([0.0, torch.nan])).exceeds(gap_limit("bfloat16"))

@@ -7,8 +7,7 @@ import pytest
 
 import agentrl
 from agentrl import AgentLoop
-from agentrl.commands.build import plan
-from agentrl.commands.train import Material
+from agentrl.commands.inputs import TrainingInputs, plan
 from agentrl.errors import ConfigError
 from agentrl.tasks import Source, TaskSet
 from tests.commands.toy import save_model, toy_recipe
@@ -48,10 +47,10 @@ def prompts(tasks):
 def test_one_source_for_both_gives_its_held_out_split(with_splits, others):
     both = with_splits("train", *others)
     recipe = toy_recipe("model", tasks=both, eval_tasks=both, data=both, eval_data=both)
-    material = Material.load(recipe)
+    material = TrainingInputs.load(recipe)
     assert prompts(plan(recipe, "train", both).tasks) == prompts(material.data) == ["train"]
     assert prompts(material.held_out.tasks) == prompts(material.eval_data) == others[:1]
-    sft = Material.load(toy_recipe("model", algorithm="sft", tasks=both, eval_tasks=both))
+    sft = TrainingInputs.load(toy_recipe("model", algorithm="sft", tasks=both, eval_tasks=both))
     assert prompts(sft.eval_data) == others[:1]
 
 
@@ -59,11 +58,11 @@ def test_a_source_with_only_a_train_split_is_held_out_only_if_it_is_not_trained_
     only = with_splits("train")
     for fields in ({"tasks": only, "eval_tasks": Source(only)}, {"data": only, "eval_data": only}):
         with pytest.raises(ConfigError, match="no single validation or test split"):
-            Material.load(toy_recipe("model", **fields))
+            TrainingInputs.load(toy_recipe("model", **fields))
     with pytest.raises(ConfigError, match="no single validation or test split"):
         agentrl.evaluate(toy_recipe("model", tasks=only, eval_tasks=None))
     for fields in ({"eval_tasks": only}, {"tasks": only, "eval_tasks": Source(only, split="train")}):
-        assert prompts(Material.load(toy_recipe("model", **fields)).held_out.tasks) == ["train"]
+        assert prompts(TrainingInputs.load(toy_recipe("model", **fields)).held_out.tasks) == ["train"]
 
 
 def test_evaluate_runs_the_test_split(with_splits, toy):

@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 
 import agentrl
 from agentrl import ConfigError, Recipe
-from agentrl.commands.build import plan
+from agentrl.commands.inputs import plan
 from agentrl.identity import model_fingerprint
 from agentrl.identity import run_identity as identity_module
 from agentrl.identity.run_identity import identity

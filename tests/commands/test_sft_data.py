@@ -8,8 +8,9 @@ import pytest
 
 import agentrl
 from agentrl import StopReason
-from agentrl.commands.build import Setup
-from agentrl.commands.train import Material, supplied_data
+from agentrl.commands.inputs import TrainingInputs
+from agentrl.commands.setup import Setup
+from agentrl.commands.trainable import check_trainable
 from agentrl.errors import ConfigError
 from agentrl.store.export import export_episodes
 from tests.commands.toy import TEMPLATE, save_model, toy_recipe
@@ -54,7 +55,7 @@ def sft(data, model="model", **fields):
 
 
 def imitated(data, **fields):
-    return sorted(draw.task["messages"][0]["content"] for draw in Material.load(sft(data, **fields)).data.once())
+    return sorted(draw.task["messages"][0]["content"] for draw in TrainingInputs.load(sft(data, **fields)).data.once())
 
 
 @pytest.mark.parametrize("form", FORMS)
@@ -93,13 +94,13 @@ def test_training_prints_what_it_kept_and_does_not_resume_on_other_episodes(toy,
 
 def test_keep_episode_without_data_is_refused():
     with pytest.raises(ConfigError, match="keep_episode has no effect without data"):
-        toy_recipe("model", keep_episode=bool).check_trainable()
+        check_trainable(toy_recipe("model", keep_episode=bool))
 
 
 async def encoded(recipe):
     """The whole text and the trained text of each row that is used."""
     async with Setup.load(recipe, [], needs_reward=False) as setup:
-        data = await supplied_data(setup, Material.load(recipe).data)
+        data = await setup.demonstrations(TrainingInputs.load(recipe).data)
         segments, _ = await data.segments(range(data.rows.size or 2))
         decode = setup.chat_format.tokenizer.decode
         return sorted((decode(each.ids), decode(list(compress(each.ids, each.mask)))) for each in segments)

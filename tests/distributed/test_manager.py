@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import threading
+from contextlib import aclosing
 from functools import partial
 
 import cloudpickle
@@ -16,7 +17,9 @@ from transformers import AutoTokenizer
 pytest.importorskip("ray")
 
 from agentrl import AgentRLError, ChatFormat, ConfigError, Recipe, Sampling
-from agentrl.cluster.shipped_code import Parcel
+from agentrl.cluster.shipped_code import ShippedCode
+from agentrl.cluster.supervisor import Supervisor
+from agentrl.engines.ray_replicas import RayReplicas
 from agentrl.rewards import Rewards
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.manager import AgentLoopManager
@@ -34,12 +37,11 @@ on_the_shared_loop = pytest.mark.asyncio(loop_scope="module")
 async def cluster(ray_session, tiny_model, tmp_path_factory):
     journal = Journal(tmp_path_factory.mktemp("engines") / "journal")
     programs = {"count": Program(agent=kit.agent, rewards=Rewards.of(None))}
-    parcel = Parcel.of((ChatFormat(AutoTokenizer.from_pretrained(tiny_model)), programs, SessionHost()))
-    load, settings = partial(CountingEngine.load, journal), Settings(workers=2, engines=2)
-    async with (
-        await ShardedStore.open(shards=1) as store,
-        AgentLoopManager.start(load, parcel, Episodes(store), settings) as manager,
-    ):
+    parcel = ShippedCode.of((ChatFormat(AutoTokenizer.from_pretrained(tiny_model)), programs, SessionHost()))
+    async with await ShardedStore.open(shards=1) as store, aclosing(Supervisor()) as supervisor:
+        replicas = RayReplicas(supervisor, [partial(CountingEngine.load, journal)] * 2, [{}] * 2)
+        manager = AgentLoopManager(supervisor, 2, replicas.actors, parcel, Episodes(store), Settings())
+        await supervisor.started()
         yield manager, Episodes(store), journal
 
 
@@ -150,16 +152,16 @@ def test_code_reaches_a_machine_that_lacks_its_files(tmp_path, monkeypatch):
     for name, text in files.items():
         (tmp_path / name).write_text(text)
     monkeypatch.setattr(sys, "path", sys.path.copy())
-    pickled = cloudpickle.dumps(Parcel.of(Recipe.load(tmp_path / "shop.py").reward))
+    pickled = cloudpickle.dumps(ShippedCode.of(Recipe.load(tmp_path / "shop.py").reward))
     (tmp_path / "shop_prices.py").write_text("raise SystemExit('edited since the run began')")
     (tmp_path / "shop_space").rename(tmp_path / "gone")
     (tmp_path / "shop.py").unlink()
 
-    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).open()(None, None))"
+    program = "import pickle, sys; print(pickle.load(sys.stdin.buffer).load()(None, None))"
     assert subprocess.check_output([sys.executable, "-c", program], input=pickled) == b"14\n"
 
 
 def test_code_that_cannot_travel_is_refused():
     lock = threading.Lock()
     with pytest.raises(ConfigError, match="cannot be sent to workers: cannot pickle"):
-        Parcel.of(lambda: lock.locked())
+        ShippedCode.of(lambda: lock.locked())

@@ -1,7 +1,7 @@
 import asyncio
 import os
 import signal
-from contextlib import asynccontextmanager
+from contextlib import aclosing, asynccontextmanager
 from functools import partial
 
 import pytest
@@ -9,12 +9,11 @@ import torch
 
 pytest.importorskip("ray")
 
+from agentrl.cluster.supervisor import Supervisor
 from agentrl.engines.protocol import EngineUnavailable, Request
-from agentrl.engines.ray_replicas import RemoteEngine
+from agentrl.engines.ray_replicas import RayReplicas, RemoteEngine
 from agentrl.errors import AgentRLError, ConfigError, EngineError
-from agentrl.rollouts.manager import AgentLoopManager
 from agentrl.sampling import Sampling
-from agentrl.settings import Settings
 from tests.distributed.kit import CountingEngine, Journal, until
 
 pytestmark = pytest.mark.usefixtures("ray_session")
@@ -26,8 +25,11 @@ def request(first):
 
 @asynccontextmanager
 async def engine_alone(load):
-    async with AgentLoopManager.start(load, None, None, Settings()) as manager:
-        yield manager, RemoteEngine(*(engine.handle for engine in manager.engines))
+    loaders = load if isinstance(load, list) else [load]
+    async with aclosing(Supervisor()) as supervisor:
+        replicas = RayReplicas(supervisor, loaders, [{}] * len(loaders))
+        await supervisor.started()
+        yield replicas, RemoteEngine(*(actor.handle for actor in replicas.actors))
 
 
 @pytest.fixture
@@ -57,12 +59,12 @@ async def test_streaming_cancelling_and_errors(journal):
 
 
 async def test_a_reply_goes_on_after_a_death_with_the_current_weights(journal):
-    async with engine_alone(partial(CountingEngine.load, journal)) as (manager, engine):
+    async with engine_alone(partial(CountingEngine.load, journal)) as (replicas, engine):
         seen = []
         reply = asyncio.create_task(engine.generate(request(CountingEngine.PAUSES), seen.append))
         await until(lambda: len(seen) == 6)
         weights = {"a": torch.full([2, 3], 0.5, dtype=torch.bfloat16).T, "scalar": torch.tensor(4.0)}
-        await manager.update_weights(weights, 3)
+        await replicas.update_weights(weights, 3)
         os.kill(int(journal.read("engine")[0][0]), signal.SIGKILL)
         tokens = (await reply).tokens
 

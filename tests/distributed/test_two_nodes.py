@@ -21,15 +21,15 @@ import sys, ray
 from agentrl.cluster import ray_cluster
 from agentrl.cluster.placement import plan_layout
 from agentrl.cluster.reservation import reserve
-from agentrl.settings import Settings
+from tests.distributed.demand import demand
 
 class Engine:
     def place(self):
         return f"{ray.util.get_node_ip_address()}:{ray.get_gpu_ids()[0]}"
 
-settings = Settings(workers=1, engines=2)
-layout = plan_layout(settings, [2, 1], train=True, driver_has_gpu=True)
-with ray_cluster(sys.argv[1]), reserve(settings, layout) as places:
+wanted = demand(workers=1, engines=2)
+layout = plan_layout(wanted, [2, 1], driver_has_gpu=True)
+with ray_cluster(sys.argv[1]), reserve(wanted, layout) as places:
     engines = [ray.remote(num_cpus=0, **place)(Engine).remote() for place in places.engines]
     print(*sorted(ray.get([engine.place.remote() for engine in engines])))
 """

@@ -13,7 +13,7 @@ import httpx
 import PIL.Image
 import pytest
 
-from agentrl import AgentLoop, OutageError, Reward, Sampling, Step, TaskError
+from agentrl import AgentLoop, OutageError, Reward, Sampling, Session, Step, TaskError
 from agentrl.engines.protocol import EngineUnavailable, RequestTooLong
 from agentrl.envs import GymnasiumEnv
 from agentrl.outages import is_outage
@@ -37,7 +37,9 @@ async def worker_for(agent, engine=None, reward=None, **settings):
     chat_format().check()  # so that no episode's time goes on probing the template
     programs = {"": Program(agent=agent, rewards=Rewards.of(reward))}
     settings = Settings(**{"max_tokens": 400} | settings)
-    return AgentLoopWorker(engine or saying("1"), chat_format(), Episodes(await LocalStore.open()), programs, settings)
+    return AgentLoopWorker(
+        partial(Session, engine or saying("1"), chat_format()), Episodes(await LocalStore.open()), programs, settings
+    )
 
 
 def job(size, stored=None, **task):
@@ -281,11 +283,11 @@ async def test_a_policy_that_talks_past_the_deadline_or_the_cache_is_no_outage()
 
 async def test_resuming_runs_again_what_was_left_out_and_not_what_failed():
     agent = Fates(["raises", "network", "judge", "finishes"], [1] * 4, lasting=1)
-    worker = await worker_for(agent, reward=agent.reward, retries=0)
+    worker = await worker_for(agent, engine := saying("1"), reward=agent.reward, retries=0)
     first = await worker.run_group(job(4))
     second = await worker.run_group(job(4, first.episodes))
     assert (rewards(first), rewards(second)) == ([0, None, None, 1], [0, 1, 1, 1])
-    assert len(worker.engine.requests) == 5
+    assert len(engine.requests) == 5
 
 
 async def test_a_task_without_a_reference_is_left_out_but_a_task_error_is_no_way_out():

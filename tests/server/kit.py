@@ -3,12 +3,13 @@
 import asyncio
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import anthropic
 import httpx
 import openai
 
-from agentrl import AgentLoop
+from agentrl import AgentLoop, Session
 from agentrl.engines.protocol import Generation, Token
 from agentrl.rewards import Rewards, exact_match
 from agentrl.rollouts.group import Job
@@ -127,7 +128,7 @@ async def serve(engine, *, chat=None, feed=None, api_key=None, folder=None, max_
     async with await LocalStore.open(folder) as store:
         programs = {"sums": Program(agent=AgentLoop(tools=[add]), rewards=Rewards.of(exact_match))}
         settings, episodes = Settings(max_tokens=max_tokens), Episodes(store)
-        worker = AgentLoopWorker(engine, chat or chat_format("qwen3"), episodes, programs, settings)
+        worker = AgentLoopWorker(partial(Session, engine, chat or chat_format("qwen3")), episodes, programs, settings)
         jobs = {"sums": Job(group="", task={}, source="sums", program="sums", size=2, sampling=Sampling())}
         listener, core = Listener.bind("127.0.0.1", 0), Core(model="scripted", limits=Limits(**limits))
         async with (

@@ -13,9 +13,8 @@ from torchrl.objectives.value.functional import generalized_advantage_estimate
 from trl.rewards import get_soft_overlong_punishment
 
 from agentrl.settings import Settings
-from agentrl.trainers import advantages
-from agentrl.trainers.algorithms import Algorithm
-from agentrl.trainers.losses import Objective
+from agentrl.trainers.algorithms.ppo import PpoObjective, generalized_advantages
+from tests.trainers.kit import algorithm_of
 
 REWARDS = [[0.0, 1.0, 1.0, 0.25], [0.1] * 4, [-2.0, 3.0, 0.5, 0.5]]
 LONGEST = 6
@@ -48,8 +47,8 @@ def trl_trainer(name, model, folder):
 @pytest.mark.parametrize("name", TRL_OPTIONS)
 def test_the_grpo_family_matches_trl(name, tiny_model, tmp_path):
     peer, inputs = trl_trainer(name, tiny_model, tmp_path)
-    algorithm = Algorithm.of(Settings(algorithm=name))
-    ours = torch.tensor([value for group in REWARDS for value in algorithm.advantage(group)])
+    algorithm = algorithm_of(Settings(algorithm=name, max_new_tokens=LONGEST))
+    ours = torch.tensor([value for group in REWARDS for value in algorithm.advantages(group)])
     torch.testing.assert_close(ours, inputs["advantages"], atol=1e-4, rtol=1e-5)
 
     # TRL's RLOO clips whole sequences and ours clips tokens, so they agree where the ratio is 1.
@@ -67,9 +66,8 @@ def test_the_grpo_family_matches_trl(name, tiny_model, tmp_path):
         rows = mask.nonzero()[:, 0]
         columns = {"old_logprobs": old[mask], "sampler_logprobs": old[mask], "ref_logprobs": reference[mask]}
         columns |= {"advantages": ours[rows], "sequences": rows, "supplied": rows < 0, "entropy": old[mask]}
-        high = 1 + (algorithm.clip_high or algorithm.clip)
-        objective = Objective(policy_loss=algorithm.loss, low=1 - algorithm.clip, high=high, kl_coef=kl_coef)
-        weights = torch.tensor(algorithm.token_weights(mask.sum(1).tolist(), LONGEST))[rows]
+        objective, lengths = algorithm.objective(kl_coef), mask.sum(1).tolist()
+        weights = torch.tensor([algorithm.token_weight(length, len(lengths), sum(lengths)) for length in lengths])[rows]
         found = (objective(logprobs[mask], columns)[0] * weights).sum()
         torch.testing.assert_close(*(torch.autograd.grad(loss, logprobs)[0] for loss in (found, expected)))
         if name != "rloo":
@@ -77,8 +75,9 @@ def test_the_grpo_family_matches_trl(name, tiny_model, tmp_path):
 
 
 def test_the_overlong_penalty_matches_trl():
+    dapo = algorithm_of(Settings(algorithm="dapo", max_new_tokens=100))
     expected = get_soft_overlong_punishment(100, 20)([[0] * length for length in range(110)])
-    assert [advantages.overlong_penalty(length / 100, 0.2) for length in range(110)] == pytest.approx(expected)
+    assert [dapo.overlong_penalty({"longest_turn": length}) for length in range(110)] == pytest.approx(expected)
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -88,7 +87,7 @@ def test_gae_matches_torchrl(seed):
     rewards, values = torch.randn(2, length, 1)
     done = (torch.arange(length) == length - 1)[:, None]
     expected, _ = generalized_advantage_estimate(discount, decay, values, values.roll(-1), rewards, done, done)
-    found = advantages.generalized_advantages(rewards[:, 0], values[:, 0], discount, decay)
+    found = generalized_advantages(rewards[:, 0], values[:, 0], discount, decay)
     torch.testing.assert_close(found, expected[:, 0], atol=1e-4, rtol=1e-4)
 
 
@@ -106,7 +105,7 @@ def test_clipped_ppo_matches_torchrl():
     columns = {"old_logprobs": old, "sampler_logprobs": old, "advantages": advantage, "entropy": old}
     columns |= {"values": values, "old_values": old_values, "returns": returns}
     columns |= {"sequences": torch.zeros(64).long(), "supplied": torch.zeros(64)}
-    found = Objective(value_clip=0.3, value_coef=0.5)(logprobs, columns)[0].mean()
+    found = PpoObjective(value_clip=0.3, value_coef=0.5)(logprobs, columns)[0].mean()
 
     actor = ProbabilisticTensorDictSequential(
         TensorDictModule(policy, ["state"], ["logits"]),

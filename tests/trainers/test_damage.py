@@ -15,6 +15,7 @@ from agentrl import AgentRLError, ConfigError
 from agentrl.models.policy import Policy
 from agentrl.runs.checksums import write_record
 from agentrl.store import read_episodes
+from agentrl.trainers.backend import Needs
 from agentrl.trainers.torch.backend import TorchBackend
 from tests.released import recipes as released
 from tests.released.test_released import STORED, runs  # noqa: F401 (a fixture)
@@ -190,7 +191,7 @@ class NotingBackend(TorchBackend):
 
 
 def noting_backend(model, settings):
-    return NotingBackend.of(Policy.load(model, torch.device("cpu")), torch.float32, settings)
+    return NotingBackend.of(Policy.load(model, torch.device("cpu")), settings, Needs(reference=settings.kl_coef > 0))
 
 
 def test_the_files_of_a_users_backend_are_checked_too(tmp_path, caplog):

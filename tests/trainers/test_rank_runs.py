@@ -2,7 +2,7 @@
 
 import os
 import signal
-from contextlib import aclosing, closing
+from contextlib import closing
 
 import psutil
 import pytest
@@ -14,8 +14,9 @@ from agentrl.errors import AgentRLError, ConfigError
 from agentrl.models.hardware import ComputeThread
 from agentrl.settings import Settings
 from agentrl.trainers import losses
-from agentrl.trainers.frozen.reward_model import load_reward_model
-from agentrl.trainers.frozen.teacher import load_teacher
+from agentrl.trainers.frozen.host import FrozenHost
+from agentrl.trainers.frozen.reward_model import RewardModel
+from agentrl.trainers.frozen.teacher import open_teacher
 from tests.architectures import naive_sampled_logprobs, segment
 from tests.commands.toy import save_model, toy_recipe
 
@@ -96,13 +97,14 @@ async def test_replicas_score_as_the_driver_would_and_come_back_after_a_death(to
     tokenizer, said = transformers.AutoTokenizer.from_pretrained(toy), [[{"role": "assistant", "content": "yes a"}]]
     expected = naive_sampled_logprobs(transformers.AutoModelForCausalLM.from_pretrained(toy), segments)
     with closing(ComputeThread()) as compute:
-        async with aclosing(await load_teacher(settings, tokenizer, compute, 0)) as teacher:
-            torch.testing.assert_close(await teacher.logprobs(segments), expected, rtol=0, atol=1e-4)
-            pid = await teacher.scorer.actor.handle.__ray_call__.remote(lambda _: os.getpid())
+        here, in_actors = FrozenHost(settings, compute), FrozenHost(settings, compute, gpus=0)
+        async with open_teacher(settings, in_actors, tokenizer) as teacher:
+            torch.testing.assert_close(await teacher(segments), expected, rtol=0, atol=1e-4)
+            pid = await teacher.actor.handle.__ray_call__.remote(lambda _: os.getpid())
             psutil.Process(pid).kill()
-            torch.testing.assert_close(await teacher.logprobs(segments), expected, rtol=0, atol=1e-4)
-        async with aclosing(await load_reward_model(settings, compute, 0)) as replica:
-            here = await load_reward_model(settings, compute)
-            assert await replica.score(said) == pytest.approx(await here.score(said), abs=1e-5)
+            torch.testing.assert_close(await teacher(segments), expected, rtol=0, atol=1e-4)
+        async with in_actors.load(RewardModel, judge) as replica, here.load(RewardModel, judge) as local:
+            assert await replica(said) == pytest.approx(await local(said), abs=1e-5)
         with pytest.raises(ConfigError, match="not a reward model"):
-            await load_reward_model(Settings(reward_model=toy), compute, 0)
+            async with in_actors.load(RewardModel, toy):
+                pass

@@ -1,5 +1,6 @@
 """Two gloo ranks against the backend in one process. One pair of processes serves most tests, to save starting them."""
 
+import asyncio
 import ipaddress
 import os
 import signal
@@ -23,9 +24,8 @@ from agentrl.settings import Settings
 from agentrl.store import Episodes, ShardedStore
 from agentrl.trainers.backend import Batch
 from agentrl.trainers.losses import Objective
-from agentrl.trainers.stored_batch import Row, Rows, stored_rows, supplied_rows
+from agentrl.trainers.stored_batch import BatchRow, StoredBatch, episode_rows, segment_rows
 from agentrl.trainers.torch import balance
-from agentrl.trainers.torch.backend import TorchBackend
 from agentrl.trainers.torch.rank_group import RankGroup
 from agentrl.trajectory import Image, StopReason, Trajectory
 from tests.architectures import (
@@ -37,6 +37,7 @@ from tests.architectures import (
     stock_model,
 )
 from tests.models.test_vision import FAMILIES, lay_out
+from tests.trainers.kit import RankBackend, torch_backend
 
 BASE = Settings(device="cpu", dtype="float32", learning_rate=1e-2, max_grad_norm=1e9, token_budget=8)
 LONG = segment(range(20, 80), [0] * 3 + [1] * 57)
@@ -49,7 +50,9 @@ def cases(names, *quick):
 
 
 def start(model, ranks=2, settings=BASE):
-    return closing(RankGroup.start(str(model), settings, [{}] * ranks))
+    group = RankBackend(RankGroup.start([{}] * ranks))
+    group.load_model(model, settings)
+    return closing(group)
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +82,7 @@ def both(pair):
 
 def single(folder, settings=BASE):
     policy = Policy.load(str(folder), torch.device("cpu"), train_vision=settings.train_vision)
-    return TorchBackend.of(policy, getattr(torch, settings.dtype), settings)
+    return torch_backend(policy, settings)
 
 
 def loss(logprobs, columns):
@@ -145,7 +148,7 @@ OPTIONS = {
 def test_every_option_steps_as_in_one_process(both, llama, name):
     group, alone = both(llama, **OPTIONS[name], learning_rate=1e-3, critic_learning_rate=1e-2)
     for _ in range(2):
-        if alone.settings.kl_coef:
+        if alone.config.kl_coef:
             assert_same_logprobs(group, alone, reference=True)
         assert_same_step(group, alone, UNEQUAL, tolerance=1e-3)
     assert_same_logprobs(group, alone, atol=1e-3)
@@ -278,8 +281,9 @@ def test_a_checkpoint_that_is_partial_newer_or_of_another_model_is_refused(both,
 
 
 def test_files_that_the_driver_cannot_see_are_an_error(tmp_path):
-    elsewhere = RankGroup([None], BASE)
-    elsewhere.run = lambda job: None
+    ranks = RankGroup([None])
+    ranks.run = lambda job: None
+    elsewhere = RankBackend(ranks)
     for write in (elsewhere.save, elsewhere.export):
         with pytest.raises(AgentRLError, match="every node must share the run folder"):
             write(tmp_path)
@@ -343,19 +347,23 @@ async def test_ranks_read_their_own_rows_and_share_groups_by_distinct_tokens(bot
                 await episodes.put(key, trajectory, {}, tags)
                 await episodes.put_column([key], "advantages", [torch.full([sum(each.mask)], index - number + 0.5)])
                 groups[-1].episodes[key] = tags
-        stored = [replace(row, weight=0.1) for row in stored_rows(groups, await episodes.tags())]
-        extra = supplied_rows([segment([7, 8, 9], [0, 1, 1])], 0.2)
-        rows = Rows(rows=[*stored, *extra], episodes=episodes, columns=["advantages"])
-        batch = await rows.batch()
+        stored = [replace(row, weight=0.1) for row in episode_rows(groups)]
+        extra = segment_rows([segment([7, 8, 9], [0, 1, 1])], 0.2)
+        rows = StoredBatch(rows=[*stored, *extra], episodes=episodes, columns=["advantages"])
+        batch = await rows.read()
         monkeypatch.setattr(Episodes, "_rows", None)  # from here on the driver cannot read
         # In all tokens the groups weigh 84, 48 and 84; in distinct ones, 24, 48 and 24.
-        assert group._shares(rows) == [[4, 5, 6, 7, 12], [0, 1, 2, 3, 8, 9, 10, 11]]
-        torch.testing.assert_close(group.logprobs(rows), alone.logprobs(batch.segments), rtol=0, atol=1e-4)
-        assert group.update(rows, Objective()) == pytest.approx(alone.update(batch, Objective()), rel=1e-4)
+        assert await asyncio.to_thread(group.learner.shares, rows) == [[4, 5, 6, 7, 12], [0, 1, 2, 3, 8, 9, 10, 11]]
+        torch.testing.assert_close(
+            await group.learner.logprobs(rows), alone.logprobs(batch.segments), rtol=0, atol=1e-4
+        )
+        assert await group.learner.update(rows, Objective()) == pytest.approx(
+            alone.update(batch, Objective()), rel=1e-4
+        )
 
 
 def test_groups_are_split_only_for_ranks_that_would_have_nothing():
-    rows = [Row(source=str(index), tokens=1, group=index // 4) for index in range(8)]
+    rows = [BatchRow(key=str(index), tokens=1, group=index // 4) for index in range(8)]
     assert balance.pieces(rows, 2) == [[0, 1, 2, 3], [4, 5, 6, 7]]
     assert balance.pieces(rows, 4) == [[0, 1], [2, 3], [4, 5], [6, 7]]
     assert balance.balanced(balance.pieces(rows[:2], 3), [1, 1], 3) == [[0], [1], []]
@@ -379,7 +387,7 @@ def test_an_error_on_one_rank_ends_the_others_wait(ray_session, llama):
     with start(llama / "absent", 1) as group, pytest.raises(ConfigError, match="cannot load the model"):
         group.ready()
     with pytest.raises(ConfigError, match="loss function cannot be sent"):
-        RankGroup.start(str(llama), BASE, [{}], loss=partial(print, threading.Lock()))
+        RankGroup.start([{}], loss=partial(print, threading.Lock()))
 
 
 def test_a_dead_rank_is_named_and_every_later_call_fails(both, llama, tmp_path):

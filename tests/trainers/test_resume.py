@@ -15,11 +15,12 @@ from safetensors.torch import load_file
 
 import agentrl
 from agentrl import AgentRLError, ConfigError, Recipe
-from agentrl.commands.build import plan
+from agentrl.commands.inputs import plan
 from agentrl.identity.run_identity import identity
-from agentrl.runs.folder import Progress, RunFolder
+from agentrl.runs.folder import RunFolder
+from agentrl.runs.state import TrainerState
 from agentrl.store import read_episodes
-from agentrl.trainers.stages import Stages
+from agentrl.trainers import loop
 
 STEPS = 6
 
@@ -65,16 +66,15 @@ def assert_same_run(run, straight, same_weights=True):
 
 @contextlib.contextmanager
 def during_step(number, action):
-    real, calls = Stages.run, iter(range(1, STEPS + 1))
+    real, calls = loop.update, iter(range(1, STEPS + 1))
 
-    async def run(self, *arguments):
-        metrics = await real(self, *arguments)
+    async def run(*arguments):
+        await real(*arguments)
         if next(calls) == number:
             action()
-        return metrics
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Stages, "run", run)
+        patch.setattr(loop, "update", run)
         yield
 
 
@@ -117,17 +117,17 @@ def test_a_crash_while_saving_leaves_the_previous_checkpoint_whole(tmp_path):
     folder = RunFolder(tmp_path / "run", {})
     folder.path.mkdir()
     folder.save_checkpoint(
-        Progress(step=1, metrics={"step": 1}), lambda draft: (draft / "state").write_text("one"), keep=1
+        TrainerState(step=1, metrics={"step": 1}), lambda draft: (draft / "state").write_text("one"), keep=1
     )
 
     def save(draft):
         (draft / "state").write_text("tw")
         shutil.copytree(folder.path, tmp_path / "as-a-kill-leaves-it")
 
-    folder.save_checkpoint(Progress(step=2), save, keep=1)
+    folder.save_checkpoint(TrainerState(step=2), save, keep=1)
     crashed = RunFolder(tmp_path / "as-a-kill-leaves-it", {})
-    assert (crashed.progress().step, (crashed.checkpoint(1) / "state").read_text()) == (1, "one")
-    crashed.save_checkpoint(Progress(step=2), lambda draft: (draft / "state").write_text("two"), keep=1)
+    assert (crashed.state().step, (crashed.checkpoint(1) / "state").read_text()) == (1, "one")
+    crashed.save_checkpoint(TrainerState(step=2), lambda draft: (draft / "state").write_text("two"), keep=1)
     assert [path.name for path in (crashed.path / "checkpoints").iterdir()] == ["step-2"]
 
 

@@ -9,7 +9,6 @@ from agentrl.models.policy import Policy
 from agentrl.settings import Settings
 from agentrl.testing.backend_contract import BackendContract
 from agentrl.trainers.backend import Batch
-from agentrl.trainers.torch.backend import TorchBackend
 from examples.custom_backend import SGDBackend
 from tests.architectures import (
     TOKENS,
@@ -20,6 +19,7 @@ from tests.architectures import (
     segment,
     stock_model,
 )
+from tests.trainers.kit import torch_backend
 
 
 def weighted(logprobs, columns):
@@ -27,7 +27,8 @@ def weighted(logprobs, columns):
 
 
 def backend_of(model, dtype=torch.float32, **settings):
-    return TorchBackend.of(policy_of(model), dtype, Settings(**{"max_grad_norm": 1e9} | settings))
+    defaults = {"max_grad_norm": 1e9, "dtype": str(dtype).removeprefix("torch.")}
+    return torch_backend(policy_of(model), Settings(**defaults | settings))
 
 
 def on_policy_batch(backend, segments, advantages=None):
@@ -103,7 +104,7 @@ def test_a_loaded_backend_goes_on_exactly_and_keeps_the_first_reference(tmp_path
 
 class TestTheTorchBackend(BackendContract):
     def make_backend(self, model, settings):
-        return TorchBackend.of(Policy.load(model, torch.device("cpu")), torch.float32, settings)
+        return torch_backend(Policy.load(model, torch.device("cpu")), settings)
 
 
 class TestWithLora(TestTheTorchBackend):

@@ -8,7 +8,7 @@ import subprocess
 import sys
 from contextlib import contextmanager
 
-from agentrl.rollouts.group import episode_tags
+from agentrl.rollouts.summary import summary_of
 from agentrl.runs.checksums import write_record
 from agentrl.trajectory import Segment, StopReason, Trajectory, Turn
 
@@ -70,5 +70,5 @@ def said(prompt="hello", reply="world", *, messages=None, stop="done", **fields)
 
 
 async def put(episodes, key, trajectory, task=None, **tags):
-    known = episode_tags(trajectory, key.partition("/")[0], "tasks") | {"reward": trajectory.reward}
+    known = summary_of(trajectory, key.partition("/")[0], "tasks") | {"reward": trajectory.reward}
     await episodes.put(key, trajectory, task or {}, known | tags)

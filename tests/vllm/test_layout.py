@@ -6,19 +6,20 @@ import sys
 import pytest
 import torch
 
-from agentrl.cluster.placement import Layout, check_memory, plan_layout
+from agentrl.cluster.placement import GpuLayout, check_memory, plan_layout
 from agentrl.errors import ConfigError
-from agentrl.runs.placement import load_policy
 from agentrl.settings import Settings
-from agentrl.trainers.torch.backend import TorchBackend
+from agentrl.trainers.torch.backend import load_policy
 from tests.architectures import branching_segments, naive_sampled_logprobs, stock_model
+from tests.distributed.demand import demand
+from tests.trainers.kit import algorithm_of, torch_backend
 
 VLLM = {"engine": "vllm", "workers": 1}
 DISTILL = {"algorithm": "distill", "teacher": "large"}
 
 
 def layout_of(nodes, train=True, **settings):
-    return plan_layout(Settings(**settings), nodes, train=train, driver_has_gpu=nodes[0] > 0)
+    return plan_layout(demand(train, **settings), nodes, driver_has_gpu=nodes[0] > 0)
 
 
 @pytest.mark.parametrize(
@@ -31,7 +32,7 @@ def layout_of(nodes, train=True, **settings):
         ([1], VLLM | {"colocate": True}, {"replicas": 1, "per_replica": 1}),
         ([1], VLLM | {"train": False}, {"replicas": 1, "per_replica": 1}),
         ([2], VLLM | DISTILL, {"driver": 1, "replicas": 1, "per_replica": 1}),
-        ([3], VLLM | DISTILL, {"driver": 1, "replicas": 1, "per_replica": 1, "scorers": 1}),
+        ([3], VLLM | DISTILL, {"driver": 1, "replicas": 1, "per_replica": 1, "frozen": 1}),
         (
             [0, 8, 8],
             VLLM | {"ranks": 8, "engines": 2, "tensor_parallel": 4},
@@ -46,7 +47,7 @@ def layout_of(nodes, train=True, **settings):
     ],
 )
 def test_layouts_that_fit(nodes, settings, expected):
-    assert layout_of(nodes, **settings) == Layout(**expected)
+    assert layout_of(nodes, **settings) == GpuLayout(**expected)
 
 
 @pytest.mark.parametrize(
@@ -66,7 +67,7 @@ def test_a_layout_that_does_not_fit_is_refused_with_the_arithmetic(nodes, settin
 
 def test_weights_that_cannot_fit_a_gpu_are_refused():
     def check(gpu_gb, **settings):
-        check_memory(Settings(**VLLM, **settings), layout_of([16], **VLLM, **settings), 32e9, gpu_gb * 1e9, train=True)
+        check_memory(demand(**VLLM, **settings), layout_of([16], **VLLM, **settings), 32e9, gpu_gb * 1e9)
 
     with pytest.raises(ConfigError, match=r"32\.0 billion parameters x 16 bytes / 4 = 128 GB .* 80 GB: raise --ranks"):
         check(80, ranks=4)
@@ -80,9 +81,9 @@ def test_a_base_under_adapters_loads_in_the_compute_type_and_masters_stay_float3
     model, segments = stock_model().bfloat16(), branching_segments(0)
     model.save_pretrained(tmp_path)
     settings = Settings(engine="vllm", device="cpu", dtype="bfloat16", lora_rank=2, algorithm="ppo", critic=critic)
-    policy = load_policy(str(tmp_path), settings)
+    policy = load_policy(str(tmp_path), settings, algorithm_of(settings).needs(), engine_copies_it=False)
     assert {parameter.dtype for parameter in policy.model.parameters()} == {loaded_as}
-    backend = TorchBackend.of(policy, torch.bfloat16, settings)
+    backend = torch_backend(policy, settings)
     assert {master.dtype for master in backend.masters.values()} == {torch.float32}
     assert (backend.logprobs(segments) - naive_sampled_logprobs(model.float(), segments)).abs().mean() < 0.05
 
@@ -91,9 +92,9 @@ RESERVING = """
 import json, ray
 from agentrl.cluster import ray_cluster
 from agentrl.errors import ConfigError
-from agentrl.cluster.placement import Layout
+from agentrl.cluster.placement import GpuLayout
 from agentrl.cluster.reservation import cluster_layout, reserve
-from agentrl.settings import Settings
+from tests.distributed.demand import demand
 
 class Actor:
     def gpus(self):
@@ -102,13 +103,13 @@ class Actor:
 found = []
 with ray_cluster():
     try:
-        with reserve(Settings(), Layout(driver=1)), reserve(Settings(), Layout(driver=1)):
+        with reserve(demand(), GpuLayout(driver=1)), reserve(demand(), GpuLayout(driver=1)):
             found.append("two drivers have one GPU")
     except ConfigError as error:
         found.append(str(error))
     for options in ({"ranks": 1}, {"ranks": 5, "colocate": True}):
-        settings = Settings(engine="vllm", workers=1, engines=2, tensor_parallel=2, **options)
-        with reserve(settings, cluster_layout("unread", settings, train=True)) as places:
+        wanted = demand(engine="vllm", workers=1, engines=2, tensor_parallel=2, **options)
+        with reserve(wanted, cluster_layout("unread", wanted)) as places:
             actors = [ray.remote(num_cpus=0, **place)(Actor).remote() for place in places.ranks + places.engines]
             found.append([ray.get([actor.gpus.remote() for actor in actors]), places.engine_gpus])
 print(json.dumps(found))

@@ -15,14 +15,16 @@ import torch
 import agentrl
 from agentrl.commands.check import check
 from agentrl.commands.serve import serving
+from agentrl.engines.pool import LocalReplica
 from agentrl.engines.protocol import EngineUnavailable
 from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model import ModelFacts
-from agentrl.engines.vllm.pool import Transfer
+from agentrl.engines.vllm.pool import VllmPool
 from agentrl.engines.vllm.server import VllmServer
 from agentrl.engines.vllm.shipments import Adapter, NcclGroup
 from agentrl.errors import ConfigError
+from agentrl.models.weights import PlainWeights
 from tests.commands.toy import toy_recipe
 from tests.distributed.kit import until
 from tests.engines.contract import (
@@ -60,9 +62,13 @@ async def subject(server, model, tmp_path):
         return await requests_held(server.address) > 0
 
     async with aclosing(await VllmEngine.connect(server.address, model, "disk")) as engine:
-        with closing(Transfer(engines=engine, method="disk", model=model.name, folder=tmp_path)) as transfer:
-            await transfer.update_weights(dict(variant(0).named_parameters()), 0)
-            yield Subject(engine, transfer.update_weights, busy)
+        with closing(VllmPool(LocalReplica(engine), None, "disk", model.name, tmp_path)) as pool:
+
+            async def update_weights(tensors, version):
+                await pool.update_weights(PlainWeights(tensors, model.name), version)
+
+            await update_weights(dict(variant(0).named_parameters()), 0)
+            yield Subject(engine, update_weights, busy)
 
 
 async def test_the_recorded_replies_are_still_what_it_says(server, model, tmp_path):

@@ -10,19 +10,20 @@ import pytest
 import torch
 
 import agentrl
+from agentrl.engines.pool import LocalReplica
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model import ModelFacts
-from agentrl.engines.vllm.pool import Transfer
+from agentrl.engines.vllm.pool import VllmPool
 from agentrl.engines.vllm.server import VllmServer
 from agentrl.errors import ConfigError
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import load_processor
 from agentrl.settings import Settings
-from agentrl.trainers.stages import logprob_gap
-from agentrl.trainers.torch.backend import TorchBackend
+from agentrl.trainers.stored_batch import sampler_logprobs
 from tests.commands.toy import toy_recipe
 from tests.distributed.kit import until
 from tests.engines.contract import save_model
+from tests.trainers.kit import torch_backend
 from tests.vllm.kit import PYTHON, family, launch
 
 pytestmark = pytest.mark.vllm
@@ -67,7 +68,10 @@ async def test_images_and_the_ban_on_their_placeholder_agree_with_the_trainer(tm
     processor = load_processor(SMOLVLM, options)
     model = ModelFacts.load(SMOLVLM, processor, 2048)
     policy = Policy.load(SMOLVLM, torch.device("cpu"))
-    backend = TorchBackend.of(policy, torch.float32, Settings(engine="vllm"))
+    backend = torch_backend(policy, Settings(dtype="float32"))
+
+    def logprob_gap(backend, segments):
+        return (backend.logprobs(segments) - sampler_logprobs(segments)).abs().mean()
 
     def question(picture):
         return {"role": "user", "content": [{"type": "image", "image": picture}, {"type": "text", "text": "Colour?"}]}
@@ -93,7 +97,7 @@ async def test_images_and_the_ban_on_their_placeholder_agree_with_the_trainer(tm
         # The placeholder becomes likelier than the first token that was sampled.
         [segment], head = trajectory.segments, policy.model.get_output_embeddings().weight.data
         head[model.image_id] = 2 * head[segment.ids[segment.mask.index(1)]]
-        with closing(Transfer(engines=engine, method="disk", model=SMOLVLM, folder=tmp_path)) as transfer:
+        with closing(VllmPool(LocalReplica(engine), None, "disk", SMOLVLM, tmp_path)) as transfer:
             await transfer.update_weights(backend.weights(), 1)
         [segment] = (await episode(engine, processor, turns=1)).segments
         assert logprob_gap(backend, [segment]) < 0.02

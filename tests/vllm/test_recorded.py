@@ -12,18 +12,23 @@ import PIL.Image
 import pytest
 import torch
 
+from agentrl.engines.pool import LocalReplica
 from agentrl.engines.protocol import EngineUnavailable
+from agentrl.engines.provider import EngineSpec
 from agentrl.engines.vllm import engine as engine_module
 from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model import ModelFacts
-from agentrl.engines.vllm.pool import Transfer
-from agentrl.engines.vllm.provider import Servers
+from agentrl.engines.vllm.pool import VllmPool
+from agentrl.engines.vllm.provider import VllmProvider
 from agentrl.engines.vllm.shipments import Adapter, Checkpoint
 from agentrl.errors import ConfigError, EngineError
 from agentrl.images import plain_data_url
 from agentrl.models.hardware import ComputeThread
+from agentrl.models.weights import PlainWeights
+from agentrl.settings import Settings
+from agentrl.trainers.learner import LocalLearner
 from agentrl.trajectory import Image, PlacedImage
 from tests.distributed.kit import until
 from tests.engines.contract import assert_exact, ids_of, save_model, under_way, variant
@@ -169,10 +174,12 @@ async def test_without_a_run_folder_weights_go_through_the_working_directory(
     server, model, engine, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
-    servers = Servers(model=model, transfer="disk", attached=[], launch=None)
+    config = Settings(engine="vllm", vllm_urls=server.url)
+    facts = {"processor": None, "processor_kwargs": {}, "max_tokens": None, "lora_rank": 0, "adapter_suffices": False}
+    provider = VllmProvider(EngineSpec(model=model.name, config=config, trains=True, **facts))
     backend = SimpleNamespace(weights=lambda: dict(variant(0).named_parameters()))
     with closing(ComputeThread()) as compute:
-        async with servers.fed(engine, engine, backend, compute, None):
+        async with provider.pool(LocalReplica(engine), compute, LocalLearner(backend, compute, model.name), None):
             assert Path(server.bodies("/collective_rpc")[0]["kwargs"]["weights_path"]).is_relative_to(tmp_path)
     assert not any(tmp_path.iterdir())
 
@@ -252,8 +259,8 @@ async def test_nccl_ranks_follow_the_trainer_and_a_restarted_replica_waits_for_a
     server.exchanges |= {f"/{route}": OK for route in [*routes, "start_weight_update", "finish_weight_update"]}
 
     class Replicas(list):
-        async def call_engines(self, method):
-            return [await getattr(engine, method)() for engine in self]
+        async def on_each(self, job):
+            return [await job(engine) for engine in self]
 
         async def update_weights(self, shipment, version):
             self.shipment = shipment
@@ -261,8 +268,8 @@ async def test_nccl_ranks_follow_the_trainer_and_a_restarted_replica_waits_for_a
                 await engine.update_weights(shipment, version)
 
     replicas = Replicas([await VllmEngine.connect(Client(server.url), model, "nccl") for _ in range(2)])
-    transfer = Transfer(engines=replicas, method="nccl", model=model.name, folder=tmp_path)
-    weights = dict(variant(0).named_parameters())
+    transfer = VllmPool(replicas, None, "nccl", model.name, tmp_path)
+    weights = PlainWeights(dict(variant(0).named_parameters()), model.name)
     for version in (0, 1):
         await transfer.update_weights(weights, version)
     replicas[1] = await VllmEngine.connect(Client(server.url), model, "nccl")

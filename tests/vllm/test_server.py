@@ -11,12 +11,12 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from agentrl.engines.vllm import nccl
-from agentrl.engines.vllm import pool as transfer
+from agentrl.engines.vllm import nccl, pool
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.server import Launch, VllmServer
 from agentrl.engines.vllm.shipments import NcclGroup
 from agentrl.errors import ConfigError
+from agentrl.models.weights import PlainWeights
 from agentrl.settings import Settings
 from tests.architectures import stock_model
 from tests.distributed.driver import wait_until
@@ -102,15 +102,17 @@ def test_a_tied_head_is_sent_by_name_only_where_vllm_has_one(name, sent, tmp_pat
     model = stock_model(name)
     model.save_pretrained(tmp_path)
     assert model.lm_head.weight is model.model.embed_tokens.weight
-    sender = transfer.Transfer(engines=None, method="disk", model=str(tmp_path), folder=tmp_path)
-    assert ("lm_head.weight" in sender._send(dict(model.named_parameters()), dict)) == sent
+    sender = pool.VllmPool(None, None, "disk", str(tmp_path), tmp_path)
+    assert (
+        "lm_head.weight" in sender._pass_to(PlainWeights(dict(model.named_parameters()), str(tmp_path)), dict)
+    ) == sent
 
 
 def test_shards_hold_every_tensor_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(transfer, "SHARD_BYTES", 100)
+    monkeypatch.setattr(pool, "SHARD_BYTES", 100)
     whole = torch.arange(60.0).view(6, 10)
     tensors = {"large": whole, "row": whole[0], "column": whole[:, 0], "turned": whole[:2].T}
-    transfer.write_shards(tmp_path, iter(tensors.items()))
+    pool.write_shards(tmp_path, iter(tensors.items()))
     shards = [load_file(path) for path in sorted(tmp_path.iterdir())]
     assert [sorted(shard) for shard in shards] == [["large"], ["column", "row"], ["turned"]]
     torch.testing.assert_close({name: t for shard in shards for name, t in shard.items()}, tensors)

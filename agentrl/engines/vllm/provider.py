@@ -1,120 +1,121 @@
-"""A run that generates with vLLM: its servers, how they get weights, and whose turn it is on shared GPUs."""
+"""Starting vLLM servers for a run, or connecting to the user's own."""
 
+import asyncio
 import os
 import shutil
 import tempfile
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import asynccontextmanager, closing, nullcontext
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager, closing, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any, Self
 
-from torch import Tensor
-
+from agentrl.cluster.placement import EngineDemand, Places
+from agentrl.engines.config import EngineConfig
+from agentrl.engines.pool import EnginePool, Replicas
+from agentrl.engines.provider import EngineProvider, EngineSpec, Loader, WeightSource
 from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.client import Client
-from agentrl.engines.vllm.engine import VllmEngine
+from agentrl.engines.vllm.engine import OUTAGE_SECONDS, VllmEngine
 from agentrl.engines.vllm.model import ModelFacts
-from agentrl.engines.vllm.pool import Transfer
+from agentrl.engines.vllm.pool import VllmPool
 from agentrl.engines.vllm.server import LOOPBACK, Launch, start_replica
-from agentrl.errors import ConfigError
+from agentrl.errors import AgentRLError, ConfigError
 from agentrl.models.hardware import ComputeThread
-from agentrl.recipe import Recipe
-from agentrl.rollouts.group import Group, Job, Rollouts
-from agentrl.settings import Settings
-from agentrl.trainers.frozen.host import portable
-
-Loader = Callable[[], Awaitable[VllmEngine]]
+from agentrl.models.policy import Policy
+from agentrl.models.pretrained import portable_name
 
 
-@dataclass(frozen=True, kw_only=True)
-class Servers:
-    """Checked before anything slow begins."""
-
-    model: ModelFacts
-    transfer: str | None
-    attached: list[Client]
-    launch: Launch | None
+class VllmProvider(EngineProvider):
+    def __init__(self, spec: EngineSpec) -> None:
+        super().__init__(spec)
+        self.model = ModelFacts.load(portable_name(spec.model), spec.processor, spec.max_tokens)
+        self.transfer = spec.config.weight_transfer if spec.trains else None
+        if self.transfer == "auto":
+            self.transfer = "lora" if spec.adapter_suffices else "disk"
+        self._clients = [Client(url, os.environ.get("AGENTRL_VLLM_KEY")) for url in spec.config.vllm_servers]
+        self._connected: list[VllmEngine] = []
+        self.launch = None if self._clients else self._checked_launch()
 
     @classmethod
-    def of(cls, recipe: Recipe, settings: Settings, processor: Any, *, train: bool) -> Self:
-        model = ModelFacts.load(portable(recipe.model), processor, settings.max_tokens)
-        transfer = settings.weight_transfer if train else None
-        if transfer == "auto":
-            transfer = "lora" if settings.lora_rank and not (settings.train_vision or recipe.backend) else "disk"
-        attached = [Client(url, os.environ.get("AGENTRL_VLLM_KEY")) for url in settings.vllm_servers]
-        if attached:
-            return cls(model=model, transfer=transfer, attached=attached, launch=None)
-        python = settings.vllm_python and str(Path(settings.vllm_python).expanduser())
+    def demand(cls, config: EngineConfig) -> EngineDemand:
+        if config.vllm_urls:
+            return EngineDemand(actors=len(config.vllm_servers) if config.workers else 0)
+        return EngineDemand(
+            actors=config.engines, gpus_each=config.tensor_parallel, fills_gpus=True, colocated=config.colocate
+        )
+
+    async def connect(self) -> None:
+        for client in self._clients:
+            self._connected.append(await VllmEngine.connect(client, self.model, self.transfer))
+
+    async def local_replica(self, compute: ComputeThread, like: Policy | None) -> VllmEngine:
+        return self._connected[0]
+
+    def loaders(self, places: Places, threads: int, folder: Path | None) -> list[Loader]:
+        if self.launch is None:
+            return [partial(VllmEngine.connect, client, self.model, self.transfer) for client in self._clients]
+        if self.transfer == "nccl" and not places.on_gpus:
+            raise ConfigError("weight_transfer='nccl' needs GPUs; use disk")
+        between_nodes = self.transfer == "nccl" and nccl.own_address() != LOOPBACK
+        launch = replace(self.launch, threads=0 if places.on_gpus else threads, nccl_between_nodes=between_nodes)
+        return [
+            partial(start_replica, replace(launch, gpus=ids, log=folder and folder / f"vllm-{number}.log"), self.model)
+            for number, ids in enumerate(places.engine_gpus)
+        ]
+
+    @asynccontextmanager
+    async def pool(
+        self, replicas: Replicas, compute: ComputeThread, trainer: WeightSource | None, folder: Path | None
+    ) -> AsyncIterator[EnginePool]:
+        if trainer is None:
+            yield EnginePool(replicas, compute)
+            return
+        async with AsyncExitStack() as stack:
+            if self._clients:
+                stack.push_async_callback(_unload_adapters, replicas)
+            if folder is None:
+                # In the working directory, since other machines cannot see this one's temporary folder.
+                here = Path.cwd() if os.access(".", os.W_OK) else None
+                folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="agentrl-", dir=here)))
+            colocated = trainer if self.spec.config.colocate else None
+            pool = VllmPool(replicas, compute, str(self.transfer), self.model.name, folder, colocated)
+            stack.enter_context(closing(pool))
+            # This replaces the weights of an earlier run, and shows that the transfer works.
+            await pool.update_weights(await trainer.weights(), 0)
+            yield pool
+
+    async def aclose(self) -> None:
+        for engine in self._connected:
+            await engine.aclose()
+
+    def _checked_launch(self) -> Launch:
+        config = self.spec.config
+        python = config.vllm_python and str(Path(config.vllm_python).expanduser())
         found = python and shutil.which(python)
         launch = Launch(
-            model=model.name,
+            model=self.model.name,
             python=str(Path(found).absolute()) if found else python,
-            max_tokens=settings.max_tokens,
-            dtype=settings.dtype,
-            tensor_parallel=settings.tensor_parallel,
-            cache_gb=settings.cache_gb,
-            transfer=transfer,
-            lora_rank=settings.lora_rank,
-            colocated=settings.colocate,
-            processor_kwargs=dict(recipe.processor_kwargs or {}),
-            args=settings.vllm_args or "",
+            max_tokens=self.spec.max_tokens,
+            dtype=config.dtype,
+            tensor_parallel=config.tensor_parallel,
+            cache_gb=config.cache_gb,
+            transfer=self.transfer,
+            lora_rank=self.spec.lora_rank,
+            colocated=config.colocate,
+            processor_kwargs=self.spec.processor_kwargs,
+            args=config.vllm_args or "",
         )
         launch.check()
-        if transfer == "nccl":  # the trainer's end is vLLM's code too
+        if self.transfer == "nccl":  # the trainer's end is vLLM's code too
             replace(launch, python=None).check()
-        return cls(model=model, transfer=transfer, attached=[], launch=launch)
-
-    def connections(self) -> list[Loader]:
-        return [partial(VllmEngine.connect, client, self.model, self.transfer) for client in self.attached]
-
-    def replicas(self, gpus: list[str | None], cpu_threads: int, folder: Path | None) -> list[Loader]:
-        """One for each item of `gpus`, or on the CPU if there are `cpu_threads`."""
-        assert self.launch is not None
-        if cpu_threads and self.transfer == "nccl":
-            raise ConfigError("weight_transfer='nccl' needs GPUs; use disk")
-        between = self.transfer == "nccl" and nccl.own_address() != LOOPBACK
-        launch = replace(self.launch, threads=cpu_threads, nccl_between_nodes=between)
-        launches = [
-            replace(launch, gpus=ids, log=folder and folder / f"vllm-{number}.log") for number, ids in enumerate(gpus)
-        ]
-        return [partial(start_replica, each, self.model) for each in launches]
-
-    @asynccontextmanager
-    async def fed(
-        self, rollouts: Rollouts, engines: Any, backend: Any, compute: ComputeThread, folder: Path | None
-    ) -> AsyncIterator[Rollouts]:
-        """The starting weights are sent at once. That replaces an earlier run's, and shows that the way works."""
-        # Without a run folder, the working directory: other machines cannot see this one's temporary folder.
-        here = Path.cwd() if os.access(".", os.W_OK) else None
-        with nullcontext(folder) if folder else tempfile.TemporaryDirectory(prefix="agentrl-", dir=here) as path:
-            transfer = Transfer(engines=engines, method=str(self.transfer), model=self.model.name, folder=Path(path))
-            offload = partial(compute.run, backend.offload) if self.launch and self.launch.colocated else None
-            with closing(transfer):
-                await transfer.update_weights(await compute.run(backend.weights), 0)
-                yield VllmRollouts(rollouts=rollouts, transfer=transfer, offload=offload)
+        return launch
 
 
-@dataclass(frozen=True, kw_only=True)
-class VllmRollouts:
-    rollouts: Rollouts
-    transfer: Transfer
-    offload: Callable[[], Awaitable[None]] | None
-    """Frees the trainer's GPUs, if the servers are on them too."""
+async def _unload_adapters(replicas: Replicas) -> None:
+    """The user's own servers outlast the run."""
+    with suppress(AgentRLError, TimeoutError):
+        await asyncio.wait_for(replicas.on_each(VllmEngine.aclose), OUTAGE_SECONDS)
 
-    async def run_group(self, job: Job) -> Group:
-        return await self.rollouts.run_group(job)
 
-    async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
-        await self.transfer.update_weights(weights, version)
-
-    @asynccontextmanager
-    async def trainer_turn(self) -> AsyncIterator[None]:
-        """After an error the servers stay asleep, since the run is ending."""
-        if self.offload:
-            await self.transfer.engines.call_engines("sleep")
-        yield
-        if self.offload:
-            await self.offload()
-            await self.transfer.engines.call_engines("wake")
+PROVIDER = VllmProvider

@@ -1,4 +1,4 @@
-"""Conversations and texts that the user supplies, as segments to be learned by their likelihood."""
+"""Demonstrations (conversations or texts to imitate) as segments, to be learned by their likelihood."""
 
 import logging
 from collections.abc import Callable
@@ -17,7 +17,6 @@ from agentrl.tasks import TaskSet
 from agentrl.tasks.demands import template_kwargs_of
 from agentrl.tasks.frameworks import named_tools
 from agentrl.tasks.values import unpacked
-from agentrl.trainers.demonstrations.selection import Selection, open_demonstrations
 from agentrl.trajectory import ENDPOINT_REPLIES, Segment
 
 logger = logging.getLogger(__name__)
@@ -26,13 +25,8 @@ MAX_SKIPPED = 100
 """This many unusable rows on end mean that the data does not fit the recipe."""
 
 
-def load_supplied(spec: Any, seed: int, selection: Selection | None = None) -> TaskSet:
-    """The rows of `spec` that are good to imitate."""
-    return (selection or Selection()).apply(open_demonstrations(spec, seed))
-
-
 @dataclass(frozen=True, kw_only=True)
-class SuppliedData:
+class Demonstrations:
     rows: TaskSet
     chat_format: ChatFormat
     tools: list[ToolSchema]
@@ -86,10 +80,7 @@ class SuppliedData:
     def _text_segment(self, text: str) -> Segment:
         tokenizer = self.chat_format.tokenizer
         ids = [*tokenizer.encode(text, split_special_tokens=True), tokenizer.eos_token_id][: self.max_tokens]
-        size = len(ids)
-        return Segment(
-            ids=ids, mask=[0] + [1] * (size - 1), logprobs=[0.0] * size, versions=[-1] * size, temperatures=[1.0] * size
-        )
+        return Segment(ids=ids, mask=[0] + [1] * (len(ids) - 1)).fill()
 
 
 def _trained_turns(row: Task) -> list[int]:

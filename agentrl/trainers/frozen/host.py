@@ -1,47 +1,38 @@
-"""Where a teacher or a reward model runs: beside the trainer, or in a Ray actor of its own."""
+"""Where a frozen model (a teacher or a reward model) runs: beside the trainer, or in a Ray actor of its own."""
 
-import pickle
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager
 from dataclasses import dataclass, replace
-from pathlib import Path
-from typing import Any, Protocol
+from functools import partial
+from typing import TypeVar
 
+from agentrl.models.config import DeviceConfig
 from agentrl.models.hardware import ComputeThread
-from agentrl.settings import Settings
+from agentrl.models.pretrained import portable_name
 
-
-class Scorer(Protocol):
-    async def score(self, items: Any) -> Any:
-        """What the model's own `score` returns."""
-        ...
-
-    async def aclose(self) -> None: ...
+In = TypeVar("In")
+Out = TypeVar("Out")
 
 
 @dataclass(frozen=True)
-class LocalScorer:
-    model: Any
+class FrozenHost:
+    config: DeviceConfig
     compute: ComputeThread
+    gpus: int | None = None
+    """For an actor. None keeps the model in this process."""
 
-    async def score(self, items: Any) -> Any:
-        return await self.compute.run(self.model.score, items)
+    @asynccontextmanager
+    async def load(
+        self, load: Callable[[str, DeviceConfig], Callable[[In], Out]], model: str
+    ) -> AsyncIterator[Callable[[In], Awaitable[Out]]]:
+        """`load` gives a model as a blocking function. This gives it as one to await."""
+        if self.gpus is None:
+            yield partial(self.compute.run, await self.compute.run(load, model, self.config))
+            return
+        from agentrl.trainers.frozen.actor import RemoteModel
 
-    async def aclose(self) -> None:
-        """It holds nothing but memory."""
-
-
-def portable(model: str) -> str:
-    """An actor has another working directory."""
-    return str(Path(model).absolute()) if Path(model).is_dir() else model
-
-
-async def load_scorer(
-    load: Callable[[str, Settings], Any], model: str, settings: Settings, compute: ComputeThread, gpus: int | None
-) -> Scorer:
-    """In an actor with this many GPUs, or in this process if `gpus` is None."""
-    if gpus is None:
-        return LocalScorer(await compute.run(load, model, settings), compute)
-    from agentrl.trainers.frozen.actor import RemoteScorer
-
-    job = pickle.dumps((load, portable(model), replace(settings, device="auto" if gpus else "cpu")))
-    return await RemoteScorer.start(f"the replica of {model}", job, gpus)
+        config = replace(self.config, device="auto" if self.gpus else "cpu")
+        load_there = partial(load, portable_name(model), config)
+        async with aclosing(RemoteModel(model, load_there, self.gpus, self.compute.threads)) as remote:
+            await remote.supervisor.call(remote.actor, lambda handle: handle.ready.remote())
+            yield remote

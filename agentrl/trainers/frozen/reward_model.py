@@ -3,49 +3,39 @@
 import math
 import re
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractAsyncContextManager
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
 
 import torch
 import transformers
 from jinja2 import TemplateError
-from torch import Tensor
 
 from agentrl.errors import ConfigError
 from agentrl.messages import Message, text_of
-from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
+from agentrl.models.config import DeviceConfig
+from agentrl.models.hardware import pick_device, pick_dtype
 from agentrl.models.pretrained import context_length, loading
-from agentrl.rollouts.group import Group, Job, Rollouts
+from agentrl.rollouts.group import Group, GroupRunner, Job
 from agentrl.rollouts.outcomes import Outcome
-from agentrl.settings import Settings
 from agentrl.store import Episodes
-from agentrl.trainers.frozen.host import Scorer, load_scorer
-from agentrl.trainers.torch.offload import trainer_turn
 
 PART = "reward_model"
 
 
-@dataclass(frozen=True, kw_only=True)
 class RewardModel:
-    model: Any
-    tokenizer: Any
-
-    @classmethod
-    def load(cls, name: str, settings: Settings) -> Self:
-        device = pick_device(settings.device)
+    def __init__(self, name: str, config: DeviceConfig) -> None:
+        device = pick_device(config.device)
         with loading(name):
-            tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+            self.tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
             model, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-                name, dtype=pick_dtype(device, settings.dtype), output_loading_info=True, trust_remote_code=False
+                name, dtype=pick_dtype(device, config.dtype), output_loading_info=True, trust_remote_code=False
             )
         if report["missing_keys"]:
             raise ConfigError(f"{name} is not a reward model: it has no {min(report['missing_keys'])}")
-        return cls(model=model.to(device).eval(), tokenizer=tokenizer)
+        self.model = model.to(device).eval()
 
     @torch.no_grad()
-    def score(self, conversations: Sequence[list[Message]]) -> list[float]:
+    def __call__(self, conversations: Sequence[list[Message]]) -> list[float]:
         """The single output, or the probability of the last label. Equal conversations are scored once."""
         encoded = [tuple(self._encode(messages)) for messages in conversations]
         scores = {}
@@ -56,7 +46,8 @@ class RewardModel:
 
     def _encode(self, messages: list[Message]) -> list[int]:
         """A conversation that is too long loses its middle, so that the question and the answer both stay."""
-        ids, longest = self._encode_whole(messages), self.tokenizer.model_max_length
+        ids = self._encode_whole(messages)
+        longest = self.tokenizer.model_max_length
         limit = min(longest, context_length(self.model.config) or longest)
         return ids if len(ids) <= limit else ids[: limit // 2] + ids[limit // 2 - limit :]
 
@@ -80,55 +71,49 @@ class RewardModel:
             raise ConfigError(f"the reward model's chat template refuses the conversation: {error}") from error
 
 
-async def load_reward_model(settings: Settings, compute: ComputeThread, gpus: int | None = None) -> Scorer:
-    return await load_scorer(RewardModel.load, str(settings.reward_model), settings, compute, gpus)
-
-
 def _said(message: Message) -> str:
     calls = (f"{call['function']['name']}({call['function']['arguments']})" for call in message.get("tool_calls") or ())
     return "\n".join(filter(None, [text_of(message), *calls]))
 
 
 @dataclass(frozen=True)
-class ModelScored:
-    """Rollouts whose rewards include the reward model's."""
+class RewardModelRunner:
+    """Runs groups, and adds a reward model's score. It does so in the driver, since workers cannot reach its GPU."""
 
-    rollouts: Rollouts
+    runner: GroupRunner
     episodes: Episodes
-    model: Scorer
+    score: Callable[[Sequence[list[Message]]], Awaitable[list[float]]]
     reference_column: str | None
-
-    async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
-        await self.rollouts.update_weights(weights, version)
-
-    def trainer_turn(self) -> AbstractAsyncContextManager[Any]:
-        return trainer_turn(self.rollouts)
 
     async def run_group(self, job: Job) -> Group:
         reference = job.task.get(self.reference_column) if self.reference_column else None
         if self.reference_column and not isinstance(reference, str):
             return Group(skipped=f"the task has no text in its column {self.reference_column!r}")
-        group = await self.rollouts.run_group(job)
+        group = await self.runner.run_group(job)
         start = time.perf_counter()
         # A resumed group may have been scored already.
-        unscored = [key for key in group.rewards if PART not in group.episodes[key].get("rewards", {})]
+        earned = group.rewards
+        unscored = [key for key in earned if PART not in group.episodes[key].get("rewards", {})]
         outcomes = group.outcomes
         keys = [key for key in unscored if outcomes[key] != Outcome.FAILED]
         conversations = [episode.trajectory.messages for episode in await self.episodes.get(keys)]
-        scores = await self.model.score(conversations)
+        scores = await self.score(conversations)
         if reference is not None:
-            baselines = await self.model.score([_with_reply(each, reference) for each in conversations])
+            baselines = await self.score([_with_reply(each, reference) for each in conversations])
             scores = [own - baseline for own, baseline in zip(scores, baselines, strict=True)]
-        episodes = {key: dict(tags) for key, tags in group.episodes.items()}
+        episodes = dict(group.episodes)
         for key, value in zip(keys, scores, strict=True):
-            tags = episodes[key]
             if math.isfinite(value):
-                tags |= {"reward": tags["reward"] + value, "rewards": tags.get("rewards", {}) | {PART: value}}
+                parts = episodes[key].get("rewards", {}) | {PART: value}
+                episodes[key] = episodes[key] | {"reward": earned[key] + value, "rewards": parts}
             else:
-                tags |= {"outcome": Outcome.FAILED.value, "error": f"the reward model gave {value}"}
+                episodes[key] = episodes[key] | {
+                    "outcome": Outcome.FAILED.value,
+                    "error": f"the reward model gave {value}",
+                }
         group = replace(group, episodes=episodes, reward_seconds=group.reward_seconds + time.perf_counter() - start)
         group = group.counted()
-        await self.episodes.tag(list(group.episodes), list(group.episodes.values()))
+        await self.episodes.tag(group.episodes, group.episodes.values())
         return group
 
 

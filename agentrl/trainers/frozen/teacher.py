@@ -1,85 +1,67 @@
 """The teacher in distillation: it gives its own logprob to each token that the student sampled."""
 
 import os
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import aclosing, asynccontextmanager
+from dataclasses import replace
 from itertools import chain, compress
-from typing import Any, Protocol, Self
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from agentrl.concurrency import gather_or_cancel
 from agentrl.errors import AgentRLError, ConfigError, import_extra
-from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
-from agentrl.models.policy import Policy
-from agentrl.models.pretrained import load_processor
+from agentrl.models.config import DeviceConfig
+from agentrl.models.hardware import pick_device, pick_dtype
+from agentrl.models.large import load_frozen
+from agentrl.models.pretrained import load_processor, tokenizer_of
 from agentrl.models.scoring import end_to_end, score
 from agentrl.openai_client import client_options
-from agentrl.settings import Settings
-from agentrl.trainers.frozen.host import Scorer, load_scorer
-from agentrl.trainers.torch.layers import load_frozen
+from agentrl.trainers.config import TeacherConfig
+from agentrl.trainers.frozen.host import FrozenHost
 from agentrl.trajectory import Segment
 
 PROBE = "Tokenizers differ on 12345 and\n\tindents"
 
-
-class Teacher(Protocol):
-    async def logprobs(self, segments: Sequence[Segment]) -> Tensor:
-        """At temperature 1, for each token with mask 1."""
-        ...
-
-    async def aclose(self) -> None: ...
+Teacher = Callable[[Sequence[Segment]], Awaitable[Tensor]]
+"""Gives its logprob, at temperature 1, for each token with mask 1."""
 
 
-async def load_teacher(settings: Settings, tokenizer: Any, compute: ComputeThread, gpus: int | None = None) -> Teacher:
-    """Token ids mean nothing to a teacher with another tokenizer, so one is refused."""
-    name = str(settings.teacher)
-    if settings.teacher_url:
-        served = ServedTeacher(name, settings.teacher_url)
-        try:
+@asynccontextmanager
+async def open_teacher(config: TeacherConfig, host: FrozenHost, tokenizer: Any) -> AsyncIterator[Teacher]:
+    """Load a teacher, or connect to it. One with another tokenizer is refused, since ids would mean nothing to it."""
+    name = str(config.teacher)
+    if config.teacher_url:
+        async with aclosing(ServedTeacher(name, config.teacher_url)) as served:
             await served.check(tokenizer)
-        except BaseException:
-            await served.aclose()
-            raise
-        return served
-    theirs = load_processor(name)
-    if not tokenizer.get_vocab().items() <= getattr(theirs, "tokenizer", theirs).get_vocab().items():
+            yield served.logprobs
+        return
+    if not tokenizer.get_vocab().items() <= tokenizer_of(load_processor(name)).get_vocab().items():
         raise ConfigError(f"the teacher {name} has another vocabulary than the model")
-    return LoadedTeacher(await load_scorer(TeacherModel.load, name, settings, compute, gpus))
+    async with host.load(LoadedTeacher, name) as teacher:
+        yield teacher
 
 
-@dataclass(frozen=True)
-class TeacherModel:
-    policy: Policy
-    token_budget: int | None
-
-    @classmethod
-    def load(cls, name: str, settings: Settings) -> Self:
-        device = pick_device(settings.device)
-        return cls(load_frozen(name, device, pick_dtype(device, settings.dtype)), settings.token_budget)
+class LoadedTeacher:
+    def __init__(self, name: str, config: DeviceConfig) -> None:
+        device = pick_device(config.device)
+        self._policy = load_frozen(name, device, pick_dtype(device, config.dtype))
+        self._token_budget = config.token_budget
 
     @torch.no_grad()
-    def score(self, segments: Sequence[Segment]) -> Tensor:
-        return end_to_end(list(score(self.policy, segments, self.token_budget)), "logprobs")
-
-
-@dataclass(frozen=True)
-class LoadedTeacher:
-    scorer: Scorer
-
-    async def logprobs(self, segments: Sequence[Segment]) -> Tensor:
-        return await self.scorer.score([replace(s, temperatures=[1.0] * len(s.ids)) for s in segments])
-
-    async def aclose(self) -> None:
-        await self.scorer.aclose()
+    def __call__(self, segments: Sequence[Segment]) -> Tensor:
+        plain = [replace(segment, temperatures=[1.0] * len(segment.ids)) for segment in segments]
+        return end_to_end(list(score(self._policy, plain, self._token_budget)), "logprobs")
 
 
 class ServedTeacher:
     """A Completions endpoint that takes token ids and echoes their logprobs, as vLLM's does."""
 
     def __init__(self, model: str, url: str) -> None:
-        self._model, self._url, self._openai = model, url, import_extra("openai", "openai")
+        self._model = model
+        self._url = url
+        self._openai = import_extra("openai", "openai")
         # Its own variable, so that a key meant for OpenAI never goes to another host.
         self._client = self._openai.AsyncOpenAI(**client_options(url, os.environ.get("AGENTRL_TEACHER_KEY")))
 

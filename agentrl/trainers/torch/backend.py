@@ -16,13 +16,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from agentrl.models.hardware import pick_device, pick_dtype
+from agentrl.models.large import load_frozen
 from agentrl.models.policy import Policy
 from agentrl.models.scoring import Scores, end_to_end, score
 from agentrl.runs.backend_state import read_state, write_state
-from agentrl.settings import Settings
-from agentrl.trainers.backend import Batch, Loss
+from agentrl.trainers.backend import Batch, Loss, Needs
 from agentrl.trainers.torch import layers
-from agentrl.trainers.torch.export import TrainedModel, Weights
+from agentrl.trainers.torch.config import TorchConfig
+from agentrl.trainers.torch.export import TorchWeights, TrainedModel
 from agentrl.trainers.torch.lora import Lora
 from agentrl.trainers.torch.offload import Offload
 from agentrl.trainers.torch.sharding import Sharding
@@ -35,7 +37,8 @@ CRITIC = "critic:"
 @dataclass(kw_only=True)
 class TorchBackend:
     policy: Policy
-    settings: Settings
+    config: TorchConfig
+    needs: Needs
     dtype: torch.dtype
     sharding: Sharding
     reference: Policy | None = None
@@ -48,22 +51,23 @@ class TorchBackend:
     _offload: Offload = field(default_factory=Offload)
 
     @classmethod
-    def of(cls, policy: Policy, dtype: torch.dtype, settings: Settings, sharding: Sharding | None = None) -> Self:
+    def of(cls, policy: Policy, config: TorchConfig, needs: Needs, sharding: Sharding | None = None) -> Self:
         """Takes over a float32 policy. In float32, the masters are the working weights and cost nothing more."""
         sharding = sharding or Sharding(policy.device)
-        backend = cls(policy=policy, settings=settings, dtype=dtype, sharding=sharding)
-        if settings.kl_coef and not settings.lora_rank:
+        dtype = pick_dtype(sharding.device, config.dtype)
+        backend = cls(policy=policy, config=config, needs=needs, dtype=dtype, sharding=sharding)
+        if needs.reference and not config.lora_rank:
             backend.reference = sharding.copy(policy, dtype)
-        if settings.freeze_layers:
-            layers.freeze_lower_layers(policy.model, settings.freeze_layers)
-        if settings.algorithm == "ppo":
-            backend.critic = sharding.copy(policy) if settings.critic == "separate" else None
+        if config.freeze_layers:
+            layers.freeze_lower_layers(policy.model, config.freeze_layers)
+        if needs.critic:
+            backend.critic = sharding.copy(policy) if needs.critic.critic == "separate" else None
             width = policy.model.get_output_embeddings().in_features
             backend.value_head = torch.nn.Linear(width, 1, device=sharding.device)
             torch.nn.init.zeros_(backend.value_head.weight)
             torch.nn.init.zeros_(backend.value_head.bias)
-        if settings.lora_rank:
-            backend.lora = Lora.inject(policy.model, settings.lora_rank, settings.lora_alpha, settings.seed)
+        if config.lora_rank:
+            backend.lora = Lora.inject(policy.model, config.lora_rank, config.lora_alpha, config.seed)
         for trunk in backend._trunks():
             sharding.distribute(trunk, dtype)
         for name, parameter in backend._working().items():
@@ -73,20 +77,20 @@ class TorchBackend:
         for trunk in backend._trunks():
             sharding.compute_in(trunk, dtype)
         for trunk in filter(None, (policy, backend.critic)):
-            if settings.activation_checkpointing:
+            if config.activation_checkpointing:
                 layers.checkpoint_activations(trunk.model)
-            if settings.compile:
+            if config.compile:
                 layers.compile_layers(trunk.model)
         return backend
 
     @cached_property
     def optimizer(self) -> torch.optim.AdamW:
-        settings = self.settings
-        groups = [
-            {"params": [m for name, m in self.masters.items() if name.startswith(CRITIC) == is_critic], "peak": peak}
-            for is_critic, peak in ((False, settings.learning_rate), (True, settings.critic_learning_rate))
-        ]
-        return torch.optim.AdamW([g for g in groups if g["params"]], weight_decay=settings.weight_decay, fused=True)
+        own = [master for name, master in self.masters.items() if not name.startswith(CRITIC)]
+        groups = [{"params": own, "peak": self.config.learning_rate}]
+        if self.needs.critic:
+            critics = [master for name, master in self.masters.items() if name.startswith(CRITIC)]
+            groups.append({"params": critics, "peak": self.needs.critic.critic_learning_rate})
+        return torch.optim.AdamW(groups, weight_decay=self.config.weight_decay, fused=True)
 
     @torch.no_grad()
     def logprobs(self, segments: Sequence[Segment], reference: bool = False) -> Tensor:
@@ -98,7 +102,7 @@ class TorchBackend:
             if reference and self.lora:  # its encoded pictures may come from an adapted tower
                 policy = copy.copy(policy)
                 policy.weights_changed()
-            scoring = partial(score, policy, token_budget=self.settings.token_budget)
+            scoring = partial(score, policy, token_budget=self.config.token_budget)
             return end_to_end(list(self.sharding.passes(scoring, segments)), "logprobs")
 
     @torch.no_grad()
@@ -129,16 +133,14 @@ class TorchBackend:
     @property
     def trained_model(self) -> TrainedModel:
         masters = {parameter: self.masters[name] for name, parameter in self._working().items()}
-        model, sharding = self.policy.model, self.sharding
-        return TrainedModel(
-            model=model, dtype=self.dtype, masters=masters, lora=self.lora, sharding=sharding, offload=self._offload
-        )
+        return TrainedModel(self.policy.model, self.dtype, masters, self.lora, self.sharding, self._offload)
 
-    def weights(self) -> Weights:
-        return Weights.of(self.trained_model, self.settings)
+    def weights(self) -> TorchWeights:
+        return TorchWeights(lambda job: job(self.trained_model))
 
     def save(self, folder: Path) -> None:
-        sharding, tensors = self.sharding, dict[str, Tensor]()
+        sharding = self.sharding
+        tensors: dict[str, Tensor] = {}
         for name, parameter in self._working().items():
             parts = {"weight": self.masters[name], **self.optimizer.state.get(self.masters[name], {})}
             if sharding.owns(parameter):
@@ -161,8 +163,10 @@ class TorchBackend:
         self._refresh_working_copy()
 
     def export(self, folder: Path) -> None:
-        model = self.trained_model
-        (model.save_adapter if self.lora and self.settings.export == "adapter" else model.save_model)(folder)
+        if self.lora and self.config.export == "adapter":
+            self.trained_model.save_adapter(folder)
+        else:
+            self.trained_model.save_model(folder)
 
     def offload(self) -> None:
         """Free the device for an engine. Saving and exporting still work, and whatever computes reloads first."""
@@ -177,7 +181,8 @@ class TorchBackend:
     def _accumulate(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """The backward passes. Returns metrics over all ranks: the loss is a sum, and the loss's own are means."""
         device = self.sharding.device
-        weights, columns = batch.weights.to(device), {name: c.to(device) for name, c in batch.columns.items()}
+        weights = batch.weights.to(device)
+        columns = {name: column.to(device) for name, column in batch.columns.items()}
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         counts: dict[str, int] = defaultdict(int, computed_tokens=0)
         for scores in self.sharding.passes(self._score_with_values, batch.segments):
@@ -200,7 +205,7 @@ class TorchBackend:
     def _clip(self, masters: list[Tensor], owned: set[Tensor]) -> float:
         own = torch.nn.utils.get_total_norm([m.grad for m in masters if m in owned and m.grad is not None])
         norm = math.sqrt(self.sharding.total({"square": own.item() ** 2})["square"])
-        torch.nn.utils.clip_grads_with_norm_(masters, self.settings.max_grad_norm, torch.tensor(norm))
+        torch.nn.utils.clip_grads_with_norm_(masters, self.config.max_grad_norm, torch.tensor(norm))
         return norm
 
     def _trunks(self) -> list[Policy]:
@@ -210,7 +215,7 @@ class TorchBackend:
         return {name: self.sharding.first_row(parameter) for name, parameter in self._working().items()}
 
     def _score_with_values(self, segments: Sequence[Segment]) -> Iterator[Scores]:
-        budget = self.settings.token_budget
+        budget = self.config.token_budget
         if self.critic is None:
             return score(self.policy, segments, budget, self.value_head)
         # Two copies of one model pack the same trees.
@@ -233,9 +238,19 @@ class TorchBackend:
             trunk.weights_changed()
 
 
+def load_policy(model: str, config: TorchConfig, needs: Needs, engine_copies_it: bool) -> Policy:
+    """The policy for a backend in this process: in float32, unless only adapters will learn."""
+    device = pick_device(config.device)
+    trains_a_copy = needs.critic and needs.critic.critic == "separate"
+    if config.lora_rank and not (engine_copies_it or trains_a_copy):
+        return load_frozen(model, device, pick_dtype(device, config.dtype), train_vision=config.train_vision)
+    return Policy.load(model, device, train_vision=config.train_vision)
+
+
 def _move_gradient(master: Tensor, parameter: Tensor) -> None:
     """Micro-batches add up in float32, and each working gradient is freed as soon as it exists."""
-    gradient, parameter.grad = parameter.grad, None
+    gradient = parameter.grad
+    parameter.grad = None
     assert gradient is not None
     if master.grad is None:
         master.grad = gradient.float()

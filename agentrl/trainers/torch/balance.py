@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from agentrl.models.tree import node_keys, pack_trees
-from agentrl.trainers.stored_batch import Row
+from agentrl.trainers.stored_batch import BatchRow
 from agentrl.trajectory import Segment
 
 Piece = list[int]
@@ -17,7 +17,7 @@ def distinct_tokens(segments: Sequence[Segment]) -> int:
     return sum(len(branch.path) - branch.shared for tree in trees for branch in tree)
 
 
-def pieces(rows: Sequence[Row], ranks: int) -> list[Piece]:
+def pieces(rows: Sequence[BatchRow], ranks: int) -> list[Piece]:
     """The groups, of which the largest are halved while a rank would otherwise have nothing."""
     groups: dict[int, Piece] = defaultdict(list)
     for index, row in enumerate(rows):
@@ -32,7 +32,8 @@ def pieces(rows: Sequence[Row], ranks: int) -> list[Piece]:
 
 def balanced(found: Sequence[Piece], costs: Sequence[int], ranks: int) -> list[Piece]:
     """Each rank's rows, in their order. The dearest piece goes first, always to the rank with the least so far."""
-    loads, shares = [0] * ranks, [Piece() for _ in range(ranks)]
+    loads = [0] * ranks
+    shares = [Piece() for _ in range(ranks)]
     for cost, piece in sorted(zip(costs, found, strict=True), key=lambda pair: -pair[0]):
         rank = loads.index(min(loads))
         loads[rank] += cost

@@ -5,10 +5,10 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cached_property
+from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -16,54 +16,34 @@ from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from agentrl.errors import ConfigError
-from agentrl.settings import Settings
-from agentrl.trainers.torch.layers import decoder_layers
+from agentrl.models.large import decoder_layers
+from agentrl.models.weights import NamedTensors, Weights
 from agentrl.trainers.torch.lora import Lora
 from agentrl.trainers.torch.offload import Offload
 from agentrl.trainers.torch.sharding import Sharding
 
-Receiver = Callable[[Iterator[tuple[str, Tensor]]], Any]
+T = TypeVar("T")
 
 
-class Weights(Mapping[str, Tensor]):
-    """Reading it as a mapping brings the whole model into this process. `send` and `save_adapter` do not."""
+class TorchWeights(Weights):
+    def __init__(self, on_model: Callable[[Callable[["TrainedModel"], Any]], Any]) -> None:
+        """`on_model(job)` runs a job on the `TrainedModel`, wherever that is."""
+        self._on_model = on_model
 
-    def __init__(self, source: Callable[..., Any], *, has_adapter: bool) -> None:
-        """`source(method, *args)` calls a `TrainedModel`, wherever that is."""
-        self._source, self.has_adapter = source, has_adapter
+    def tensors(self) -> dict[str, Tensor]:
+        return self._on_model(TrainedModel.tensors)
 
-    @classmethod
-    def of(cls, source: Callable[..., Any], settings: Settings) -> Self:
-        weights = cls(source, has_adapter=bool(settings.lora_rank))
-        if settings.engine == "embedded":  # it will read them all, and this thread is the one to wait for that
-            len(weights)
-        return weights
-
-    def send(self, receiver: Receiver) -> Any:
-        """Runs `receiver` where the weights are, on each name and tensor as the model's checkpoint has them."""
-        result, error = self._source("send", receiver)
+    def send(self, receiver: Callable[[NamedTensors], T]) -> T:
+        result, error = self._on_model(partial(TrainedModel.send, receiver=receiver))
         if error:
             raise error
         return result
 
     def save_adapter(self, folder: Path) -> None:
-        self._source("save_adapter", folder.absolute())
-
-    @cached_property
-    def _tensors(self) -> dict[str, Tensor]:
-        return self._source("tensors")
-
-    def __getitem__(self, name: str) -> Tensor:
-        return self._tensors[name]
-
-    def __iter__(self) -> Iterator[str]:
-        return iter(self._tensors)
-
-    def __len__(self) -> int:
-        return len(self._tensors)
+        self._on_model(partial(TrainedModel.save_adapter, folder=folder.absolute()))
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class TrainedModel:
     model: Any
     dtype: torch.dtype
@@ -73,17 +53,16 @@ class TrainedModel:
     sharding: Sharding
     offload: Offload
 
-    def __call__(self, method: str, *args: Any) -> Any:
-        return getattr(self, method)(*args)
-
     def tensors(self) -> dict[str, Tensor]:
         """In the compute type. Those that will go to another process are on the host."""
         device = "cpu" if self.sharding.in_actors else self.sharding.device
         return {name: t.to(device) for block in self._blocks() for name, t in block.items() if self.sharding.rank == 0}
 
-    def send(self, receiver: Receiver) -> tuple[Any, Exception | None]:
+    def send(self, receiver: Callable[[NamedTensors], Any]) -> tuple[Any, Exception | None]:
         """The receiver's error is returned: the ranks are still in step, so it is no reason to end them."""
-        result, failure, gathered = None, None, False
+        result = None
+        failure = None
+        gathered = False
 
         def stored() -> Iterator[tuple[str, Tensor]]:
             nonlocal gathered
@@ -109,11 +88,13 @@ class TrainedModel:
 
     def save_model(self, folder: Path) -> None:
         """In float32: rounding to the compute type would erase most of what small updates have added."""
-        model, state = self.model, self._exact(self.model.state_dict(keep_vars=True))
+        model = self.model
+        state = self._exact(model.state_dict(keep_vars=True))
         if self.sharding.rank:
             return
         # `save_pretrained` refuses generation configs that load well, such as a temperature without `do_sample`.
-        generation, model.generation_config = model.generation_config, GenerationConfig()
+        generation = model.generation_config
+        model.generation_config = GenerationConfig()
         try:
             model.save_pretrained(folder, state_dict=self.lora.merged(state) if self.lora else state)
         finally:

@@ -18,13 +18,13 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn import Module, Parameter
 
+from agentrl.models.large import decoder_layers
 from agentrl.models.policy import Policy
 from agentrl.models.scoring import Scores, score
-from agentrl.trainers.torch.layers import decoder_layers
 from agentrl.trainers.torch.sharding import Scoring, Sharding
 from agentrl.trajectory import Segment
 
-FILLER = Segment(ids=[11, 12, 13], mask=[0, 0, 1], logprobs=[0.0] * 3, versions=[0] * 3, temperatures=[1.0] * 3)
+FILLER = Segment(ids=[11, 12, 13], mask=[0, 0, 1]).fill()
 PICTURES = "mm_encoder_outputs"
 
 

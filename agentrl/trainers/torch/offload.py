@@ -1,16 +1,9 @@
 """Lending a device to an engine: a backend's tensors wait in host memory."""
 
 from collections.abc import Iterable
-from contextlib import AbstractAsyncContextManager, nullcontext
-from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage
-
-
-def trainer_turn(rollouts: object) -> AbstractAsyncContextManager[Any]:
-    """Held while the backend computes. Rollouts whose engines share its devices have a method of this name."""
-    return getattr(rollouts, "trainer_turn", nullcontext)()
 
 
 class Offload:

@@ -1,33 +1,22 @@
-"""The torch backend as a group of Ray actors. The driver shares out keys, and puts the answers back in order."""
+"""The ranks as a group of Ray actors, which all run each job."""
 
 import re
 import time
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from functools import partial
-from itertools import chain
-from operator import methodcaller
-from pathlib import Path
 from typing import Any, NoReturn, Self
 
 import cloudpickle
 import ray
-import torch
 from ray.exceptions import RayError, RayTaskError
-from torch import Tensor
 
-from agentrl.cluster.shipped_code import Parcel
+from agentrl.cluster.shipped_code import ShippedCode
 from agentrl.cluster.supervisor import RESTART_SECONDS
 from agentrl.errors import AgentRLError, ConfigError
-from agentrl.runs.backend_state import state_files
-from agentrl.settings import Settings
-from agentrl.trainers.backend import Batch, Loss
-from agentrl.trainers.frozen.host import portable
-from agentrl.trainers.stored_batch import Rows, supplied_rows
-from agentrl.trainers.torch import balance
-from agentrl.trainers.torch import rank_process as rank
-from agentrl.trainers.torch.export import Weights
-from agentrl.trajectory import Segment
+from agentrl.models.pretrained import portable_name
+from agentrl.trainers.backend import Needs
+from agentrl.trainers.losses import PolicyLoss
+from agentrl.trainers.torch.config import TorchConfig
+from agentrl.trainers.torch.rank_process import Rank
 
 GRACE_SECONDS = 2
 """A rank whose peer has died may say so before Ray does."""
@@ -36,36 +25,33 @@ GRACE_SECONDS = 2
 class RankGroup:
     """If one rank fails, the others would wait for it in a collective. So all are ended, and every later call fails."""
 
-    reads_rows = True
-
-    def __init__(self, actors: Sequence[Any], settings: Settings) -> None:
-        self._actors, self._settings = actors, settings
+    def __init__(self, actors: Sequence[Any]) -> None:
+        self.size = len(actors)
+        self._actors = actors
         self._starting: list[list[ray.ObjectRef]] = []
         self._failure: AgentRLError | None = None
 
     @classmethod
-    def start(
-        cls, model: str, settings: Settings, places: Sequence[Mapping[str, Any]], *, threads: int = 1, loss: Any = None
-    ) -> Self:
-        """Returns while the ranks load. `places` has each one's Ray options, and ranks on CPUs share `threads`."""
+    def start(cls, places: Sequence[Mapping[str, Any]], *, threads: int = 1, loss: PolicyLoss | None = None) -> Self:
+        """Returns while the ranks meet. `places` has each one's Ray options, and ranks on CPUs share `threads`."""
         try:
-            code = Parcel.of(loss)
+            code = ShippedCode.of(loss)
         except ConfigError as error:
             raise ConfigError(f"the loss function cannot be sent to the ranks: {error.__cause__}") from error
-        actors = [ray.remote(rank.Rank).options(**{"num_cpus": 0, **place}).remote() for place in places]
-        group, address, each = cls(actors, settings), actors[0].listen.remote(), max(1, threads // len(actors))
+        actors = [ray.remote(Rank).options(**{"num_cpus": 0, **place}).remote() for place in places]
+        address = actors[0].listen.remote()
+        threads_each = max(1, threads // len(actors))
         joins = [
-            actor.join.remote(address, number, len(actors), bool(place.get("num_gpus")), each, code)
+            actor.join.remote(address, number, len(actors), bool(place.get("num_gpus")), threads_each, code)
             for number, (actor, place) in enumerate(zip(actors, places, strict=True))
         ]
-        group._starting = [joins]
-        group.load_model(model, settings)
+        group = cls(actors)
+        group._starting.append(joins)
         return group
 
-    def load_model(self, model: str, settings: Settings) -> None:
-        """Begin again from a model, in the same processes."""
-        self._settings = settings
-        self._starting.append([actor.load.remote(portable(model), settings) for actor in self._actors])
+    def load_model(self, model: str, config: TorchConfig, needs: Needs) -> None:
+        """Have each rank make its backend. Returns while they load."""
+        self._starting.append([actor.load.remote(portable_name(model), config, needs) for actor in self._actors])
 
     def ready(self) -> None:
         while self._starting:
@@ -84,71 +70,9 @@ class RankGroup:
         pickled = cloudpickle.dumps(job)  # Ray's own copy does not know which recipe files go by value
         return self._results([a.run.remote(pickled, *own) for a, *own in zip(self._actors, *shares, strict=True)])
 
-    def logprobs(self, segments: Rows | Sequence[Segment], reference: bool = False) -> Tensor:
-        results, order = self._scored(segments, "logprobs", reference=reference)
-        return torch.cat(results)[order]
-
-    def logprobs_and_values(self, segments: Rows | Sequence[Segment]) -> tuple[Tensor, Tensor]:
-        results, order = self._scored(segments, "logprobs_and_values")
-        logprobs, values = (torch.cat(parts)[order] for parts in zip(*results, strict=True))
-        return logprobs, values
-
-    def update(self, batch: Rows | Batch, loss: Loss) -> dict[str, float]:
-        parts: Sequence[Rows | Batch]
-        if isinstance(batch, Rows):
-            parts = [batch.select(share) for share in self._shares(batch)]
-        else:
-            rows = Rows(rows=supplied_rows(batch.segments))
-            parts = [_select(batch, share, _places(rows, share)) for share in self._shares(rows)]
-        return self.run(partial(rank.update, loss), parts)[0]
-
-    def weights(self) -> Weights:
-        def source(method: str, *args: Any) -> Any:
-            return self.run(partial(rank.on_model, method, args))[0]
-
-        return Weights.of(source, self._settings)
-
-    def save(self, folder: Path) -> None:
-        self.run(methodcaller("save", folder.absolute()))
-        _check_shared(folder, all(path.exists() for path in state_files(folder, len(self._actors))))
-
-    def load(self, folder: Path) -> None:
-        self.run(methodcaller("load", folder.absolute()))
-
-    def export(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)  # if a rank made it, NFS could go on saying that it is not here
-        self.run(methodcaller("export", folder.absolute()))
-        _check_shared(folder, any(folder.iterdir()))
-
-    def offload(self) -> None:
-        self.run(methodcaller("offload"))
-
-    def reload(self) -> None:
-        self.run(methodcaller("reload"))
-
-    def _scored(self, given: Rows | Sequence[Segment], method: str, **options: Any) -> tuple[list[Any], Tensor]:
-        """Each rank's result, and the order that gives their tokens, end to end, as the rows have them."""
-        rows = given if isinstance(given, Rows) else Rows(rows=supplied_rows(given))
-        shares = self._shares(rows)
-        results = self.run(partial(rank.score, method, options), [rows.select(share) for share in shares])
-        return results, _places(rows, list(chain(*shares))).argsort()
-
-    def _shares(self, rows: Rows) -> list[balance.Piece]:
-        """The ranks read a group to count its distinct tokens, since the driver has only its keys."""
-        ranks = len(self._actors)
-        pieces = balance.pieces(rows.rows, ranks)
-        sources = [rows.rows[piece[0]].source for piece in pieces]
-        costs = [len(source.ids) if isinstance(source, Segment) else 1 for source in sources]
-        stored = [at for at, source in enumerate(sources) if isinstance(source, str)]
-        if stored and 1 < ranks < len(pieces):
-            turns = [stored[number::ranks] for number in range(ranks)]
-            counts = self.run(rank.measure, [[rows.select(pieces[at]) for at in turn] for turn in turns])
-            for at, count in zip(chain(*turns), chain(*counts), strict=True):
-                costs[at] = count
-        return balance.balanced(pieces, costs, ranks)
-
     def _results(self, calls: list[ray.ObjectRef], seconds: float | None = None) -> list[Any]:
-        results, deadline = {}, seconds and time.monotonic() + seconds
+        results = {}
+        deadline = seconds and time.monotonic() + seconds
         while waiting := [call for call in calls if call not in results]:
             done, _ = ray.wait(waiting, timeout=deadline and max(0, deadline - time.monotonic()))
             if not done:
@@ -182,20 +106,3 @@ def _first_cause(calls: list[ray.ObjectRef], failed: ray.ObjectRef, error: RayEr
     else:
         what = "failed: " + re.sub(r"\x1b\[\d+m", "", str(error))  # the rank's traceback, without Ray's colours
     return AgentRLError(f"rank {calls.index(failed)} {what}\nThe same command resumes from the last checkpoint")
-
-
-def _places(rows: Rows, indices: Sequence[int]) -> Tensor:
-    """Where these rows' tokens are among those of all the rows."""
-    sizes = [row.tokens for row in rows.rows]
-    spans = torch.arange(sum(sizes)).split(sizes) if sizes else ()
-    return torch.cat([torch.arange(0), *(spans[index] for index in indices)])
-
-
-def _select(batch: Batch, indices: Sequence[int], places: Tensor) -> Batch:
-    columns = {name: column[places] for name, column in batch.columns.items()}
-    return replace(batch, segments=[batch.segments[i] for i in indices], columns=columns, weights=batch.weights[places])
-
-
-def _check_shared(folder: Path, arrived: bool) -> None:
-    if not arrived:
-        raise AgentRLError(f"what the ranks wrote to {folder} is not here: every node must share the run folder")

@@ -6,7 +6,7 @@ import os
 import pickle
 import socket
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -15,15 +15,15 @@ import torch
 import torch.distributed as dist
 from transformers.utils import logging
 
-from agentrl.cluster.shipped_code import Parcel
-from agentrl.models.hardware import keep_freed_memory, pick_dtype
-from agentrl.settings import Settings
-from agentrl.trainers.backend import Batch, Loss
-from agentrl.trainers.stored_batch import Rows
+from agentrl.cluster.shipped_code import ShippedCode
+from agentrl.models.large import load_large
+from agentrl.models.process import tune_actor
+from agentrl.trainers.backend import Loss, Needs
+from agentrl.trainers.stored_batch import StoredBatch
 from agentrl.trainers.torch.backend import TorchBackend
 from agentrl.trainers.torch.balance import distinct_tokens
+from agentrl.trainers.torch.config import TorchConfig
 from agentrl.trainers.torch.fsdp import Fsdp
-from agentrl.trainers.torch.layers import load_large
 
 TIMEOUT = timedelta(hours=1)
 """Of a collective. A rank may wait that long for another to load or write a model; Ray reports a death at once."""
@@ -40,26 +40,26 @@ class Rank:
         )
         return host, port
 
-    def join(self, address: tuple[str, int], rank: int, ranks: int, gpu: bool, threads: int, code: Parcel) -> None:
-        code.open()
+    def join(self, address: tuple[str, int], rank: int, ranks: int, gpu: bool, threads: int, code: ShippedCode) -> None:
+        code.load()
         logging.disable_progress_bar()
         torch.set_num_threads(threads)
         _choose_interface(ray.util.get_node_ip_address())
         device = torch.device("cuda:0" if gpu else "cpu")  # Ray shows an actor only its own GPU
         if gpu:
             torch.cuda.set_device(device)
-        store, kind = dist.TCPStore(*address, timeout=TIMEOUT), "nccl" if gpu else "gloo"
+        store = dist.TCPStore(*address, timeout=TIMEOUT)
+        kind = "nccl" if gpu else "gloo"
         dist.init_process_group(
             kind, store=store, rank=rank, world_size=ranks, timeout=TIMEOUT, device_id=device if gpu else None
         )
         self._device = device
 
-    def load(self, model: str, settings: Settings) -> None:
+    def load(self, model: str, config: TorchConfig, needs: Needs) -> None:
         sharding = Fsdp(self._device)
-        policy = load_large(model, self._device, train_vision=settings.train_vision)
-        self._backend = TorchBackend.of(policy, pick_dtype(self._device, settings.dtype), settings, sharding)
-        if self._device.type == "cpu":
-            keep_freed_memory()
+        policy = load_large(model, self._device, train_vision=config.train_vision)
+        self._backend = TorchBackend.of(policy, config, needs, sharding)
+        tune_actor(self._device)  # only now, so that what loading has freed goes back to the system
 
     def run(self, job: bytes, *share: Any) -> Any:
         return pickle.loads(job)(self._backend, *share)
@@ -79,17 +79,13 @@ def _choose_interface(host: str) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
-def measure(backend: TorchBackend, pieces: Sequence[Rows]) -> list[int]:
+def count_distinct_tokens(backend: TorchBackend, pieces: Sequence[StoredBatch]) -> list[int]:
     return [distinct_tokens(asyncio.run(piece.segments())) for piece in pieces]
 
 
-def score(method: str, options: dict[str, Any], backend: TorchBackend, rows: Rows) -> Any:
-    return getattr(backend, method)(asyncio.run(rows.segments()), **options)
+def on_segments(job: Callable[..., Any], backend: TorchBackend, share: StoredBatch) -> Any:
+    return job(backend, asyncio.run(share.segments()))
 
 
-def update(loss: Loss, backend: TorchBackend, share: Rows | Batch) -> dict[str, float]:
-    return backend.update(asyncio.run(share.batch()) if isinstance(share, Rows) else share, loss)
-
-
-def on_model(method: str, args: Sequence[Any], backend: TorchBackend) -> Any:
-    return backend.trained_model(method, *args)
+def update(loss: Loss, backend: TorchBackend, share: StoredBatch) -> dict[str, float]:
+    return backend.update(asyncio.run(share.read()), loss)

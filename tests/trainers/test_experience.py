@@ -8,18 +8,19 @@ import torch
 
 from agentrl import ConfigError, StopReason, Trajectory
 from agentrl.models.hardware import ComputeThread
-from agentrl.rollouts.group import Group, episode_tags
+from agentrl.rollouts.group import Group
 from agentrl.rollouts.outcomes import outcome_of
+from agentrl.rollouts.summary import summary_of
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore
-from agentrl.trainers import advantages
-from agentrl.trainers.algorithms import Algorithm
+from agentrl.trainers.experience import Experience
+from agentrl.trainers.learner import LocalLearner
 from agentrl.trainers.losses import Objective
-from agentrl.trainers.replay import informative, replayed
-from agentrl.trainers.stages import Stages
-from agentrl.trainers.update import schedule
+from agentrl.trainers.replay import Replay
+from agentrl.trainers.update import schedule, update
 from agentrl.trajectory import Turn
 from tests.architectures import segment
+from tests.trainers.kit import algorithm_of
 
 
 class Recorder:
@@ -49,7 +50,7 @@ def episode(*masks, token=1, rewards=None):
     return Trajectory(messages=[], segments=segments, turns=turns, stop_reason=StopReason.DONE)
 
 
-async def step(groups, previous=None, functions=None, **settings):
+async def step(groups, functions=None, **settings):
     """`groups` holds lists of (trajectory, reward)."""
     backend, episodes, settings = Recorder(), Episodes(await LocalStore.open()), Settings(**settings)
     stored = []
@@ -57,23 +58,26 @@ async def step(groups, previous=None, functions=None, **settings):
         tags = {}
         for index, (trajectory, reward) in enumerate(group):
             key = f"{number}/{index}"
-            tags[key] = episode_tags(trajectory, str(number), "tasks") | {"reward": reward}
+            tags[key] = summary_of(trajectory, str(number), "tasks") | {"reward": reward}
             tags[key]["outcome"] = outcome_of(trajectory, outage=reward is None).value
             await episodes.put(key, trajectory, {}, tags[key])
         stored.append(Group(episodes=tags))
-    algorithm = Algorithm.of(settings, **(functions or {}))
-    stages = Stages(backend=backend, compute=ComputeThread(), episodes=episodes, settings=settings, algorithm=algorithm)
-    return backend, await stages.run(stored, previous or {"step": 0})
+    algorithm, learner = algorithm_of(settings, **(functions or {})), LocalLearner(backend, ComputeThread(), "")
+    updates = settings.epochs * settings.updates_per_step
+    experience = Experience(stored, episodes, learner, kl_coef=settings.kl_coef, updates=updates)
+    await algorithm.prepare(experience)
+    await update(1, experience, algorithm, None, settings)
+    return backend, experience.metrics
 
 
 def scored(*rewards, token=1):
     return [(episode([0, 1], token=token), reward) for reward in rewards]
 
 
-@pytest.mark.parametrize("rule", [advantages.standardized, advantages.centred, advantages.leave_one_out])
+@pytest.mark.parametrize("name", ["grpo", "dr_grpo", "rloo"])
 @pytest.mark.parametrize("rewards", [[1.0, 1.0], [0.3], [0.1] * 7])
-def test_equal_rewards_give_exactly_zero(rule, rewards):
-    assert rule(rewards) == [0.0] * len(rewards)
+def test_equal_rewards_give_exactly_zero(name, rewards):
+    assert algorithm_of(Settings(algorithm=name)).advantages(rewards) == [0.0] * len(rewards)
 
 
 async def test_missing_rewards_leave_the_loss_and_equal_ones_only_count_in_its_denominator():
@@ -100,7 +104,7 @@ async def test_the_baseline_counts_episodes_and_not_segments():
 async def test_only_needed_stages_run_and_each_is_timed(settings, scorings, stages):
     backend, metrics = await step([scored(0.0, 1.0)], **settings)
     assert backend.scored == scorings
-    assert {name[8:] for name in metrics if name.startswith("seconds/")} == {"advantage", "update"} | stages
+    assert {name[8:] for name in metrics if name.startswith("seconds/")} == {"advantage"} | stages
 
 
 async def test_each_epoch_sees_each_group_once_in_a_new_order():
@@ -136,15 +140,14 @@ async def test_whitening_spans_the_step():
 
 
 @pytest.mark.parametrize(("kl", "coef"), [(1.0, 0.51), (0.11, 0.505), (0.001, 0.49)])
-async def test_the_kl_coefficient_follows_its_target(kl, coef):
-    _, metrics = await step([scored(0.0, 1.0)], {"step": 3, "kl": kl, "kl_coef": 0.5}, kl_coef=0.1, kl_target=0.1)
-    assert metrics["kl_coef"] == pytest.approx(coef)
+def test_the_kl_coefficient_follows_its_target(kl, coef):
+    assert algorithm_of(Settings(kl_coef=0.1, kl_target=0.1)).next_kl_coef(0.5, kl) == pytest.approx(coef)
 
 
 def test_fifty_steps_under_the_kl_target_leave_a_third_of_the_coefficient():
-    coef = 0.04
+    coef, algorithm = 0.04, algorithm_of(Settings(kl_coef=0.04, kl_target=0.1))
     for _ in range(50):
-        coef = advantages.adapted_kl_coef(coef, kl=0.001, target=0.1)
+        coef = algorithm.next_kl_coef(coef, kl=0.001)
     assert coef == pytest.approx(0.015, abs=5e-4)
 
 
@@ -206,7 +209,7 @@ def test_stale_tokens_get_a_capped_weight_and_supplied_ones_their_likelihood():
 
 def test_replay_keeps_apart_groups_of_one_name_from_different_steps():
     stored = {f"{at}/{index}": {"group": "g", "step": at, "reward": index} for at in (1, 2) for index in (0, 1)}
-    groups, _ = replayed(stored, 3, Settings(replay_steps=2), informative)
+    groups, _ = Replay(Settings(replay_steps=2), Settings()).choose(stored, 3)
     assert sorted(list(group.episodes) for group in groups) == [["1/0", "1/1"], ["2/0", "2/1"]]
 
 

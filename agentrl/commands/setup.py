@@ -1,0 +1,138 @@
+"""All of a recipe that can be loaded and checked in a moment, before any weights."""
+
+import functools
+import json
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Self
+
+from transformers import PreTrainedTokenizerBase, ProcessorMixin
+
+from agentrl.chat import ChatFormat
+from agentrl.errors import ConfigError
+from agentrl.identity.run_identity import former_hashes, identity, watching_state
+from agentrl.messages import Task
+from agentrl.models.hardware import pick_device
+from agentrl.models.pretrained import context_length, load_config, load_processor
+from agentrl.recipe import Recipe, check_agent, importing_from
+from agentrl.rewards import Rewards
+from agentrl.rollouts.agent_loop import AgentLoop
+from agentrl.rollouts.schedule import Plan
+from agentrl.rollouts.worker import Program
+from agentrl.runs.folder import RunFolder, verify_model
+from agentrl.settings import Settings
+from agentrl.tasks import Source, TaskSet
+from agentrl.tasks.demands import DEMANDING_COLUMNS, Offer
+from agentrl.trainers.algorithm import Algorithm, Overrides, algorithm_named
+from agentrl.trainers.demonstrations.encoding import Demonstrations
+from agentrl.trajectory import Trajectory
+
+
+@dataclass(kw_only=True)
+class Setup:
+    recipe: Recipe
+    settings: Settings
+    """The recipe's, with `max_tokens` filled in."""
+    plans: Sequence[Plan]
+    programs: dict[str, Program] = field(default_factory=dict)
+
+    @classmethod
+    @asynccontextmanager
+    async def load(cls, recipe: Recipe, plans: Sequence[Plan], *, needs_reward: bool) -> AsyncIterator[Self]:
+        pick_device(recipe.device)
+        verify_model(Path(recipe.model))
+        limit = None if recipe.endpoint else context_length(load_config(recipe.model))
+        if recipe.max_tokens and limit and recipe.max_tokens > limit:
+            raise ConfigError(f"max_tokens is {recipe.max_tokens}, but {recipe.model} takes at most {limit} tokens")
+        setup = cls(
+            recipe=recipe, settings=replace(recipe.settings, max_tokens=recipe.max_tokens or limit), plans=plans
+        )
+        async with AsyncExitStack() as stack:
+            stack.enter_context(importing_from(recipe.import_folders))
+            for each in plans:
+                stack.enter_context(watching_state(recipe, each.tasks))
+                for source in each.tasks.sources:
+                    program = setup.programs[each.program(str(source.name))] = setup._program(source, needs_reward)
+                    stack.push_async_callback(program.aclose)
+                    offer = Offer(template_kwargs=recipe.template_kwargs or {}, tools=await setup._check_tools(program))
+                    each.tasks.vet(source, DEMANDING_COLUMNS, offer)
+            yield setup
+
+    @functools.cached_property
+    def processor(self) -> PreTrainedTokenizerBase | ProcessorMixin:
+        """Loaded on first use, since a run on an endpoint has none."""
+        return load_processor(self.recipe.model, self.recipe.processor_kwargs)
+
+    @functools.cached_property
+    def chat_format(self) -> ChatFormat:
+        return self._chat_format_with("{}")
+
+    @functools.cached_property
+    def algorithm(self) -> Algorithm:
+        recipe = self.recipe
+        overrides = Overrides(advantage=recipe.advantage, loss=recipe.loss, keep_group=recipe.keep_group)
+        kind = algorithm_named(recipe.algorithm)
+        return kind(config=self.settings, max_new_tokens=recipe.max_new_tokens, overrides=overrides)
+
+    async def demonstrations(self, rows: TaskSet) -> Demonstrations:
+        """Rows to imitate, ready to be encoded as the recipe's episodes are."""
+        agent = self.recipe.agent
+        chat_format = functools.lru_cache(maxsize=32)(self._chat_format_with)  # each one probes the template
+        return Demonstrations(
+            rows=rows,
+            chat_format=self.chat_format,
+            chat_format_with=lambda variables: chat_format(json.dumps(variables, sort_keys=True)),
+            tools=await agent.schemas() if isinstance(agent, AgentLoop) else [],
+            max_tokens=self.settings.max_tokens,
+        )
+
+    @contextmanager
+    def claim(
+        self, command: str, path: Path, tasks: TaskSet | None, data: TaskSet | None = None
+    ) -> Iterator[RunFolder]:
+        """Lock a folder that is new, or holds a run that this command can go on with."""
+        what = identity(command, self.recipe, tasks, data)
+        what |= former_hashes(path, what, {"tasks": tasks, "data": data})
+        with RunFolder.claim(path, what) as folder:
+            if (done := folder.state().step) > self.settings.steps:
+                raise ConfigError(
+                    f"{folder.path} has trained {done} steps already, more than steps={self.settings.steps}"
+                )
+            yield folder
+
+    def _chat_format_with(self, variables: str) -> ChatFormat:
+        """`variables` for the template, as JSON, are laid over the recipe's own."""
+        recipe = self.recipe
+        return ChatFormat(
+            self.processor,
+            chat_template=recipe.chat_template,
+            template_kwargs={**(recipe.template_kwargs or {}), **json.loads(variables)},
+            keep_reasoning=recipe.keep_reasoning,
+            response_format=recipe.response_format,
+        )
+
+    def _program(self, source: Source, needs_reward: bool) -> Program:
+        agent = source.agent or self.recipe.agent
+        check_agent(agent)
+        reward = source.reward or self.recipe.reward
+        if not reward and (self.recipe.reward_model or self.algorithm.has_own_signal()):
+            reward = _no_task_reward
+        if needs_reward and not reward and isinstance(agent, AgentLoop) and agent.env is None:
+            raise ConfigError("the recipe has no reward: give it `reward=`, or an env that has one")
+        return Program(agent=agent, rewards=Rewards.of(reward), needs_reward=needs_reward or bool(reward))
+
+    async def _check_tools(self, program: Program) -> frozenset[str] | None:
+        """Check that the template can show an agent's tools. Returns their names, if all are known beforehand."""
+        if not isinstance(program.agent, AgentLoop):
+            return None
+        schemas = await program.agent.schemas()
+        if not self.recipe.endpoint:
+            self.chat_format.check(schemas)
+        return None if program.agent.env else frozenset(schema["function"]["name"] for schema in schemas)
+
+
+async def _no_task_reward(trajectory: Trajectory, task: Task) -> float:
+    """Lets an episode count as scored where a model, and no function, judges it."""
+    return 0.0

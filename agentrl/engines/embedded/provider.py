@@ -1,0 +1,42 @@
+"""Starting the embedded engine, in the driver or in actors."""
+
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from agentrl.cluster.placement import Places
+from agentrl.engines.config import EngineConfig
+from agentrl.engines.embedded.engine import EmbeddedEngine
+from agentrl.engines.provider import EngineProvider, Loader
+from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
+from agentrl.models.policy import Policy
+from agentrl.models.pretrained import portable_name
+from agentrl.models.process import tune_actor
+
+
+class EmbeddedProvider(EngineProvider):
+    copies_policy = True
+
+    async def local_replica(self, compute: ComputeThread, like: Policy | None) -> EmbeddedEngine:
+        return await compute.run(_load, self.spec.model, self.spec.config, compute, like)
+
+    def loaders(self, places: Places, threads: int, folder: Path | None) -> list[Loader]:
+        config = replace(self.spec.config, device="auto" if places.on_gpus else "cpu")
+        return [partial(_load_in_actor, portable_name(self.spec.model), config, threads)] * config.engines
+
+
+def _load(model: str, config: EngineConfig, compute: ComputeThread, like: Policy | None) -> EmbeddedEngine:
+    device = pick_device(config.device)
+    dtype = pick_dtype(device, config.dtype)
+    policy = like.copy(dtype) if like else Policy.load(model, device, train_vision=config.train_vision)
+    policy.cast(dtype)
+    return EmbeddedEngine.of(policy, cache_gb=config.cache_gb, compute=compute)
+
+
+async def _load_in_actor(model: str, config: EngineConfig, threads: int) -> EmbeddedEngine:
+    tune_actor(pick_device(config.device))
+    compute = ComputeThread(threads)
+    return await compute.run(_load, model, config, compute, None)
+
+
+PROVIDER = EmbeddedProvider

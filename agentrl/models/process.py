@@ -1,0 +1,82 @@
+"""Everything that agentrl changes about its whole process. Only commands and actors call this."""
+
+import ctypes
+import mmap
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from transformers.utils import logging
+
+M_MXFAST, M_TRIM_THRESHOLD, M_MMAP_MAX, M_ARENA_MAX = 1, -1, -4, -8  # from glibc's malloc.h
+KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
+"""oneDNN keeps a kernel for each shape. Few shapes recur here, and its usual 1,024 take hundreds of megabytes."""
+
+_loop = threading.local()
+
+
+@contextmanager
+def tuned_for(device: torch.device) -> Iterator[None]:
+    """Tune the process for a run. Enter it before any compute thread exists, or that gets a heap of its own."""
+    unset = [name for name in KERNEL_CACHES if name not in os.environ]
+    _tune(device)
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
+
+
+def tune_actor(device: torch.device) -> None:
+    """Tune a process that is agentrl's own, for good."""
+    logging.disable_progress_bar()
+    _tune(device)
+
+
+@contextmanager
+def serial_loop() -> Iterator[int]:
+    """Leave this thread, the event loop's, one torch thread, and give the number that it had. Runs may overlap.
+
+    A single parallel operation here would start a second OpenMP team, and with more threads than cores, those of the
+    busy team go to sleep after every operation.
+    """
+    state = vars(_loop)
+    if not state.get("runs"):
+        state.update(runs=0, threads=torch.get_num_threads())
+    state["runs"] += 1
+    torch.set_num_threads(1)
+    try:
+        yield state["threads"]
+    finally:
+        state["runs"] -= 1
+        if not state["runs"]:
+            torch.set_num_threads(state["threads"])
+
+
+def _tune(device: torch.device) -> None:
+    if device.type == "cpu":
+        for name in KERNEL_CACHES:
+            os.environ.setdefault(name, "96")
+        _keep_freed_memory()
+
+
+@cache
+def _keep_freed_memory() -> None:
+    """Have glibc reuse freed tensors. Otherwise each large one is mapped afresh and pays a fault per page."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        mallopt = libc.mallopt
+        mallopt(M_TRIM_THRESHOLD, -1)
+        mallopt(M_MMAP_MAX, 0)
+        mallopt(M_ARENA_MAX, 1)  # only the main arena can hold blocks over 64 MB
+        mallopt(M_MXFAST, 0)  # small free blocks must merge, or they wall in the large ones
+        # The heap to come is marked for huge pages. It costs no memory until it is used.
+        size = ctypes.c_size_t(os.sysconf("SC_PHYS_PAGES") // 4 * mmap.PAGESIZE)
+        libc.valloc.restype = ctypes.c_void_p
+        if block := ctypes.c_void_p(libc.valloc(size)):
+            libc.madvise(block, size, mmap.MADV_HUGEPAGE)
+            libc.free(block)

@@ -1,0 +1,64 @@
+"""A trainer's weights on their way to an engine."""
+
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import TypeVar
+
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from agentrl.errors import ConfigError, EngineError
+from agentrl.models.skeleton import model_skeleton
+
+T = TypeVar("T")
+NamedTensors = Iterator[tuple[str, Tensor]]
+
+
+class Weights(Mapping[str, Tensor]):
+    """An engine takes them in one of three forms. Each call blocks, and may wait for other processes."""
+
+    @abstractmethod
+    def tensors(self) -> Mapping[str, Tensor]:
+        """Bring them all into this process, under the model's parameter names. Reading this mapping does so too."""
+
+    @abstractmethod
+    def send(self, receiver: Callable[[NamedTensors], T]) -> T:
+        """Run `receiver` where the weights are, on each name and tensor as the model's checkpoint has them."""
+
+    def save_adapter(self, folder: Path) -> None:
+        """Write only the LoRA adapter."""
+        raise ConfigError("this backend gives no adapter: use --weight-transfer disk")
+
+    @cached_property
+    def _tensors(self) -> Mapping[str, Tensor]:
+        return self.tensors()
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._tensors)
+
+    def __len__(self) -> int:
+        return len(self._tensors)
+
+
+class PlainWeights(Weights):
+    """The mapping that a user's backend gives."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], model: str) -> None:
+        self._given = tensors
+        self._model = model
+
+    def tensors(self) -> Mapping[str, Tensor]:
+        return self._given
+
+    def send(self, receiver: Callable[[NamedTensors], T]) -> T:
+        skeleton = model_skeleton(self._model)
+        for name, parameter in skeleton.named_parameters():
+            if name not in self or self[name].shape != parameter.shape:  # vLLM would only log a warning
+                raise EngineError(f"the new weights have no tensor {name!r} of shape {list(parameter.shape)}")
+        wanted = {name: self[name] for name, _ in skeleton.named_parameters()}
+        return receiver(iter(revert_weight_conversion(skeleton, wanted).items()))

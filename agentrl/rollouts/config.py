@@ -1,0 +1,21 @@
+"""The settings of episodes."""
+
+from dataclasses import dataclass
+
+from agentrl.config import SeedConfig, setting
+
+
+@dataclass(frozen=True, kw_only=True)
+class EpisodeConfig(SeedConfig):
+    """How episodes are sampled, and their limits."""
+
+    group_size: int = setting(8, "episodes of each task, compared with each other", at_least=1)
+    max_new_tokens: int = setting(256, "limit on one reply", at_least=1)
+    max_tokens: int | None = setting(None, "limit on an episode's context; by default the model's", at_least=2)
+    temperature: float = setting(1.0, "for training and rollouts", at_least=0)
+    top_p: float = setting(1.0, "for rollouts and evaluation; training needs 1", above=0, at_most=1)
+    episode_timeout: float = setting(1800.0, "seconds until an episode is stopped, as a failure", above=0, free=True)
+    retries: int = setting(5, "after an outage, with pauses that double from 1 s", at_least=0, free=True)
+    episodes_at_once: int = setting(256, "in rollouts and evaluation, as whole groups", at_least=1, free=True)
+    keep_reasoning: bool = setting(False, "keep old reasoning in the context, even if the template drops it")
+    endpoint: str | None = setting(None, "for rollout and eval: an OpenAI-compatible base URL that serves the model")

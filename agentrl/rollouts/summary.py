@@ -1,0 +1,88 @@
+"""What the driver knows of an episode without reading it. The store keeps it as the episode's tags."""
+
+from collections.abc import Iterable
+from typing import NotRequired, TypedDict, cast
+
+from agentrl.rollouts.outcomes import Outcome, outcome_of
+from agentrl.rollouts.session import Session
+from agentrl.store import Episodes
+from agentrl.store.episode import EPISODES
+from agentrl.trajectory import Trajectory
+
+
+class Summary(TypedDict):
+    group: str
+    source: str
+    stop_reason: str
+    error: str | None
+    turns: int
+    tokens: int
+    sampled_tokens: int
+    longest_turn: int
+    version: int | None
+    """The oldest weights that sampled any of its tokens."""
+    counters: dict[str, int]
+
+    # Format 1 lacks these four.
+    outcome: NotRequired[str]
+    fullest_reply: NotRequired[float]
+    """The largest share of its own token limit that any reply used."""
+    offered_tools: NotRequired[bool]
+    called_tools: NotRequired[bool]
+
+    # The worker adds these.
+    task_id: NotRequired[str | None]
+    env_reward: NotRequired[float]
+    """What the agent or env gave."""
+    rewards: NotRequired[dict[str, float]]
+    """The value of each reward function."""
+    reward: NotRequired[float | None]
+    """The reward that counts."""
+
+    # The server adds these.
+    to_train: NotRequired[bool]
+    ended: NotRequired[float]
+
+    # The trainer adds these.
+    taken: NotRequired[int | None]
+    """The step that took its group."""
+    step: NotRequired[int | None]
+    """The same, if that step trained on it."""
+
+
+def summary_of(trajectory: Trajectory, group: str, source: str) -> Summary:
+    versions = [version for segment in trajectory.segments for version in segment.sampled("versions")]
+    return Summary(
+        group=group,
+        source=source,
+        stop_reason=trajectory.stop_reason.value,
+        error=trajectory.error,
+        turns=trajectory.num_turns,
+        tokens=sum(len(segment.ids) for segment in trajectory.segments),
+        sampled_tokens=len(versions),
+        longest_turn=max((turn.end - turn.start for turn in trajectory.turns), default=0),
+        version=min(versions, default=None),
+        counters=dict(trajectory.counters),
+    )
+
+
+def session_summary(session: Session, trajectory: Trajectory, group: str, source: str, *, outage: bool) -> Summary:
+    """The summary of an episode that has just ended."""
+    return summary_of(trajectory, group, source) | {
+        "outcome": outcome_of(trajectory, outage=outage).value,
+        "fullest_reply": session.fullest_reply,
+        "offered_tools": session.offered_tools,
+        "called_tools": session.called_tools,
+    }
+
+
+def stored_outcome(summary: Summary) -> Outcome:
+    """An episode's outcome. In format 1, which names none, every failure was left out."""
+    if "outcome" in summary:
+        return Outcome(summary["outcome"])
+    return Outcome.LEFT_OUT if summary.get("error") else Outcome.FINISHED
+
+
+async def stored_summaries(episodes: Episodes, keys: Iterable[str] | None = None) -> dict[str, Summary]:
+    """The summaries of the episodes that are live in the store, by key."""
+    return cast(dict[str, Summary], await episodes.store.tags(EPISODES, keys))

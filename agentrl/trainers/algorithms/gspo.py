@@ -1,0 +1,24 @@
+"""GSPO (arXiv:2507.18071): GRPO with one probability ratio for each sequence."""
+
+from torch import Tensor
+
+from agentrl.trainers.algorithms.grpo import Grpo
+from agentrl.trainers.losses import Tokens, clipped_surrogate
+
+
+class Gspo(Grpo):
+    clip = 3e-4
+    clip_high = 4e-4
+
+    @staticmethod
+    def policy_loss(tokens: Tokens) -> Tensor:
+        """Every token of a sequence takes the geometric mean of its ratios."""
+        _, index, lengths = tokens.sequences.unique(return_inverse=True, return_counts=True)
+        means = tokens.logprobs.new_zeros(len(lengths)).index_add(0, index, tokens.log_ratio) / lengths
+        return clipped_surrogate(means.exp()[index], tokens)
+
+    def token_weight(self, length: int, episodes: int, tokens: int) -> float:
+        return 1 / (episodes * length)
+
+
+ALGORITHM = Gspo

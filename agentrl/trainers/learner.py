@@ -1,0 +1,62 @@
+"""A backend as the loop calls it: from the event loop, with batches that are still in the store."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol, cast
+
+from torch import Tensor
+
+from agentrl.models.hardware import ComputeThread
+from agentrl.models.weights import PlainWeights, Weights
+from agentrl.trainers.backend import Backend, CriticBackend, Loss, OffloadingBackend
+from agentrl.trainers.stored_batch import StoredBatch
+
+
+class Learner(Protocol):
+    """The methods are those of `Backend`. `save` and `export` block, and are called on the compute thread."""
+
+    @property
+    def compute(self) -> ComputeThread: ...
+
+    async def logprobs(self, batch: StoredBatch, reference: bool = False) -> Tensor: ...
+    async def logprobs_and_values(self, batch: StoredBatch) -> tuple[Tensor, Tensor]: ...
+    async def update(self, batch: StoredBatch, loss: Loss) -> dict[str, float]: ...
+    async def weights(self) -> Weights: ...
+    async def load(self, folder: Path) -> None: ...
+    async def offload(self) -> None: ...
+    def save(self, folder: Path) -> None: ...
+    def export(self, folder: Path) -> None: ...
+
+
+@dataclass(frozen=True)
+class LocalLearner:
+    """Reads each batch in this process, and runs the backend on the compute thread."""
+
+    backend: Backend
+    compute: ComputeThread
+    model: str
+
+    async def logprobs(self, batch: StoredBatch, reference: bool = False) -> Tensor:
+        return await self.compute.run(self.backend.logprobs, await batch.segments(), reference)
+
+    async def logprobs_and_values(self, batch: StoredBatch) -> tuple[Tensor, Tensor]:
+        return await self.compute.run(cast(CriticBackend, self.backend).logprobs_and_values, await batch.segments())
+
+    async def update(self, batch: StoredBatch, loss: Loss) -> dict[str, float]:
+        return await self.compute.run(self.backend.update, await batch.read(), loss)
+
+    async def weights(self) -> Weights:
+        weights = await self.compute.run(self.backend.weights)
+        return weights if isinstance(weights, Weights) else PlainWeights(weights, self.model)
+
+    async def load(self, folder: Path) -> None:
+        await self.compute.run(self.backend.load, folder)
+
+    async def offload(self) -> None:
+        await self.compute.run(cast(OffloadingBackend, self.backend).offload)
+
+    def save(self, folder: Path) -> None:
+        self.backend.save(folder)
+
+    def export(self, folder: Path) -> None:
+        self.backend.export(folder)

@@ -1,0 +1,19 @@
+"""The settings of the built-in backend."""
+
+from dataclasses import dataclass
+
+from agentrl.config import SeedConfig, setting
+from agentrl.models.config import DeviceConfig
+from agentrl.trainers.config import OptimizerConfig
+
+
+@dataclass(frozen=True, kw_only=True)
+class TorchConfig(OptimizerConfig, DeviceConfig, SeedConfig):
+    """Which weights are trained, and how memory is traded for time."""
+
+    lora_rank: int = setting(0, "train adapters of this rank, not the weights", at_least=0)
+    lora_alpha: float = setting(32.0, "an adapter is scaled by this over its rank", above=0, needs="lora_rank")
+    export: str = setting("merged", "the final model", choices=("merged", "adapter"), needs="lora_rank", free=True)
+    freeze_layers: int = setting(0, "keep this many of the lowest layers, and the embeddings, as they are", at_least=0)
+    activation_checkpointing: bool = setting(False, "recompute activations, to save memory", free=True)
+    compile: bool = setting(False, "run the trainer's layers through torch.compile", free=True)

@@ -1,0 +1,96 @@
+"""The torch backend on several ranks. The driver shares out keys, and puts the answers back in order."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from agentrl.errors import AgentRLError
+from agentrl.models.hardware import ComputeThread
+from agentrl.runs.backend_state import state_files
+from agentrl.trainers.backend import Loss
+from agentrl.trainers.stored_batch import StoredBatch
+from agentrl.trainers.torch import balance, rank_process
+from agentrl.trainers.torch.backend import TorchBackend
+from agentrl.trainers.torch.export import TorchWeights
+from agentrl.trainers.torch.rank_group import RankGroup
+
+
+@dataclass(frozen=True)
+class RankLearner:
+    """Each rank reads its own share of a batch from the store."""
+
+    ranks: RankGroup
+    compute: ComputeThread
+
+    async def logprobs(self, batch: StoredBatch, reference: bool = False) -> Tensor:
+        results, order = await self.compute.run(
+            self._scatter, batch, partial(TorchBackend.logprobs, reference=reference)
+        )
+        return torch.cat(results)[order]
+
+    async def logprobs_and_values(self, batch: StoredBatch) -> tuple[Tensor, Tensor]:
+        results, order = await self.compute.run(self._scatter, batch, TorchBackend.logprobs_and_values)
+        logprobs, values = (torch.cat(parts)[order] for parts in zip(*results, strict=True))
+        return logprobs, values
+
+    async def update(self, batch: StoredBatch, loss: Loss) -> dict[str, float]:
+        parts = [batch.select(share) for share in await self.compute.run(self.shares, batch)]
+        return (await self.compute.run(self.ranks.run, partial(rank_process.update, loss), parts))[0]
+
+    async def weights(self) -> TorchWeights:
+        return TorchWeights(lambda job: self.ranks.run(lambda backend: job(backend.trained_model))[0])
+
+    async def load(self, folder: Path) -> None:
+        await self.compute.run(self.ranks.run, partial(TorchBackend.load, folder=folder.absolute()))
+
+    async def offload(self) -> None:
+        await self.compute.run(self.ranks.run, TorchBackend.offload)
+
+    def save(self, folder: Path) -> None:
+        self.ranks.run(partial(TorchBackend.save, folder=folder.absolute()))
+        _check_shared(folder, all(path.exists() for path in state_files(folder, self.ranks.size)))
+
+    def export(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)  # if a rank made it, NFS could go on saying that it is not here
+        self.ranks.run(partial(TorchBackend.export, folder=folder.absolute()))
+        _check_shared(folder, any(folder.iterdir()))
+
+    def shares(self, batch: StoredBatch) -> list[balance.Piece]:
+        """Each rank's rows. The ranks count a group's distinct tokens, since the driver has only its keys."""
+        size = self.ranks.size
+        pieces = balance.pieces(batch.rows, size)
+        firsts = [batch.rows[piece[0]] for piece in pieces]
+        costs = [len(row.segment.ids) if row.segment else 1 for row in firsts]
+        stored = [at for at, row in enumerate(firsts) if row.key]
+        if stored and 1 < size < len(pieces):
+            turns = [stored[number::size] for number in range(size)]
+            asked = [[batch.select(pieces[at]) for at in turn] for turn in turns]
+            for at, count in zip(
+                chain(*turns), chain(*self.ranks.run(rank_process.count_distinct_tokens, asked)), strict=True
+            ):
+                costs[at] = count
+        return balance.balanced(pieces, costs, size)
+
+    def _scatter(self, batch: StoredBatch, job: Callable[..., Any]) -> tuple[list[Any], Tensor]:
+        """Each rank's result of `job(backend, segments)`, and the order that puts their tokens back as the batch's."""
+        shares = self.shares(batch)
+        results = self.ranks.run(partial(rank_process.on_segments, job), [batch.select(share) for share in shares])
+        return results, token_places(batch, list(chain(*shares))).argsort()
+
+
+def token_places(batch: StoredBatch, indices: Sequence[int]) -> Tensor:
+    """Where the tokens of some rows are among those of the whole batch."""
+    sizes = [row.tokens for row in batch.rows]
+    spans = torch.arange(sum(sizes)).split(sizes) if sizes else ()
+    return torch.cat([torch.arange(0), *(spans[index] for index in indices)])
+
+
+def _check_shared(folder: Path, arrived: bool) -> None:
+    if not arrived:
+        raise AgentRLError(f"what the ranks wrote to {folder} is not here: every node must share the run folder")

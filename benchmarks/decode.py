@@ -21,8 +21,7 @@ import torch
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.protocol import Request
 from agentrl.engines.vllm.server import Launch, VllmServer
-from agentrl.models.hardware import KERNEL_CACHES
-from agentrl.models.process import tune_actor
+from agentrl.models.process import KERNEL_CACHES, tune_actor
 from agentrl.sampling import Sampling
 from benchmarks.limits import Machine, count_parameters
 from benchmarks.workloads import GROUP_SIZE, GROUPS, MODEL

@@ -12,7 +12,7 @@ import torch
 
 from agentrl.cluster import ray_cluster
 from agentrl.models.hardware import ComputeThread
-from agentrl.models.large import load_large
+from agentrl.models.layerwise_loading import load_large
 from agentrl.settings import Settings
 from agentrl.trainers.backend import Batch, Needs
 from agentrl.trainers.torch.rank_group import RankGroup

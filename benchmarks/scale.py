@@ -21,7 +21,7 @@ import agentrl
 from agentrl.cluster import ray_cluster
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
-from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.pool import write_shards
 from agentrl.store import ShardedStore
 from benchmarks.store import DTYPES, token_rows

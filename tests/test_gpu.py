@@ -9,7 +9,7 @@ import agentrl
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.models import attention
 from agentrl.models.policy import Policy
-from agentrl.models.scoring import end_to_end, score
+from agentrl.models.tree_logprobs import end_to_end, logprobs_by_tree
 from agentrl.settings import Settings
 from tests.architectures import (
     ARCHITECTURES,
@@ -35,9 +35,9 @@ async def test_the_trainer_and_the_engine_match_a_plain_pass_on_the_cpu(name, mo
     await play_episodes(model, EmbeddedEngine.of(policy.copy()), seed=0)
     expected = naive_sampled_logprobs(model, segments)
     expected.sum().backward()
-    for scores in score(policy, segments, None):
-        torch.testing.assert_close(scores.logprobs.cpu(), expected[scores.places.cpu()], rtol=0, atol=2e-4)
-        scores.logprobs.sum().backward()
+    for tree in logprobs_by_tree(policy, segments, None):
+        torch.testing.assert_close(tree.logprobs.cpu(), expected[tree.places.cpu()], rtol=0, atol=2e-4)
+        tree.logprobs.sum().backward()
     assert_same_gradients(
         {n: p.grad.cpu() for n, p in policy.trained_parameters().items() if p.grad is not None}, model
     )
@@ -53,11 +53,11 @@ async def test_decoding_replays_graphs():
 @pytest.mark.parametrize("name", ["qwen3", "mistral, all sliding"])
 def test_bfloat16_runs_on_the_variable_length_kernel(name, monkeypatch):
     model, segments, lengths = stock_model(name), branching_segments(0, longest=150), []
-    kernel = attention.RunAttention.__call__
-    monkeypatch.setattr(attention.RunAttention, "__call__", lambda *a: lengths.append(len(a[1])) or kernel(*a))
+    kernel = attention.VarlenAttention.__call__
+    monkeypatch.setattr(attention.VarlenAttention, "__call__", lambda *a: lengths.append(len(a[1])) or kernel(*a))
     policy = Policy.adopt(copy.deepcopy(model).cuda())
     policy.cast(torch.bfloat16)
-    found = end_to_end(list(score(policy, segments, None)), "logprobs")
+    found = end_to_end(list(logprobs_by_tree(policy, segments, None)), "logprobs")
     assert max(lengths) > 100 and (found - naive_sampled_logprobs(model, segments)).abs().mean() < 0.05
 
 

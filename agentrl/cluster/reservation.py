@@ -12,7 +12,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, Place
 from agentrl.cluster.placement import Demand, GpuLayout, Places, check_memory, plan_layout
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import pick_device
-from agentrl.models.skeleton import model_skeleton
+from agentrl.models.pretrained import model_skeleton
 
 RESERVE_SECONDS = 60
 """Enough for another run's actors to go, and for a process to start."""

@@ -35,8 +35,8 @@ class Request:
             raise EngineError("the prompt is empty")
         if not 0 <= min(self.prompt) <= max(self.prompt) < vocabulary:
             raise EngineError("the prompt has a token id outside the model's vocabulary")
-        pictured = [i for placed in self.images for i in self.prompt[placed.start : placed.end]]
-        filled = sum(map(pictured.count, placeholders))
+        in_images = [i for placed in self.images for i in self.prompt[placed.start : placed.end]]
+        filled = sum(map(in_images.count, placeholders))
         if filled != sum(map(self.prompt.count, placeholders)) or (self.images and not filled):
             raise EngineError("the prompt's image placeholders do not match its images")
         length = len(self.prompt) + self.sampling.max_new_tokens

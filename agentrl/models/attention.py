@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from agentrl.models.layout import GATHER_COST, Blocks, Layout, Paths, lay_out
+from agentrl.models.attention_blocks import GATHER_COST, BlockLayout, Blocks, Paths, lay_out
 
 TREE_ATTENTION = "agentrl_tree"
 
@@ -54,8 +54,8 @@ class TreePlan:
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
         window = self.windows[layer]
         if window not in self.kernels:
-            flash = not extras and RunAttention.suits(self.paths, window, query, key, value)
-            self.kernels[window] = (RunAttention if flash else BlockAttention).of(self.paths, window, query.device)
+            flash = not extras and VarlenAttention.suits(self.paths, window, query, key, value)
+            self.kernels[window] = (VarlenAttention if flash else BlockAttention).of(self.paths, window, query.device)
         if layer not in self.large_scores:
             scores = torch.einsum("qhrd,khd->qhrk", query.unflatten(1, (key.shape[1], -1)), key)
             self.large_scores[layer] = bool(scores.abs().max() * scale > LARGE_SCORE)
@@ -76,7 +76,7 @@ class BlockAttention:
     queries of it, so keys are never repeated.
     """
 
-    layout: Layout
+    layout: BlockLayout
     window: int | None
     _prepared: dict[tuple[Any, ...], Any] = field(default_factory=dict)
     """What the layers share."""
@@ -130,8 +130,8 @@ class BlockAttention:
 
 
 @dataclass(frozen=True)
-class RunAttention:
-    """FlashAttention's variable-length kernel: each run attends to its own path, with no mask and no padding."""
+class VarlenAttention:
+    """FlashAttention's variable-length kernel: each span attends to its own path, with no mask and no padding."""
 
     key_slots: Tensor
     kernel: Kernel
@@ -155,7 +155,7 @@ class RunAttention:
 
     @staticmethod
     def suits(paths: Paths, window: int | None, query: Tensor, key: Tensor, value: Tensor) -> bool:
-        """Every run gets a copy of its path, which is too dear where most runs are one token long."""
+        """Every span gets a copy of its path, which is too dear where most spans are one token long."""
         worthwhile = sum(len(path) for path, _ in paths) <= GATHER_COST * len(query)
         shapes = tuple(part.shape[1:] for part in (query, key, value))
         return worthwhile and _flash_works(query.device, query.dtype, shapes, window is not None)
@@ -172,7 +172,7 @@ def _flash_works(device: torch.device, dtype: torch.dtype, shapes: tuple[torch.S
     inputs = [torch.randn(8, *shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
     results = []
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):  # no checkpoint's
-        for kind in (RunAttention, BlockAttention):
+        for kind in (VarlenAttention, BlockAttention):
             try:
                 kernel: Kernel = kind.of(paths, 3 if windowed else None, device)
                 output = kernel(*inputs, scale=0.1)

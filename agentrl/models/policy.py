@@ -13,7 +13,7 @@ from agentrl.errors import ConfigError
 from agentrl.models.attention import TREE_ATTENTION, KeyValues, TreePlan, agree, new_slots
 from agentrl.models.norms import fuse_norms
 from agentrl.models.pretrained import load_model, takes_images
-from agentrl.models.tree import Run
+from agentrl.models.tree import Span
 from agentrl.models.vision import FeatureCache, encoder_inputs, placeholder_ids, token_positions
 from agentrl.trajectory import PlacedImage
 
@@ -101,23 +101,23 @@ class Policy:
     def positions(self, ids: Sequence[int], images: Sequence[PlacedImage]) -> np.ndarray:
         return token_positions(self.model, ids, images)
 
-    def logits(self, runs: Sequence[Run], rows: Sequence[int], cache: KeyValues | None = None) -> Tensor:
-        """`[row, vocabulary]`, for the given rows of the runs laid end to end."""
+    def logits(self, spans: Sequence[Span], rows: Sequence[int], cache: KeyValues | None = None) -> Tensor:
+        """`[row, vocabulary]`, for the given rows of the spans laid end to end."""
         if self.windows is None:
-            return self.forward(runs, rows, use_cache=False).logits[0]
-        paths = [(run.path, len(run)) for run in runs]
+            return self.forward(spans, rows, use_cache=False).logits[0]
+        paths = [(span.path, len(span)) for span in spans]
         slots = new_slots(paths).to(self.device)
         plan = TreePlan(paths=paths, windows=self.windows, slots=slots, large_scores=self.large_scores, cache=cache)
-        return self.forward(runs, rows, use_cache=False, tree=plan).logits[0]
+        return self.forward(spans, rows, use_cache=False, tree=plan).logits[0]
 
-    def logits_and_hidden(self, runs: Sequence[Run], rows: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def logits_and_hidden(self, spans: Sequence[Span], rows: Sequence[int]) -> tuple[Tensor, Tensor]:
         """Also what the output projection was given at those rows."""
         seen: list[Tensor] = []
         with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
-            logits = self.logits(runs, rows)
+            logits = self.logits(spans, rows)
         return logits, seen[0] if "logits_to_keep" in self.arguments else seen[0][list(rows)]
 
-    def hidden(self, runs: Sequence[Run], rows: Sequence[int]) -> Tensor:
+    def hidden(self, spans: Sequence[Span], rows: Sequence[int]) -> Tensor:
         """What the output projection would be given at those rows, for `project`. Needs `logit_scale`."""
         seen: list[Tensor] = []
 
@@ -126,7 +126,7 @@ class Policy:
             return inputs[0][:, :0]
 
         with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
-            self.logits(runs, rows)
+            self.logits(spans, rows)
         return seen[0]
 
     def project(self, hidden: Tensor) -> Tensor:
@@ -135,17 +135,19 @@ class Policy:
             logits = torch.tanh(logits / cap) * cap
         return logits if self.logit_scale == 1 else logits * self.logit_scale
 
-    def token_inputs(self, runs: Sequence[Run]) -> dict[str, Tensor]:
+    def token_inputs(self, spans: Sequence[Span]) -> dict[str, Tensor]:
         """On the CPU, with the tokens along the last axis."""
-        inputs = {"input_ids": torch.tensor([[i for run in runs for i in run.ids[run.start : len(run.path)]]])}
+        inputs = {"input_ids": torch.tensor([[i for span in spans for i in span.ids[span.start : len(span.path)]]])}
         if "position_ids" in self.arguments:
-            positions = np.concatenate([run.positions[:, run.start : len(run.path)] for run in runs], 1)
+            positions = np.concatenate([span.positions[:, span.start : len(span.path)] for span in spans], 1)
             inputs["position_ids"] = torch.tensor(positions if len(positions) == 1 else positions[:, None]).long()
         return inputs
 
-    def forward(self, runs: Sequence[Run], rows: Sequence[int], **options: Any) -> Any:
-        options |= {name: tensor.to(self.device) for name, tensor in self.token_inputs(runs).items()}
-        images = [placed.image for run in runs for placed in run.images if run.start <= placed.start < len(run.path)]
+    def forward(self, spans: Sequence[Span], rows: Sequence[int], **options: Any) -> Any:
+        options |= {name: tensor.to(self.device) for name, tensor in self.token_inputs(spans).items()}
+        images = [
+            placed.image for span in spans for placed in span.images if span.start <= placed.start < len(span.path)
+        ]
         if images:
             learning = self.train_vision and torch.is_grad_enabled()
             options |= encoder_inputs(self.model, images, None if learning else self.features)
@@ -159,12 +161,12 @@ class Policy:
         output.logits = output.logits[:, kept]
         return output
 
-    def probe(self, ids: list[int], path: Sequence[int] | None = None, start: int = 0) -> Run:
-        """A run of made-up text, for checking how the model behaves."""
+    def probe(self, ids: list[int], path: Sequence[int] | None = None, start: int = 0) -> Span:
+        """A span of made-up text, for checking how the model behaves."""
         if self.model.config.get_text_config().vocab_size > 2 * ORDINARY_IDS:
             ids = [ORDINARY_IDS + each for each in ids]
         slots = np.array(path) if path else np.arange(len(ids))
-        return Run(ids=ids, images=(), positions=self.positions(ids, ()), path=slots, start=start)
+        return Span(ids=ids, images=(), positions=self.positions(ids, ()), path=slots, start=start)
 
     @torch.no_grad()
     def _check_causal(self) -> None:
@@ -214,14 +216,14 @@ def _attention_windows(model: Any) -> list[int | None] | None:
     window = (getattr(config, "sliding_window", None) or None) if knows_windows else None
     only_kind = "sliding_attention" if window else "full_attention"
     kinds = getattr(config, "layer_types", None) or [only_kind] * getattr(config, "num_hidden_layers", 0)
-    pictures_look_ahead = takes_images(model.config) and "token_type_ids" in inspect.signature(model.forward).parameters
+    images_look_ahead = takes_images(model.config) and "token_type_ids" in inspect.signature(model.forward).parameters
     if (
         not model._supports_attention_backend
         or not set(kinds) <= {"full_attention", "sliding_attention"}
         or rescales_positions(config)
         or getattr(config, "attn_temperature_tuning", None)  # it goes by the place in the row
         or getattr(config, "use_bidirectional_attention", None)
-        or pictures_look_ahead
+        or images_look_ahead
     ):
         return None
     return [window if kind == "sliding_attention" else None for kind in kinds]

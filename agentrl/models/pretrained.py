@@ -54,13 +54,31 @@ def tokenizer_of(processor: Any) -> Any:
 
 
 def load_model(model: str, dtype: torch.dtype | str = torch.float32) -> Any:
-    sees = takes_images(load_config(model))
-    auto = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+    auto = _model_class(load_config(model))
     with loading(model):
         loaded, report = auto.from_pretrained(model, dtype=dtype, output_loading_info=True, trust_remote_code=False)
     if report["missing_keys"]:  # transformers fills them at random
         raise ConfigError(f"{model!r} is not a whole language model: it has no {min(report['missing_keys'])}")
     return loaded
+
+
+def model_skeleton(model: str) -> Any:
+    """The model without its weights: its parameters have names and shapes, and take no memory."""
+    config = load_config(model)
+    with torch.device("meta"):
+        return _model_class(config).from_config(config)
+
+
+def _model_class(config: Any) -> Any:
+    return transformers.AutoModelForImageTextToText if takes_images(config) else transformers.AutoModelForCausalLM
+
+
+def decoder_layers(model: Any) -> torch.nn.ModuleList:
+    count = model.config.get_text_config().num_hidden_layers
+    for module in model.get_decoder().modules():
+        if isinstance(module, torch.nn.ModuleList) and len(module) == count:
+            return module
+    raise ConfigError(f"cannot find the {count} layers of {type(model).__name__}")
 
 
 def portable_name(model: str) -> str:

@@ -6,7 +6,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from agentrl.models.layout import common_length
+from agentrl.models.attention_blocks import common_length
 from agentrl.sampling import derive_seed
 from agentrl.trajectory import PlacedImage
 
@@ -15,7 +15,7 @@ PASS_COST = 32
 
 
 @dataclass(frozen=True, kw_only=True)
-class Run:
+class Span:
     """The part of a sequence that a forward pass computes: `ids[start:len(path)]`. It never cuts an image."""
 
     ids: Sequence[int]
@@ -31,7 +31,7 @@ class Run:
 
 
 def node_keys(ids: Sequence[int], images: Sequence[PlacedImage]) -> list[int]:
-    """What two sequences must agree on to share a node. Equal placeholders part ways where their pictures differ."""
+    """What two sequences must agree on to share a node. Equal placeholders part ways where their images differ."""
     keys = list(ids)
     for placed in images:
         keys[placed.start] = -1 - derive_seed(placed.image.digest)

@@ -1,4 +1,4 @@
-"""The picture side of a vision-language model: encoding each picture once, and placing it among the tokens."""
+"""The image side of a vision-language model: encoding each image once, and placing it among the tokens."""
 
 import inspect
 import threading
@@ -22,7 +22,7 @@ Features = dict[str, Any]
 
 
 class FeatureCache:
-    """The encoded pictures that were used last. Copies of a model share one while their vision tower is frozen."""
+    """The encoded images that were used last. Copies of a model share one while their vision tower is frozen."""
 
     def __init__(self) -> None:
         self._entries: OrderedDict[str, tuple[Features, int]] = OrderedDict()
@@ -50,7 +50,7 @@ def placeholder_ids(config: Any) -> list[int]:
 
 
 def encoder_inputs(model: Any, images: Sequence[Image], cache: FeatureCache | None) -> dict[str, Any]:
-    """The forward arguments that fill in these pictures' placeholders. Without a cache, gradients reach the tower."""
+    """The forward arguments that fill in these images' placeholders. Without a cache, gradients reach the tower."""
     if "mm_encoder_outputs" not in inspect.signature(model.forward).parameters:
         raise ConfigError(f"{type(model).__name__} cannot take encoded images; a newer transformers may add that")
 

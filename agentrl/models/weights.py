@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from agentrl.errors import ConfigError, EngineError
-from agentrl.models.skeleton import model_skeleton
+from agentrl.models.pretrained import model_skeleton
 
 T = TypeVar("T")
 NamedTensors = Iterator[tuple[str, Tensor]]

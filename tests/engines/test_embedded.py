@@ -7,11 +7,11 @@ from collections import Counter
 import pytest
 import torch
 
+from agentrl.engines.embedded.cpu_layers import FusedLayer
 from agentrl.engines.embedded.engine import EmbeddedEngine
-from agentrl.engines.embedded.packed import FusedLayer
 from agentrl.engines.protocol import Request
 from agentrl.errors import EngineError
-from agentrl.models.scoring import score
+from agentrl.models.tree_logprobs import logprobs_by_tree
 from agentrl.sampling import Sampling
 from tests.architectures import ARCHITECTURES, ROWS, VOCABULARY, naive_logprobs, policy_of, segment, stock_model
 from tests.conftest import SMOLLM2
@@ -161,8 +161,8 @@ async def test_a_seed_fixes_the_reply_whatever_else_is_in_the_batch():
 async def test_sampler_and_trainer_take_logprobs_at_the_temperature():
     model = fixed_logits_model([2.0, 0.0])
     [token] = (await engine_of(model).generate(request([5], 1, temperature=0.5))).tokens
-    [scores] = score(policy_of(model), [segment([5, token.id], [0, 1], temperature=0.5)], 100)
-    assert token.logprob == pytest.approx(-0.018, abs=1e-3) == scores.logprobs.item()
+    [tree] = logprobs_by_tree(policy_of(model), [segment([5, token.id], [0, 1], temperature=0.5)], 100)
+    assert token.logprob == pytest.approx(-0.018, abs=1e-3) == tree.logprobs.item()
 
 
 @pytest.mark.parametrize(

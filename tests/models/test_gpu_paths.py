@@ -8,13 +8,13 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from agentrl.engines.embedded import graphs, prefix_cache
+from agentrl.engines.embedded import cuda_graphs, prefix_cache
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.embedded.weights import EngineWeights
 from agentrl.models import attention
 from tests.architectures import TREES, branching_segments, policy_of, stock_model
 from tests.engines.test_embedded import play_episodes
-from tests.models.test_scoring import assert_matches_naive
+from tests.models.test_tree_logprobs import assert_matches_naive
 
 
 @pytest.fixture
@@ -93,7 +93,7 @@ async def test_replayed_steps_match_a_plain_pass_while_the_cache_grows_and_the_w
     monkeypatch.setattr(Tape, "replays", 0)
     model, newer = stock_model(name), stock_model(name, seed=1)
     engine = EmbeddedEngine.of(policy_of(model))
-    engine.decoder.graphs = graphs.DecodeGraphs(engine.policy, engine.decoder.cache, lambda: Tape)
+    engine.decoder.graphs = cuda_graphs.DecodeGraphs(engine.policy, engine.decoder.cache, lambda: Tape)
     await play_episodes(model, engine, seed=0)
     await engine.update_weights(dict(newer.named_parameters()), 1)
     await play_episodes(newer, engine, seed=1)
@@ -106,7 +106,7 @@ async def test_decoding_goes_on_when_a_recording_fails():
 
     model = stock_model()
     engine = EmbeddedEngine.of(policy_of(model))
-    engine.decoder.graphs = graphs.DecodeGraphs(engine.policy, engine.decoder.cache, lambda: record)
+    engine.decoder.graphs = cuda_graphs.DecodeGraphs(engine.policy, engine.decoder.cache, lambda: record)
     with pytest.warns(UserWarning, match="without CUDA graphs") as warned:
         await play_episodes(model, engine, seed=0)
     assert len(warned) == 1
@@ -115,9 +115,11 @@ async def test_decoding_goes_on_when_a_recording_fails():
 @pytest.mark.parametrize(("record", "expected"), [(Tape, True), (lambda step: step().clone, False)])
 @torch.no_grad()
 def test_graphs_that_ignore_their_inputs_are_found_out(record, expected, monkeypatch):
-    monkeypatch.setattr(graphs.DecodeGraphs, "check_recordable", lambda self, runs: None)
+    monkeypatch.setattr(cuda_graphs.DecodeGraphs, "check_recordable", lambda self, runs: None)
     policy, cache = policy_of(stock_model()), prefix_cache.PrefixCache(2)
     cache.grow([], [0, 0])
     cache.reserve()
     policy.logits([policy.probe([11])], [0], cache)
-    assert graphs.replays_exactly(graphs.DecodeGraphs(policy, cache, lambda: record), policy, cache) == expected
+    assert (
+        cuda_graphs.replays_exactly(cuda_graphs.DecodeGraphs(policy, cache, lambda: record), policy, cache) == expected
+    )

@@ -11,7 +11,7 @@ from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.protocol import Request
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import load_model, load_processor
-from agentrl.models.scoring import score
+from agentrl.models.tree_logprobs import logprobs_by_tree
 from agentrl.trajectory import Image, PlacedImage
 from tests.architectures import SIZES, assert_same_gradients, naive_logprobs, policy_of, segment
 
@@ -114,9 +114,9 @@ def assert_trains_like_the_model(model, policy, segments):
         parameter.requires_grad_(name in policy.trained_parameters())
     expected = torch.cat([own_logprobs(model, s.ids, s.images)[torch.tensor(s.mask[1:]).bool()] for s in segments])
     expected.sum().backward()
-    for scores in score(policy, segments, 1000):
-        torch.testing.assert_close(scores.logprobs, expected[scores.places], rtol=0, atol=2e-4)
-        scores.logprobs.sum().backward()
+    for tree in logprobs_by_tree(policy, segments, 1000):
+        torch.testing.assert_close(tree.logprobs, expected[tree.places], rtol=0, atol=2e-4)
+        tree.logprobs.sum().backward()
     assert_same_gradients({n: p.grad for n, p in policy.trained_parameters().items() if p.grad is not None}, model)
 
 
@@ -155,7 +155,7 @@ async def test_the_engine_matches_the_model_on_every_turn_and_encodes_each_pictu
 
     segments = await asyncio.gather(*(episode(picture, seed) for picture in (a, b) for seed in range(3)))
     segments.append(await episode(a, 0))  # its whole prompt is cached, and ends in a picture
-    list(score(policy, segments, 1000))
+    list(logprobs_by_tree(policy, segments, 1000))
     assert len(encoded) == 3
 
 
@@ -166,10 +166,10 @@ async def test_a_favoured_placeholder_is_banned_on_both_sides(family):
     )
     engine = EmbeddedEngine.of(policy_of(model))
     tokens = (await engine.generate(Request(prompt=[1], sampling=Sampling(max_new_tokens=8, seed=0)))).tokens
-    [scores] = score(policy_of(model), [segment([1, *(t.id for t in tokens)], [0] + [1] * len(tokens))], 100)
+    [tree] = logprobs_by_tree(policy_of(model), [segment([1, *(t.id for t in tokens)], [0] + [1] * len(tokens))], 100)
     assert IMAGE not in [token.id for token in tokens]
-    assert scores.logprobs.tolist() == pytest.approx([token.logprob for token in tokens], abs=1e-4)
-    assert scores.logprobs.min() > -20
+    assert tree.logprobs.tolist() == pytest.approx([token.logprob for token in tokens], abs=1e-4)
+    assert tree.logprobs.min() > -20
 
 
 async def test_a_trained_tower_encodes_afresh_after_an_update(family):
@@ -196,5 +196,5 @@ async def test_smolvlm_from_messages_to_gradients():
     [sampled] = session.trajectory().segments
     assert policy.shares_prefixes and sampled.ids.count(model.config.image_token_id) == 64
     assert_trains_like_the_model(model, policy, [sampled])
-    [scores] = score(policy, [sampled], 1000)
-    assert scores.logprobs.tolist() == pytest.approx(sampled.logprobs[-len(scores.logprobs) :], abs=1e-3)
+    [tree] = logprobs_by_tree(policy, [sampled], 1000)
+    assert tree.logprobs.tolist() == pytest.approx(sampled.logprobs[-len(tree.logprobs) :], abs=1e-3)

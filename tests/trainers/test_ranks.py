@@ -170,9 +170,9 @@ def test_every_architecture_steps_and_is_sent_as_its_checkpoint_has_it(both, nam
 
 def test_a_head_that_is_called_in_chunks_on_one_rank_only(both, llama):
     def limit(elements, backend):
-        from agentrl.models import scoring
+        from agentrl.models import tree_logprobs
 
-        before, scoring.LOGITS_AT_ONCE = scoring.LOGITS_AT_ONCE, elements
+        before, tree_logprobs.LOGITS_AT_ONCE = tree_logprobs.LOGITS_AT_ONCE, elements
         return before
 
     group, alone = both(llama, algorithm="ppo", critic="separate")

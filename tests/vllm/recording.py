@@ -12,10 +12,10 @@ import httpx
 import pytest
 
 from agentrl.engines.vllm import probes
-from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.pool import write_shards
 from agentrl.engines.vllm.server import VllmServer
-from agentrl.engines.vllm.wire import GENERATE, request_body
+from agentrl.engines.vllm.token_api import GENERATE, request_body
 from tests.engines.contract import request, save_model, variant
 from tests.vllm.kit import launch
 

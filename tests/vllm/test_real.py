@@ -19,10 +19,10 @@ from agentrl.engines.pool import LocalReplica
 from agentrl.engines.protocol import EngineUnavailable
 from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.engine import VllmEngine
-from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.pool import VllmPool
 from agentrl.engines.vllm.server import VllmServer
-from agentrl.engines.vllm.shipments import Adapter, NcclGroup
+from agentrl.engines.vllm.weight_updates import Adapter, NcclGroup
 from agentrl.errors import ConfigError
 from agentrl.models.weights import PlainWeights
 from tests.commands.toy import toy_recipe

@@ -12,7 +12,7 @@ import torch
 import agentrl
 from agentrl.engines.pool import LocalReplica
 from agentrl.engines.vllm.engine import VllmEngine
-from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.pool import VllmPool
 from agentrl.engines.vllm.server import VllmServer
 from agentrl.errors import ConfigError

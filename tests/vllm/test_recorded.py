@@ -19,10 +19,10 @@ from agentrl.engines.vllm import engine as engine_module
 from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
-from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.pool import VllmPool
 from agentrl.engines.vllm.provider import VllmProvider
-from agentrl.engines.vllm.shipments import Adapter, Checkpoint
+from agentrl.engines.vllm.weight_updates import Adapter, Checkpoint
 from agentrl.errors import ConfigError, EngineError
 from agentrl.images import plain_data_url
 from agentrl.models.hardware import ComputeThread

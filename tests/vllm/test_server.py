@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from agentrl.engines.vllm import nccl, pool
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.server import Launch, VllmServer
-from agentrl.engines.vllm.shipments import NcclGroup
+from agentrl.engines.vllm.weight_updates import NcclGroup
 from agentrl.errors import ConfigError
 from agentrl.models.weights import PlainWeights
 from agentrl.settings import Settings

@@ -10,9 +10,9 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from agentrl.engines.embedded.decoding import Decoder, Decoding
 from agentrl.engines.embedded.row_decoder import RowDecoder
 from agentrl.engines.embedded.sampler import sample
-from agentrl.engines.embedded.sequence import Decoder, Decoding
 from agentrl.engines.embedded.tree_decoder import TreeDecoder
 from agentrl.engines.embedded.weights import EngineWeights
 from agentrl.engines.protocol import Generation, Request, RequestTooLong, Token

@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves
 
-from agentrl.engines.embedded.sequence import Decoding
-from agentrl.engines.embedded.stacking import may_stack, step_together
+from agentrl.engines.embedded.cache_batching import may_stack, step_together
+from agentrl.engines.embedded.decoding import Decoding
 from agentrl.models.attention import agree
 from agentrl.models.policy import Policy
-from agentrl.models.tree import Run
+from agentrl.models.tree import Span
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
@@ -56,9 +56,9 @@ class RowDecoder:
         return torch.cat([each.state.logits for each in ready]), {each: row for row, each in enumerate(ready)}
 
     def _advance_together(self, sequences: list[Decoding]) -> None:
-        runs = [each.run(np.arange(len(each.keys)), len(each.keys) - 1) for each in sequences]
-        logits = step_together(self.policy, runs, [each.state.cache for each in sequences], str(self._argument))
-        self.computed_tokens += len(runs)
+        spans = [each.span(np.arange(len(each.keys)), len(each.keys) - 1) for each in sequences]
+        logits = step_together(self.policy, spans, [each.state.cache for each in sequences], str(self._argument))
+        self.computed_tokens += len(spans)
         for sequence, row in zip(sequences, logits.split(1), strict=True):
             sequence.state = _State(keys=list(sequence.keys), cache=sequence.state.cache, logits=row)
 
@@ -73,17 +73,17 @@ class RowDecoder:
         if state and len(state.keys) == len(keys):
             return
         cache = state.cache if state else None
-        run = sequence.run(np.arange(len(keys)), 0 if cache is None else len(state.keys))
-        cache, logits = self._forward(run, cache)
-        self.computed_tokens += len(run)
+        span = sequence.span(np.arange(len(keys)), 0 if cache is None else len(state.keys))
+        cache, logits = self._forward(span, cache)
+        self.computed_tokens += len(span)
         sequence.state = _State(keys=list(keys), cache=cache, logits=logits)
         if is_new:
             self._kept[copy.deepcopy(sequence.state)] = _size(sequence.state)
 
-    def _forward(self, run: Run, cache: Any) -> tuple[Any, Tensor]:
+    def _forward(self, span: Span, cache: Any) -> tuple[Any, Tensor]:
         if self._argument is None:
-            return None, self.policy.logits([run], [len(run) - 1])
-        output = self.policy.forward([run], [len(run) - 1], use_cache=True, **{self._argument: cache})
+            return None, self.policy.logits([span], [len(span) - 1])
+        output = self.policy.forward([span], [len(span) - 1], use_cache=True, **{self._argument: cache})
         return output.get(self._argument), output.logits[0]
 
     def _resumes_exactly(self) -> bool:
@@ -107,8 +107,8 @@ class RowDecoder:
             return False
         try:
             for back in (1, 0):
-                runs = [self.policy.probe(ids[: len(ids) - back], start=len(ids) - back - 1) for ids in texts]
-                logits = step_together(self.policy, runs, caches, str(self._argument))
+                spans = [self.policy.probe(ids[: len(ids) - back], start=len(ids) - back - 1) for ids in texts]
+                logits = step_together(self.policy, spans, caches, str(self._argument))
         except (RuntimeError, ValueError, TypeError, KeyError, IndexError):
             return False
         return agree(logits, torch.cat([self._forward(self.policy.probe(ids), None)[1] for ids in texts]))

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from agentrl.engines.embedded.sequence import Decoding
+from agentrl.engines.embedded.decoding import Decoding
 from agentrl.engines.protocol import Token
 from agentrl.models.logprobs import log_distribution, probabilities
 from agentrl.sampling import Sampling

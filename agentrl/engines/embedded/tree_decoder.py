@@ -6,11 +6,11 @@ from typing import Self
 import numpy as np
 from torch import Tensor
 
-from agentrl.engines.embedded.graphs import CudaRecorder, DecodeGraphs, replays_exactly
+from agentrl.engines.embedded.cuda_graphs import CudaRecorder, DecodeGraphs, replays_exactly
+from agentrl.engines.embedded.decoding import Decoding
 from agentrl.engines.embedded.prefix_cache import PrefixCache
-from agentrl.engines.embedded.sequence import Decoding
 from agentrl.models.policy import Policy
-from agentrl.models.tree import Run
+from agentrl.models.tree import Span
 
 NO_PATH = np.empty(0, np.int64)
 
@@ -38,26 +38,26 @@ class TreeDecoder:
         return decoder
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
-        runs, ready = self._schedule(sequences)
-        if not runs:
+        spans, ready = self._schedule(sequences)
+        if not spans:
             return None, {}
         # Neighbours in the tree become neighbours in the row, where attention gathers their common prefix once.
-        runs.sort(key=lambda run: run.path.tobytes())
-        slots = np.concatenate([run.path[run.start :] for run in runs]).tolist()
+        spans.sort(key=lambda span: span.path.tobytes())
+        slots = np.concatenate([span.path[span.start :] for span in spans]).tolist()
         places = {slot: place for place, slot in enumerate(slots)}
         rows = {slot: row for row, slot in enumerate(dict.fromkeys(ready.values()))}
         self.computed_tokens += len(slots)
         if self.cache.reserve() and self.graphs:
             self.graphs.clear()
         wanted = [places[slot] for slot in rows]
-        logits = self.graphs.logits(runs, wanted) if self.graphs else None
+        logits = self.graphs.logits(spans, wanted) if self.graphs else None
         if logits is None:
-            logits = self.policy.logits(runs, wanted, self.cache)
+            logits = self.policy.logits(spans, wanted, self.cache)
         return logits, {sequence: rows[slot] for sequence, slot in ready.items()}
 
-    def _schedule(self, sequences: list[Decoding]) -> tuple[list[Run], dict[Decoding, int]]:
-        """The runs to compute, and the last slot of each sequence that they complete."""
-        runs, ready, scheduled, budget = [], {}, set(), self.prefill_tokens
+    def _schedule(self, sequences: list[Decoding]) -> tuple[list[Span], dict[Decoding, int]]:
+        """The spans to compute, and the last slot of each sequence that they complete."""
+        spans, ready, scheduled, budget = [], {}, set(), self.prefill_tokens
         for rank, sequence in enumerate(sequences):
             sequence.state = self.cache.follow(NO_PATH if sequence.state is None else sequence.state, sequence.keys)
             start, length = len(sequence.state), len(sequence.keys)
@@ -72,11 +72,11 @@ class TreeDecoder:
                 sequence.state = self.cache.grow(sequence.state, sequence.keys[start:end])
                 budget -= end - start - 1
             if start < len(sequence.state):
-                runs.append(sequence.run(sequence.state, start))
+                spans.append(sequence.span(sequence.state, start))
                 scheduled.update(sequence.state[start:].tolist())
             if len(sequence.state) == length:
                 ready[sequence] = int(sequence.state[-1])
-        return runs, ready
+        return spans, ready
 
     def _make_room(self, slots: int, younger: list[Decoding]) -> bool:
         """Younger sequences give way and are recomputed later, so the oldest always finishes."""

@@ -7,7 +7,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from agentrl.engines.embedded.packed import FusedLayer, PackedLinear
+from agentrl.engines.embedded.cpu_layers import FusedLayer, PackedLinear
 from agentrl.errors import EngineError
 from agentrl.models.attention import agree
 from agentrl.models.policy import Policy

@@ -18,9 +18,9 @@ from agentrl.concurrency import cancel_all
 from agentrl.engines.protocol import EngineUnavailable, Generation, Request, Token
 from agentrl.engines.vllm import probes
 from agentrl.engines.vllm.client import Client, Refused
-from agentrl.engines.vllm.model import ModelFacts
-from agentrl.engines.vllm.shipments import Adapter, Broadcast, NcclGroup, Shipment
-from agentrl.engines.vllm.wire import GENERATE, read_tokens, request_body
+from agentrl.engines.vllm.model_facts import ModelFacts
+from agentrl.engines.vllm.token_api import GENERATE, read_tokens, request_body
+from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, NcclGroup, WeightUpdate
 from agentrl.errors import ConfigError, EngineError
 
 logger = logging.getLogger(__name__)
@@ -45,7 +45,7 @@ class VllmEngine:
         self._client, self._model, self._base_name, self._id = client, model, name, secrets.token_hex(4)
         self._name, self._label = name, label
         """What requests ask for, and what the server should call its weights."""
-        self._shipment: Shipment | None = None
+        self._update: WeightUpdate | None = None
         self._loaded = True
         self._group: NcclGroup | None = None
         self._outage: tuple[EngineError, float] | None = None
@@ -101,12 +101,12 @@ class VllmEngine:
                     failures += 1
         return Generation(tokens=tokens, finish=finish)
 
-    async def update_weights(self, shipment: Shipment, version: int) -> None:
+    async def update_weights(self, update: WeightUpdate, version: int) -> None:
         """A server that is down gets them when it is back. The first must arrive, which shows that the way works."""
         async with self._control:
-            first, self._shipment, self._loaded, self.version = not self._shipment, shipment, False, version
-            self._label = f"{ADAPTED if isinstance(shipment, Adapter) else REPLACED}-{self._id}-{version}"
-            if isinstance(shipment, Broadcast) and self._id not in shipment.group.offsets:
+            first, self._update, self._loaded, self.version = not self._update, update, False, version
+            self._label = f"{ADAPTED if isinstance(update, Adapter) else REPLACED}-{self._id}-{version}"
+            if isinstance(update, Broadcast) and self._id not in update.group.offsets:
                 reason = "vLLM has restarted, and by NCCL it gets weights only with the next step; resume the run"
                 self._outage = EngineUnavailable(reason), math.inf
                 return
@@ -114,7 +114,7 @@ class VllmEngine:
                 await self._load()
             except EngineError as error:
                 if first or isinstance(error, Refused):
-                    raise ConfigError(f"{error}. {_advice(shipment)}") from error
+                    raise ConfigError(f"{error}. {_advice(update)}") from error
                 self._lose(error)
 
     async def sleep(self) -> None:
@@ -186,32 +186,32 @@ class VllmEngine:
 
     async def _confirm_weights(self) -> None:
         held = self._label and await probes.weights_label(self._client)
-        if not self._loaded or (held == UNTOUCHED and self._shipment):
+        if not self._loaded or (held == UNTOUCHED and self._update):
             await self._load()
         elif held != self._label:
-            if self._shipment or (held or "").startswith(REPLACED):
+            if self._update or (held or "").startswith(REPLACED):
                 raise self._taken_over()
             self._label = held
         self._outage = None
 
     async def _load(self) -> None:
-        client, shipment, label = self._client, self._shipment, str(self._label)
-        assert shipment is not None
+        client, update, label = self._client, self._update, str(self._label)
+        assert update is not None
         self._loaded = False
         await cancel_all(list(self._streams))
         await client.post("/pause?mode=keep")
         # The label goes first, so that a server which is left half loaded does not pass for untouched.
         await client.post("/update_weight_version", {"new_version": label})
-        if isinstance(shipment, Broadcast) and shipment.group != self._group:
-            await shipment.group.join(client, self._id, leave_first=self._group is not None)
-            self._group = shipment.group
-        await shipment.load(client, label)
+        if isinstance(update, Broadcast) and update.group != self._group:
+            await update.group.join(client, self._id, leave_first=self._group is not None)
+            self._group = update.group
+        await update.load(client, label)
         # Loading leaves the caches as they were, and a reset that fails still answers 200.
         if not (await client.post("/reset_prefix_cache?reset_running_requests=true"))["success"]:
             raise Refused(f"vLLM at {client.url} could not clear its prefix cache")
         await client.post("/reset_encoder_cache")
         await client.post("/resume")
-        await self._serve_as(label if isinstance(shipment, Adapter) else self._base_name)
+        await self._serve_as(label if isinstance(update, Adapter) else self._base_name)
         self._loaded, self._outage = True, None
 
     async def _serve_as(self, name: str) -> None:
@@ -255,11 +255,11 @@ class VllmEngine:
         return ConfigError(f"something else changed the weights of vLLM at {self._client.url}; a run needs its own")
 
 
-def _advice(shipment: Shipment) -> str:
-    if isinstance(shipment, Broadcast):
+def _advice(update: WeightUpdate) -> str:
+    if isinstance(update, Broadcast):
         return "Try --weight-transfer disk"
-    advice = f"The server must see {shipment.folder} at that path"
-    if isinstance(shipment, Adapter):
+    advice = f"The server must see {update.folder} at that path"
+    if isinstance(update, Adapter):
         advice += ", and needs --enable-lora, a --max-lora-rank that fits and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
         advice += ". --weight-transfer disk needs none of those three"
     return advice

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from agentrl.engines.vllm.server import LOOPBACK, free_port
-from agentrl.engines.vllm.shipments import NcclGroup
+from agentrl.engines.vllm.weight_updates import NcclGroup
 from agentrl.errors import AgentRLError, import_extra
 
 SEND_SECONDS = 600

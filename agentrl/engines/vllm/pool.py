@@ -22,9 +22,9 @@ from agentrl.engines.pool import EnginePool
 from agentrl.engines.provider import WeightSource
 from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.engine import VllmEngine
-from agentrl.engines.vllm.shipments import Adapter, Broadcast, Checkpoint, NcclGroup
+from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, Checkpoint, NcclGroup
 from agentrl.errors import AgentRLError
-from agentrl.models.skeleton import model_skeleton
+from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import NamedTensors, Weights
 
 T = TypeVar("T")
@@ -61,8 +61,8 @@ class VllmPool(EnginePool):
         if self.transfer == "nccl":
             await self._by_nccl(weights, version)
         else:
-            shipment = await uninterrupted(asyncio.to_thread(self._write, weights, version))
-            await self.replicas.update_weights(shipment, version)
+            update = await uninterrupted(asyncio.to_thread(self._write, weights, version))
+            await self.replicas.update_weights(update, version)
 
     def close(self) -> None:
         nccl.close()

@@ -6,8 +6,8 @@ from typing import Any
 
 from agentrl.engines.protocol import Request, Token
 from agentrl.engines.vllm.client import Client, Refused
-from agentrl.engines.vllm.model import ModelFacts
-from agentrl.engines.vllm.wire import GENERATE, read_tokens, request_body
+from agentrl.engines.vllm.model_facts import ModelFacts
+from agentrl.engines.vllm.token_api import GENERATE, read_tokens, request_body
 from agentrl.errors import ConfigError
 from agentrl.sampling import Sampling
 

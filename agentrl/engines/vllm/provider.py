@@ -17,7 +17,7 @@ from agentrl.engines.provider import EngineProvider, EngineSpec, Loader, WeightS
 from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import OUTAGE_SECONDS, VllmEngine
-from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.pool import VllmPool
 from agentrl.engines.vllm.server import LOOPBACK, Launch, start_replica
 from agentrl.errors import AgentRLError, ConfigError

@@ -21,7 +21,7 @@ from typing import IO, Any, Self
 
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
-from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.errors import ConfigError, EngineError
 
 LOOPBACK = "127.0.0.1"

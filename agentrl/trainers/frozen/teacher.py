@@ -14,9 +14,9 @@ from agentrl.concurrency import gather_or_cancel
 from agentrl.errors import AgentRLError, ConfigError, import_extra
 from agentrl.models.config import DeviceConfig
 from agentrl.models.hardware import pick_device, pick_dtype
-from agentrl.models.large import load_frozen
+from agentrl.models.layerwise_loading import load_frozen
 from agentrl.models.pretrained import load_processor, tokenizer_of
-from agentrl.models.scoring import end_to_end, score
+from agentrl.models.tree_logprobs import end_to_end, logprobs_by_tree
 from agentrl.openai_client import client_options
 from agentrl.trainers.config import TeacherConfig
 from agentrl.trainers.frozen.host import FrozenHost
@@ -52,7 +52,7 @@ class LoadedTeacher:
     @torch.no_grad()
     def __call__(self, segments: Sequence[Segment]) -> Tensor:
         plain = [replace(segment, temperatures=[1.0] * len(segment.ids)) for segment in segments]
-        return end_to_end(list(score(self._policy, plain, self._token_budget)), "logprobs")
+        return end_to_end(list(logprobs_by_tree(self._policy, plain, self._token_budget)), "logprobs")
 
 
 class ServedTeacher:

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from agentrl.models.hardware import pick_device, pick_dtype
-from agentrl.models.large import load_frozen
+from agentrl.models.layerwise_loading import load_frozen
 from agentrl.models.policy import Policy
-from agentrl.models.scoring import Scores, end_to_end, score
+from agentrl.models.tree_logprobs import TreeLogprobs, end_to_end, logprobs_by_tree
 from agentrl.runs.backend_state import read_state, write_state
 from agentrl.trainers.backend import Batch, Loss, Needs
 from agentrl.trainers.torch import layers
@@ -102,13 +102,13 @@ class TorchBackend:
             if reference and self.lora:  # its encoded pictures may come from an adapted tower
                 policy = copy.copy(policy)
                 policy.weights_changed()
-            scoring = partial(score, policy, token_budget=self.config.token_budget)
-            return end_to_end(list(self.sharding.passes(scoring, segments)), "logprobs")
+            forward = partial(logprobs_by_tree, policy, token_budget=self.config.token_budget)
+            return end_to_end(list(self.sharding.passes(forward, segments)), "logprobs")
 
     @torch.no_grad()
     def logprobs_and_values(self, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
         self.reload()
-        trees = list(self.sharding.passes(self._score_with_values, segments))
+        trees = list(self.sharding.passes(self._trees_with_values, segments))
         return end_to_end(trees, "logprobs"), end_to_end(trees, "values")
 
     def update(self, batch: Batch, loss: Loss) -> dict[str, float]:
@@ -185,18 +185,16 @@ class TorchBackend:
         columns = {name: column.to(device) for name, column in batch.columns.items()}
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         counts: dict[str, int] = defaultdict(int, computed_tokens=0)
-        for scores in self.sharding.passes(self._score_with_values, batch.segments):
-            known = {name: column[scores.places] for name, column in columns.items()} | {"entropy": scores.entropy}
-            losses, metrics = loss(
-                scores.logprobs, known | ({} if scores.values is None else {"values": scores.values})
-            )
-            total = (losses * weights[scores.places]).sum()
-            self.sharding.backward(total, scores)
+        for tree in self.sharding.passes(self._trees_with_values, batch.segments):
+            known = {name: column[tree.places] for name, column in columns.items()} | {"entropy": tree.entropy}
+            losses, metrics = loss(tree.logprobs, known | ({} if tree.values is None else {"values": tree.values}))
+            total = (losses * weights[tree.places]).sum()
+            self.sharding.backward(total, tree)
             sums["loss"] += total.detach()
             for name, values in metrics.items():
                 sums[name] += values.detach().sum()
                 counts[name] += len(values)
-            counts["computed_tokens"] += scores.computed_tokens
+            counts["computed_tokens"] += tree.computed_tokens
         totals = self.sharding.total({name: total.item() for name, total in sums.items()})
         sizes = self.sharding.total(counts) | {"loss": 1}
         means = {name: total / sizes[name] for name, total in totals.items() if sizes[name]}
@@ -214,13 +212,15 @@ class TorchBackend:
     def _first_rows(self) -> dict[str, int]:
         return {name: self.sharding.first_row(parameter) for name, parameter in self._working().items()}
 
-    def _score_with_values(self, segments: Sequence[Segment]) -> Iterator[Scores]:
+    def _trees_with_values(self, segments: Sequence[Segment]) -> Iterator[TreeLogprobs]:
         budget = self.config.token_budget
         if self.critic is None:
-            return score(self.policy, segments, budget, self.value_head)
+            return logprobs_by_tree(self.policy, segments, budget, self.value_head)
         # Two copies of one model pack the same trees.
         trees = zip(
-            score(self.policy, segments, budget), score(self.critic, segments, budget, self.value_head), strict=True
+            logprobs_by_tree(self.policy, segments, budget),
+            logprobs_by_tree(self.critic, segments, budget, self.value_head),
+            strict=True,
         )
         return (replace(own, values=critic.values) for own, critic in trees)
 

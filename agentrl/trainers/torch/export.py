@@ -16,7 +16,7 @@ from transformers import GenerationConfig
 from transformers.core_model_loading import revert_weight_conversion
 
 from agentrl.errors import ConfigError
-from agentrl.models.large import decoder_layers
+from agentrl.models.pretrained import decoder_layers
 from agentrl.models.weights import NamedTensors, Weights
 from agentrl.trainers.torch.lora import Lora
 from agentrl.trainers.torch.offload import Offload

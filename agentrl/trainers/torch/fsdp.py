@@ -18,14 +18,14 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn import Module, Parameter
 
-from agentrl.models.large import decoder_layers
 from agentrl.models.policy import Policy
-from agentrl.models.scoring import Scores, score
-from agentrl.trainers.torch.sharding import Scoring, Sharding
+from agentrl.models.pretrained import decoder_layers
+from agentrl.models.tree_logprobs import TreeLogprobs, logprobs_by_tree
+from agentrl.trainers.torch.sharding import ForwardPasses, Sharding
 from agentrl.trajectory import Segment
 
 FILLER = Segment(ids=[11, 12, 13], mask=[0, 0, 1]).fill()
-PICTURES = "mm_encoder_outputs"
+IMAGES = "mm_encoder_outputs"
 
 
 class Fsdp(Sharding):
@@ -83,7 +83,7 @@ class Fsdp(Sharding):
             if not self.is_sharded(parameter):
                 parameter.data = parameter.data.to(dtype)
         # FSDP notes what is trained in its first pass, which must not be one with the adapters switched off.
-        list(self.passes(lambda segments: score(trunk, segments, None), [FILLER]))
+        list(self.passes(lambda segments: logprobs_by_tree(trunk, segments, None), [FILLER]))
 
     def is_sharded(self, parameter: Tensor) -> bool:
         return isinstance(parameter, DTensor)
@@ -104,22 +104,22 @@ class Fsdp(Sharding):
         dist.all_gather(list(joined.split(rows)), padded)
         return joined[: len(parameter)]
 
-    def passes(self, scoring: Scoring, segments: Sequence[Segment]) -> Iterator[Scores]:
+    def passes(self, forward: ForwardPasses, segments: Sequence[Segment]) -> Iterator[TreeLogprobs]:
         """Every pass is a collective, so a rank that has run out of trees repeats a filler until all have."""
-        trees, left = scoring(segments), sum(sum(segment.mask) for segment in segments)
+        trees, left = forward(segments), sum(sum(segment.mask) for segment in segments)
         while self._summed([left])[0]:
-            scores = next(trees if left else scoring([FILLER]))
+            tree = next(trees if left else forward([FILLER]))
             if left:
-                left -= len(scores.places)
-                yield scores
+                left -= len(tree.places)
+                yield tree
             elif torch.is_grad_enabled():
-                self.backward(None, scores)
+                self.backward(None, tree)
         for model in self._models:
             model.reshard()  # the outermost unit stays whole after a pass that has no backward
 
-    def backward(self, loss: Tensor | None, scores: Scores) -> None:
+    def backward(self, loss: Tensor | None, tree: TreeLogprobs) -> None:
         """Through every trunk, even one that this tree's loss does not read: another rank's may."""
-        outputs = [each for each in (scores.logprobs, scores.values) if each is not None]
+        outputs = [each for each in (tree.logprobs, tree.values) if each is not None]
         roots = [(each, torch.zeros_like(each)) for each in outputs]
         roots += [] if loss is None else [(loss, torch.ones_like(loss))]
         torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
@@ -160,14 +160,14 @@ def _in_decoder(model: Any) -> set[Parameter]:
 
 def _same_backward_everywhere(model: Any, train_vision: bool) -> None:
     """FSDP orders its collectives by when gradients reach a unit's inputs and outputs. The outermost unit's differ
-    between ranks, with pictures and with the size of a tree. So it is shown neither, and is reduced last.
+    between ranks, with images and with the size of a tree. So it is shown neither, and is reduced last.
     """
 
     def hide(_: Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return (args, kwargs | {PICTURES: lambda: kwargs[PICTURES]}) if PICTURES in kwargs else None
+        return (args, kwargs | {IMAGES: lambda: kwargs[IMAGES]}) if IMAGES in kwargs else None
 
     def show(_: Module, args: Any, kwargs: dict[str, Any]) -> Any:
-        return (args, kwargs | {PICTURES: kwargs[PICTURES]()}) if PICTURES in kwargs else None
+        return (args, kwargs | {IMAGES: kwargs[IMAGES]()}) if IMAGES in kwargs else None
 
     def needing_gradient(_: Module, args: Any, embedded: Tensor) -> Tensor:
         return embedded if embedded.requires_grad else embedded + embedded.new_zeros((), requires_grad=True)
@@ -176,5 +176,5 @@ def _same_backward_everywhere(model: Any, train_vision: bool) -> None:
     model.register_forward_pre_hook(show, with_kwargs=True)
     model.register_forward_hook(lambda _, args, output: lambda: output, prepend=True)
     model.register_forward_hook(lambda _, args, hidden: hidden())
-    if train_vision:  # frozen layers would otherwise have a backward pass only where there is a picture
+    if train_vision:  # frozen layers would otherwise have a backward pass only where there is an image
         model.get_input_embeddings().register_forward_hook(needing_gradient)

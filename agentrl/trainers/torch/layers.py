@@ -7,7 +7,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from agentrl.errors import ConfigError
-from agentrl.models.large import decoder_layers
+from agentrl.models.pretrained import decoder_layers
 
 
 def freeze_lower_layers(model: Any, count: int) -> None:

@@ -16,7 +16,7 @@ import torch.distributed as dist
 from transformers.utils import logging
 
 from agentrl.cluster.shipped_code import ShippedCode
-from agentrl.models.large import load_large
+from agentrl.models.layerwise_loading import load_large
 from agentrl.models.process import tune_actor
 from agentrl.trainers.backend import Loss, Needs
 from agentrl.trainers.stored_batch import StoredBatch

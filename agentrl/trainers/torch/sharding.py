@@ -6,10 +6,10 @@ import torch
 from torch import Tensor
 
 from agentrl.models.policy import Policy
-from agentrl.models.scoring import Scores
+from agentrl.models.tree_logprobs import TreeLogprobs
 from agentrl.trajectory import Segment
 
-Scoring = Callable[[Sequence[Segment]], Iterator[Scores]]
+ForwardPasses = Callable[[Sequence[Segment]], Iterator[TreeLogprobs]]
 
 
 class Sharding:
@@ -49,10 +49,10 @@ class Sharding:
         """Joins every rank's `part` of something that is laid out like the parameter."""
         return part
 
-    def passes(self, scoring: Scoring, segments: Sequence[Segment]) -> Iterator[Scores]:
-        return scoring(segments)
+    def passes(self, forward: ForwardPasses, segments: Sequence[Segment]) -> Iterator[TreeLogprobs]:
+        return forward(segments)
 
-    def backward(self, loss: Tensor, scores: Scores) -> None:
+    def backward(self, loss: Tensor, tree: TreeLogprobs) -> None:
         loss.backward()
 
     def sum_gradients(self, parameters: Iterable[tuple[Tensor, Tensor]]) -> None:

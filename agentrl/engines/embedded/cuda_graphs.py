@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map
 
 from agentrl.models.attention import BlockAttention, KeyValues, TreePlan, agree, new_slots
-from agentrl.models.layout import lay_out, power_of_two
+from agentrl.models.attention_blocks import lay_out, power_of_two
 from agentrl.models.policy import Policy
-from agentrl.models.tree import Run
+from agentrl.models.tree import Span
 
 MAX_GRAPHS = 256
 SIGHTINGS = 3
@@ -65,11 +65,13 @@ class DecodeGraphs:
         self._graphs: dict[tuple[Any, ...], tuple[Tensor, Step]] = {}
         self._seen: Counter[tuple[Any, ...]] = Counter()
 
-    def logits(self, runs: Sequence[Run], rows: Sequence[int]) -> Tensor | None:
+    def logits(self, spans: Sequence[Span], rows: Sequence[int]) -> Tensor | None:
         """None if the step is not one to replay."""
-        if self._failed or any(len(run) > 1 or any(run.start < placed.end for placed in run.images) for run in runs):
+        if self._failed or any(
+            len(span) > 1 or any(span.start < placed.end for placed in span.images) for span in spans
+        ):
             return None
-        inputs = self._inputs(runs)
+        inputs = self._inputs(spans)
         leaves = tree_leaves(inputs)
         shapes, flat = tuple(leaf.shape for leaf in leaves), torch.cat([leaf.flatten() for leaf in leaves])
         if shapes not in self._graphs:
@@ -92,9 +94,9 @@ class DecodeGraphs:
         fixed.copy_(flat, non_blocking=True)
         return replay()[list(rows)]
 
-    def check_recordable(self, runs: Sequence[Run]) -> None:
+    def check_recordable(self, spans: Sequence[Span]) -> None:
         """Raises if the model reads a result back, as in routing to experts: a failed recording is hard to undo."""
-        inputs = tree_map(lambda leaf: leaf.to(self._policy.device), self._inputs(runs))
+        inputs = tree_map(lambda leaf: leaf.to(self._policy.device), self._inputs(spans))
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:
@@ -102,12 +104,12 @@ class DecodeGraphs:
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
-    def _inputs(self, runs: Sequence[Run]) -> tuple[Any, ...]:
-        paths, size = [(run.path, 1) for run in runs], power_of_two(max(len(runs), 8))
-        padded = torch.arange(size).clamp_(max=len(runs) - 1)
+    def _inputs(self, spans: Sequence[Span]) -> tuple[Any, ...]:
+        paths, size = [(span.path, 1) for span in spans], power_of_two(max(len(spans), 8))
+        padded = torch.arange(size).clamp_(max=len(spans) - 1)
         layouts = {window: lay_out(paths, window, rounded=True) for window in dict.fromkeys(self._policy.windows or ())}
         return (
-            {name: tensor[..., padded] for name, tensor in self._policy.token_inputs(runs).items()},
+            {name: tensor[..., padded] for name, tensor in self._policy.token_inputs(spans).items()},
             new_slots(paths)[padded],
             {window: layout._replace(places=layout.places[padded]) for window, layout in layouts.items()},
         )

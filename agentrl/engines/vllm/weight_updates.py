@@ -67,7 +67,7 @@ class Broadcast:
         await client.post("/finish_weight_update")
 
 
-Shipment = Checkpoint | Adapter | Broadcast
+WeightUpdate = Checkpoint | Adapter | Broadcast
 
 
 def _visible(folder: Path) -> str:

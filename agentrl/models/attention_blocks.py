@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 Paths = Sequence[tuple[np.ndarray, int]]
-"""For each run of tokens in the packed row: the slots from the root to the run's end, and the run's length."""
+"""For each span of tokens in the packed row: the slots from the root to the span's end, and the span's length."""
 
 GATHER_COST = 16
 """Fetching a key costs about as much as this many queries attending to it."""
 PIECE = 128
-"""A long run is cut into pieces so that most of the masked upper triangle is never computed."""
+"""A long span is cut into pieces so that most of the masked upper triangle is never computed."""
 BATCH_PAIRS = 2**21
 """A batch has about this many pairs of query and key at most, which bounds the memory of its scores."""
 
@@ -49,7 +49,7 @@ class Blocks(NamedTuple):
         return visible
 
 
-class Layout(NamedTuple):
+class BlockLayout(NamedTuple):
     batches: list[Blocks]
     places: Tensor
     """Where each token of the row is among the batches' queries, laid end to end."""
@@ -65,7 +65,7 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def lay_out(paths: Paths, window: int | None, *, rounded: bool = False) -> Layout:
+def lay_out(paths: Paths, window: int | None, *, rounded: bool = False) -> BlockLayout:
     """With `rounded`, sizes are powers of two, so that the same shapes come up again and again."""
     similar: dict[tuple[int, int], list[_Block]] = defaultdict(list)
     fewest_queries, fewest_keys = (8, 512) if rounded else (1, 1)
@@ -84,7 +84,7 @@ def lay_out(paths: Paths, window: int | None, *, rounded: bool = False) -> Layou
             for index, block in enumerate(blocks):
                 places[block.rows] = offset + index * queries + np.arange(block.queries)
             offset += count * queries
-    return Layout(batches, torch.from_numpy(places))
+    return BlockLayout(batches, torch.from_numpy(places))
 
 
 @dataclass

@@ -8,15 +8,7 @@ import torch
 
 from agentrl.errors import ConfigError
 from agentrl.models.policy import Policy
-from agentrl.models.pretrained import load_model
-
-
-def decoder_layers(model: Any) -> torch.nn.ModuleList:
-    count = model.config.get_text_config().num_hidden_layers
-    for module in model.get_decoder().modules():
-        if isinstance(module, torch.nn.ModuleList) and len(module) == count:
-            return module
-    raise ConfigError(f"cannot find the {count} layers of {type(model).__name__}")
+from agentrl.models.pretrained import decoder_layers, load_model
 
 
 def load_large(

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from agentrl.engines.protocol import Request
 from agentrl.models.policy import Policy
-from agentrl.models.tree import Run, node_keys
+from agentrl.models.tree import Span, node_keys
 
 
 @dataclass(kw_only=True, eq=False)
@@ -40,8 +40,8 @@ class Decoding:
         self.ids.append(token)
         self.keys.append(token)
 
-    def run(self, path: np.ndarray, start: int) -> Run:
-        return Run(ids=self.ids, images=self.request.images, positions=self.positions, path=path, start=start)
+    def span(self, path: np.ndarray, start: int) -> Span:
+        return Span(ids=self.ids, images=self.request.images, positions=self.positions, path=path, start=start)
 
     def image_around(self, depth: int) -> tuple[int, int]:
         """The image that a cut before `depth` would split, or the empty range at `depth`."""

@@ -8,11 +8,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from agentrl import ConfigError
-from agentrl.models import attention, layout, logprobs, scoring
+from agentrl.models import attention, attention_blocks, logprobs, tree_logprobs
 from agentrl.models.norms import FusedRMSNorm, fuse_norms
 from agentrl.models.policy import Policy
-from agentrl.models.scoring import score
 from agentrl.models.tree import pack_trees
+from agentrl.models.tree_logprobs import logprobs_by_tree
 from tests.architectures import (
     ARCHITECTURES,
     SIZES,
@@ -31,9 +31,9 @@ def assert_matches_naive(model, policy, segments, budget):
     weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
     (expected * weights).sum().backward()
     found = torch.full_like(expected, torch.nan)
-    for scores in score(policy, segments, budget):
-        found[scores.places] = scores.logprobs.detach()
-        (scores.logprobs * weights[scores.places]).sum().backward()
+    for tree in logprobs_by_tree(policy, segments, budget):
+        found[tree.places] = tree.logprobs.detach()
+        (tree.logprobs * weights[tree.places]).sum().backward()
     torch.testing.assert_close(found, expected.detach(), rtol=0, atol=1e-4)
     assert_same_gradients({n: p.grad for n, p in policy.trained_parameters().items() if p.grad is not None}, model)
 
@@ -57,9 +57,13 @@ def test_long_trees_of_many_blocks_and_chunks(name, seed, monkeypatch):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_scores_and_logits_too_many_to_keep_are_computed_in_parts(name, monkeypatch):
-    for module, limit, value in [(scoring, "LOGITS_AT_ONCE", 500), (attention, "KEPT_PAIRS", 0), (layout, "PIECE", 4)]:
+    for module, limit, value in [
+        (tree_logprobs, "LOGITS_AT_ONCE", 500),
+        (attention, "KEPT_PAIRS", 0),
+        (attention_blocks, "PIECE", 4),
+    ]:
         monkeypatch.setattr(module, limit, value)
-    monkeypatch.setattr(layout, "BATCH_PAIRS", 200)
+    monkeypatch.setattr(attention_blocks, "BATCH_PAIRS", 200)
     model, rows = stock_model(name), []
     policy = policy_of(model)
     policy.model.get_output_embeddings().register_forward_hook(lambda _, __, logits: rows.append(logits.shape[-2]))
@@ -68,7 +72,7 @@ def test_scores_and_logits_too_many_to_keep_are_computed_in_parts(name, monkeypa
 
 
 def test_a_model_that_changes_its_logits_in_another_way_keeps_them_whole(monkeypatch):
-    monkeypatch.setattr(scoring, "LOGITS_AT_ONCE", 500)
+    monkeypatch.setattr(tree_logprobs, "LOGITS_AT_ONCE", 500)
     model = stock_model()
     model.register_forward_hook(lambda _, __, output: output.__setitem__("logits", output.logits.sin() * 2))
     assert_matches_naive(model, policy_of(model), branching_segments(3), 1000)
@@ -85,7 +89,7 @@ def test_what_the_backward_pass_keeps_grows_linearly():
             return tensor
 
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            next(score(policy, [segment([1] * length, [0] + [1] * (length - 1))], None))
+            next(logprobs_by_tree(policy, [segment([1] * length, [0] + [1] * (length - 1))], None))
         return sum(storages.values())
 
     assert kept_bytes(4000) < 2.1 * kept_bytes(2000)
@@ -94,14 +98,16 @@ def test_what_the_backward_pass_keeps_grows_linearly():
 @pytest.mark.parametrize(("window", "length"), [(None, 1000), (200, 5000)])
 def test_attention_costs_what_the_paths_and_the_window_need(window, length):
     paths = [(np.arange(length) + tree * length, length) for tree in range(10)]
-    pairs = sum(b.query_rows.numel() * b.key_slots.shape[1] for b in layout.lay_out(paths, window).batches)
+    pairs = sum(b.query_rows.numel() * b.key_slots.shape[1] for b in attention_blocks.lay_out(paths, window).batches)
     assert pairs < 2.5 * 10 * length * (window or length / 2)
 
 
 def test_long_episodes_share_their_prompt_by_default():
     prompt = [1] * 1500
     segments = [segment([*prompt, 50 + i, *[2] * 99], [0] * 1500 + [1] * 100) for i in range(4)]
-    assert [scores.computed_tokens for scores in score(policy_of(stock_model()), segments, None)] == [1500 + 4 * 99]
+    assert [tree.computed_tokens for tree in logprobs_by_tree(policy_of(stock_model()), segments, None)] == [
+        1500 + 4 * 99
+    ]
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
@@ -124,13 +130,13 @@ def test_a_fused_norm_matches_the_stock_one(dtype, tolerance):
 def test_shared_tokens_are_computed_once():
     prompt = list(range(40))
     segments = [segment([*prompt, 50 + i, 60, 61, 62], [0] * 40 + [1, 1, 1, 0]) for i in range(8)]
-    [scores] = score(policy_of(stock_model()), segments, 1000)
-    assert scores.computed_tokens == 40 + 8 * 2
+    [tree] = logprobs_by_tree(policy_of(stock_model()), segments, 1000)
+    assert tree.computed_tokens == 40 + 8 * 2
 
 
 def test_dropout_is_off():
     policy, segments = Policy.adopt(stock_model("gpt2").train()), branching_segments(0)
-    first, second = (next(score(policy, segments, 1000)).logprobs for _ in range(2))
+    first, second = (next(logprobs_by_tree(policy, segments, 1000)).logprobs for _ in range(2))
     assert torch.equal(first, second)
 
 
@@ -150,7 +156,7 @@ def test_large_attention_scores_survive_bfloat16():
     for projection in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
         projection.weight.data[3::8], projection.bias.data[3::8] = 0, 64
     policy = policy_of(model).copy(torch.bfloat16)
-    found = scoring.end_to_end(list(score(policy, segments, None)), "logprobs")
+    found = tree_logprobs.end_to_end(list(logprobs_by_tree(policy, segments, None)), "logprobs")
     assert (found - naive_sampled_logprobs(model, segments)).abs().mean() < 0.03
     assert policy.large_scores == {0: True, 1: False}
 

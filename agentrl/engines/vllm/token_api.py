@@ -3,7 +3,7 @@
 from typing import Any
 
 from agentrl.engines.protocol import Request, Token
-from agentrl.engines.vllm.model import ModelFacts
+from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.errors import EngineError
 
 GENERATE = "/inference/v1/generate"
@@ -40,10 +40,10 @@ def request_body(request: Request, model: ModelFacts, served_name: str) -> dict[
             "detokenize": False,
         },
     }
-    return body | _pictures(request, model) if request.images else body
+    return body | _images(request, model) if request.images else body
 
 
-def _pictures(request: Request, model: ModelFacts) -> dict[str, Any]:
+def _images(request: Request, model: ModelFacts) -> dict[str, Any]:
     """The server expands each placeholder itself, and sends the ids back so that they can be compared with ours."""
     from agentrl.images import plain_data_url
 

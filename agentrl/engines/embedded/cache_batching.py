@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map
 
 from agentrl.models.policy import Policy, rescales_positions
-from agentrl.models.tree import Run
+from agentrl.models.tree import Span
 
 GROWING = ("keys", "values")
 """These are `[row, head, token, dim]`, and are padded on the left. All other tensors have one size in every row."""
@@ -27,9 +27,9 @@ def may_stack(policy: Policy, cache: Any) -> bool:
     )
 
 
-def step_together(policy: Policy, runs: Sequence[Run], caches: Sequence[Any], argument: str) -> Tensor:
-    """The logits after runs of one token each. Afterwards each cache is a view of its row of the batch's."""
-    lengths = torch.tensor([len(run.path) for run in runs])
+def step_together(policy: Policy, spans: Sequence[Span], caches: Sequence[Any], argument: str) -> Tensor:
+    """The logits after spans of one token each. Afterwards each cache is a view of its row of the batch's."""
+    lengths = torch.tensor([len(span.path) for span in spans])
     longest = caches[int(lengths.argmax())]
     stacked = copy.copy(longest)
     stacked.layers = [copy.copy(layer) for layer in longest.layers]
@@ -37,7 +37,7 @@ def step_together(policy: Policy, runs: Sequence[Run], caches: Sequence[Any], ar
         for name, value in vars(layer).items():
             vars(layer)[name] = tree_map(partial(_stack, name), value, *(vars(row)[name] for row in rows))
     before = [dict(vars(layer)) for layer in longest.layers]
-    inputs = {name: tokens.transpose(-1, -2) for name, tokens in policy.token_inputs(runs).items()}
+    inputs = {name: tokens.transpose(-1, -2) for name, tokens in policy.token_inputs(spans).items()}
     if any("keys" in layer for layer in before):
         inputs["attention_mask"] = (torch.arange(int(lengths.max()), 0, -1) <= lengths[:, None]).long()
     inputs = {name: tensor.contiguous().to(policy.device) for name, tensor in inputs.items()}

@@ -17,7 +17,7 @@ class ModelFacts:
     end_ids: frozenset[int]
     banned_ids: tuple[int, ...]
     image_id: int | None
-    """What stands for a picture before the processor expands it."""
+    """What stands for an image before the processor expands it."""
     spelling: tuple[list[int], str]
     """Ids from all over the vocabulary, and their text."""
 

@@ -26,7 +26,7 @@ from pathlib import Path
 import numpy as np
 
 from agentrl.store import Episodes, LocalStore
-from agentrl.store.episode import EPISODES
+from agentrl.store.episode_row import EPISODES
 from agentrl.trajectory import Segment
 from tests.viewer.kit import has_browser, new_run, open_browser, put, said, viewing
 

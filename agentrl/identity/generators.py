@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.errors import ConfigError
-from agentrl.runs.files import publish
+from agentrl.runs.files import publishing
 from agentrl.tasks import TaskSet
 
 FORMAT = 1
@@ -42,11 +42,8 @@ class GeneratorRecord:
 
     def save(self) -> None:
         marks = [stream.mark() for stream in self._streams]
-
-        def write(draft: Path) -> None:
-            draft.parent.mkdir(exist_ok=True)
-            draft.write_text(json.dumps({"format": FORMAT, "generators": marks}))
-
         if marks != self._saved:
-            publish(self._path, write)
+            with publishing(self._path) as draft:
+                draft.parent.mkdir(exist_ok=True)
+                draft.write_text(json.dumps({"format": FORMAT, "generators": marks}))
             self._saved = marks

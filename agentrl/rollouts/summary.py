@@ -6,7 +6,7 @@ from typing import NotRequired, TypedDict, cast
 from agentrl.rollouts.outcomes import Outcome, outcome_of
 from agentrl.rollouts.session import Session
 from agentrl.store import Episodes
-from agentrl.store.episode import EPISODES
+from agentrl.store.episode_row import EPISODES
 from agentrl.trajectory import Trajectory
 
 

@@ -3,7 +3,7 @@
 import json
 import logging
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from itertools import islice
@@ -14,7 +14,6 @@ import xxhash
 from safetensors import SafetensorError
 
 from agentrl.errors import AgentRLError
-from agentrl.store.atomic import discard as discard
 from agentrl.store.atomic import fsync, replacing
 
 logger = logging.getLogger(__name__)
@@ -119,8 +118,3 @@ def publishing(target: Path) -> Iterator[Path]:
     # All drafts have one name, so the next one clears away what a crash left of a checkpoint.
     with _writing(target), replacing(target, ".draft") as draft:
         yield draft
-
-
-def publish(target: Path, write: Callable[[Path], object]) -> None:
-    with publishing(target) as draft:
-        write(draft)

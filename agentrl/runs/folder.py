@@ -16,8 +16,9 @@ import filelock
 from agentrl.errors import ConfigError
 from agentrl.runs.changes import changes
 from agentrl.runs.checksums import DamagedFile, read_record, seal, verify, write_record
-from agentrl.runs.files import Journal, discard, publish
+from agentrl.runs.files import Journal, publishing
 from agentrl.runs.state import TrainerState
+from agentrl.store.atomic import discard
 
 logger = logging.getLogger(__name__)
 
@@ -48,9 +49,14 @@ class Rating:
 
 class RunFolder:
     def __init__(self, path: Path, identity: Mapping[str, Any]) -> None:
-        self.path, self.identity = path, identity
-        self.store, self.model = path / "store", path / "model"
-        self.metrics, self.completions = Journal(path / "metrics.jsonl"), Journal(path / "completions.jsonl")
+        self.path = path
+        self.identity = identity
+        self.model = path / "model"
+        self.store = path / "store"
+        self.had_store = self.store.exists()
+        """Opening the store makes its folder anew, so only this tells afterwards that it was missing."""
+        self.metrics = Journal(path / "metrics.jsonl")
+        self.completions = Journal(path / "completions.jsonl")
         self._checkpoints = path / "checkpoints"
         self._best = path / "best" / "best.json"
         self._state: TrainerState | None = None
@@ -60,7 +66,7 @@ class RunFolder:
 
     @classmethod
     def open(cls, path: str | PathLike[str]) -> Self:
-        """For reading. It takes no lock, so the run may still be going."""
+        """Open a run's folder for reading. It takes no lock, so the run may still be going."""
         return cls(Path(path), read_identity(Path(path)))
 
     @classmethod
@@ -96,9 +102,10 @@ class RunFolder:
             )
 
     def begin(self) -> None:
-        """Called once everything has loaded, so that a mistyped name does not tie the folder to itself."""
+        """Write run.json. Call it once everything has loaded, so that a mistyped recipe is not recorded."""
         if not (self.path / "run.json").exists():
-            publish(self.path / "run.json", self._write_identity)
+            with publishing(self.path / "run.json") as draft:
+                write_record(draft, {"recipe": self.identity})
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step}"
@@ -123,22 +130,15 @@ class RunFolder:
                 f"{self.model} has trained {finished} steps already, more than steps={steps}. "
                 "Move it away if it is to be replaced"
             )
-        if self._best.parent.exists():
-            try:
-                verify(self._best, _BEST_SHAPE)
-            except DamagedFile as damage:
-                self._set_best_aside(damage)
+        self._best_record(verify)
 
     def save_checkpoint(self, state: TrainerState, save: Callable[[Path], None], keep: int) -> None:
         marks = {journal.path.name: journal.sync() for journal in (self.metrics, self.completions)}
-
-        def write(draft: Path) -> None:
+        with publishing(self.checkpoint(state.step)) as draft:
             draft.mkdir(parents=True)
             save(draft)
-            self._write_identity(draft / RUN_COPY)
+            write_record(draft / RUN_COPY, {"recipe": self.identity})
             seal(draft / "progress.json", {"progress": asdict(state), "journals": marks})
-
-        publish(self.checkpoint(state.step), write)
         self._state = state
         # The damaged ones go first, so that none of them counts among those that are kept.
         for step in self.damaged.keys() - {state.step}:
@@ -148,32 +148,19 @@ class RunFolder:
             discard(self.checkpoint(step))
 
     def save_model(self, export: Callable[[Path], None]) -> None:
-        def write(draft: Path) -> None:
+        with publishing(self.model) as draft:
             export(draft)
             seal(draft / MODEL_RECORD, {"step": self.state().step})
 
-        publish(self.model, write)
-
     def offer_best(self, step: int, rating: Rating, export: Callable[[Path], None]) -> None:
         """Keep this step's model, unless an earlier one was as good by the same measure."""
-
-        def write(draft: Path) -> None:
-            export(draft)
-            seal(draft / self._best.name, {"step": step} | asdict(rating))
-
-        try:
-            best = read_record(self._best, _BEST_SHAPE) if self._best.parent.exists() else {}
-        except DamagedFile as damage:
-            self._set_best_aside(damage)
-            best = {}
-        if rating.beats(best):
-            publish(self._best.parent, write)
-
-    def _write_identity(self, file: Path) -> None:
-        write_record(file, {"recipe": self.identity})
+        if rating.beats(self._best_record(read_record)):
+            with publishing(self._best.parent) as draft:
+                export(draft)
+                seal(draft / self._best.name, {"step": step} | asdict(rating))
 
     def _checkpoint_steps(self) -> list[int]:
-        """Oldest first. Anything with another name, such as a person's `step-6.bak`, is not ours."""
+        """The steps that have a checkpoint, oldest first. Other names, such as a person's `step-6.bak`, are ignored."""
         names = (re.fullmatch("step-([1-9][0-9]*)", path.name) for path in self._checkpoints.glob("*/"))
         return sorted(int(name[1]) for name in names if name)
 
@@ -186,11 +173,10 @@ class RunFolder:
                 self.damaged[step] = str(damage)
             else:
                 self._journal_marks = record.get("journals", {})
+                saved = record["progress"]
                 if record["format"] == 1:
-                    return TrainerState.from_format_1(
-                        *(record["progress"][name] for name in _PROGRESS_SHAPE["progress"])
-                    )
-                return TrainerState(**record["progress"])
+                    return TrainerState.from_format_1(saved["step"], saved["cursor"], saved["metrics"])
+                return TrainerState(**saved)
         return TrainerState()
 
     def _model_step(self) -> int:
@@ -203,9 +189,14 @@ class RunFolder:
             logger.warning("%s. The model is written again when training ends", damage)
         return max((row["step"] for row in self.metrics.rows()), default=0)
 
-    def _set_best_aside(self, damage: DamagedFile) -> None:
-        aside = self._best.parent.rename(self.path / f"best.damaged-{time.time_ns()}")
-        logger.warning("%s. The folder is now %s, and best/ starts again at the next evaluation", damage, aside)
+    def _best_record(self, read: Callable[[Path, Mapping[str, Any]], dict[str, Any]]) -> dict[str, Any]:
+        """The record of best/, or an empty one. If `read` finds damage, the folder is set aside."""
+        try:
+            return read(self._best, _BEST_SHAPE) if self._best.parent.exists() else {}
+        except DamagedFile as damage:
+            aside = self._best.parent.rename(self.path / f"best.damaged-{time.time_ns()}")
+            logger.warning("%s. The folder is now %s, and best/ starts again at the next evaluation", damage, aside)
+            return {}
 
 
 def read_identity(path: Path) -> dict[str, Any]:

@@ -3,12 +3,12 @@
 from agentrl.store.catalog import read_episodes
 from agentrl.store.cells import StoreError
 from agentrl.store.consumer import Consumer, KeyBatch
-from agentrl.store.episode import Episode
-from agentrl.store.episodes import Episodes
+from agentrl.store.episode_row import Episode
+from agentrl.store.episode_store import Episodes
 from agentrl.store.export import export_episodes
-from agentrl.store.local import LocalStore
-from agentrl.store.sharded import ShardedStore
-from agentrl.store.store import RETENTION, Stats, Store
+from agentrl.store.interface import RETENTION, Stats, Store
+from agentrl.store.local_store import LocalStore
+from agentrl.store.sharded_store import ShardedStore
 
 __all__ = [
     "RETENTION",

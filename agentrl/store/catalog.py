@@ -11,7 +11,7 @@ import numpy as np
 
 from agentrl.store.archive import archive_logs
 from agentrl.store.cells import OpenFile, StoreError, Tags, view
-from agentrl.store.episode import BLOBS, EPISODES, PIXELS, Episode, EpisodeRow
+from agentrl.store.episode_row import BLOBS, EPISODES, PIXELS, Episode, EpisodeRow
 from agentrl.store.folder import live_logs, shard_count
 from agentrl.store.log import MAGIC, Damage, Record, is_current, next_record, records, synced_size
 from agentrl.store.repair import lost_end, summary
@@ -217,7 +217,7 @@ class Catalog:
 
     def _episode(self, key: str, row: TableRow) -> Episode | None:
         """None if a blob of it is lost."""
-        stored = EpisodeRow.stored(row.cells)
+        stored = EpisodeRow(row.cells)
         blobs = {}
         for digest, name in stored.shared_keys(BLOBS).items():
             if not (blob := self.shared_row(BLOBS, name)):

@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 
 from agentrl.errors import ConfigError
 from agentrl.store.cells import StoreError
+from agentrl.store.interface import PARTITION, POLL_SECONDS, Store
 from agentrl.store.shard import Shard
-from agentrl.store.store import PARTITION, POLL_SECONDS, Store
 
 if TYPE_CHECKING:
     from tensordict import TensorDict

@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from agentrl.store.catalog import Catalog
-from agentrl.store.episode import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, EpisodeRow
-from agentrl.store.store import Store
+from agentrl.store.episode_row import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, EpisodeRow
+from agentrl.store.interface import Store
 
 
 async def recall(store: Store, folder: Path, after: int) -> None:
@@ -16,7 +16,7 @@ async def recall(store: Store, folder: Path, after: int) -> None:
     episodes = {entry.key: row for entry in taken if entry.key not in live and (row := catalog.row(entry))}
     # Images and blobs go in first, as an episode must never be there without them.
     for partition in (PIXELS, BLOBS):
-        needs = {key: EpisodeRow.stored(row.cells).shared_keys(partition).values() for key, row in episodes.items()}
+        needs = {key: EpisodeRow(row.cells).shared_keys(partition).values() for key, row in episodes.items()}
         for name in {name for names in needs.values() for name in names}:
             if shared := catalog.shared_row(partition, name):
                 tags = {"group": shared.tags["group"]}

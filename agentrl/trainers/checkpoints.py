@@ -64,6 +64,8 @@ class Checkpoints:
         """Read back the episodes that were archived under a checkpoint that is lost. `written` has the metrics."""
         step = self._saved_step
         folder = self.folder
+        if not folder.had_store and any(row.get("episodes") for row in written.values()):
+            logger.warning("%s is missing. The run goes on without the episodes that it held", folder.store)
         after = max(0, step - self.replay_steps)
         needed = Counter({at: row.get("episodes", 0) for at, row in written.items() if at > after})
         lost_step = max([*await self._absent(needed), *folder.damaged], default=0)

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 
 from agentrl.messages import Message
 from agentrl.store.catalog import Catalog, Entry
-from agentrl.store.episode import prompt_of
+from agentrl.store.episode_row import prompt_of
 from agentrl.viewer.held_out import HeldOut
 from agentrl.viewer.query import Query, newest_first
 

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import agentrl
 from agentrl import ConfigError
 from agentrl.runs import sinks
-from agentrl.runs.files import discard
+from agentrl.store.atomic import discard
 from tests.commands.toy import toy_recipe
 
 

@@ -15,7 +15,9 @@ import pytest
 import torch
 
 from agentrl.errors import ConfigError
-from agentrl.store import Episodes, LocalStore, Stats, StoreError, export_episodes, read_episodes, shard
+from agentrl.store import Episodes, LocalStore, Stats, StoreError, episode_row, export_episodes, read_episodes, shard
+from agentrl.store.recall import recall
+from agentrl.trajectory import PER_TOKEN
 from tests.store.samples import disk_use, names, picture, trajectory
 
 GROUP = {"group": "g"}
@@ -40,6 +42,24 @@ async def test_an_episode_comes_back_exactly(episodes):
     a, b = await episodes.get(["a", "b"])
     assert (a.key, a.task, a.trajectory, a.tags, b.trajectory) == ("a", {"prompt": "p"}, whole, GROUP, empty)
     assert await episodes.segments(["b", "a"]) == [[], whole.segments]
+
+
+async def test_a_row_from_before_a_per_token_field_is_read_with_its_filler(open_store, tmp_path, monkeypatch):
+    expected = trajectory(image=picture(0, side=4), url=URL[:99])
+    async with await open_store(tmp_path) as store:
+        episodes = Episodes(store)
+        with monkeypatch.context() as patch:
+            patch.setattr(episode_row, "PER_TOKEN", {name: PER_TOKEN[name] for name in PER_TOKEN if name != "versions"})
+            await episodes.put("a", expected, {}, GROUP | {"taken": 1})
+        await episodes.archive(["a"])
+        [archived] = read_episodes(tmp_path)
+        await recall(store, tmp_path, after=0)
+        [recalled] = await episodes.get(["a"])
+        [segments] = await episodes.segments(["a"])
+    assert recalled.trajectory.messages == expected.messages
+    for found in (archived.trajectory.segments, recalled.trajectory.segments, segments):
+        assert [segment.logprobs for segment in found] == [segment.logprobs for segment in expected.segments]
+        assert [segment.versions for segment in found] == [[-1] * 6, [-1] * 2]
 
 
 async def test_stages_add_rewards_and_columns_and_a_new_attempt_starts_clean(episodes):

@@ -9,8 +9,8 @@ import torch
 
 from agentrl.store import Episodes, LocalStore, ShardedStore, StoreError
 from agentrl.store.folder import shard_of
+from agentrl.store.interface import POLL_SECONDS, Store
 from agentrl.store.shard import Shard
-from agentrl.store.store import POLL_SECONDS, Store
 from tests.store.samples import dense, in_shards, names, shard_processes, trajectory
 
 pytestmark = pytest.mark.usefixtures("ray_session")

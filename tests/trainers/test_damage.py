@@ -319,3 +319,13 @@ def test_a_damaged_best_model_is_set_aside(finished, name, damage, caplog):
     assert f"best/{name}" in caplog.text
     assert json.loads((finished / "best/best.json").read_text())["step"] == 9
     assert len(list(finished.glob("best.damaged-*"))) == 1
+
+
+def test_a_deleted_store_is_named(tmp_path, caplog):
+    recipe = RECIPE.override(replay_steps=0)
+    agentrl.train(recipe, tmp_path, steps=1)
+    agentrl.train(recipe, tmp_path, steps=2)
+    assert "is missing" not in caplog.text
+    shutil.rmtree(tmp_path / "store")
+    assert agentrl.train(recipe, tmp_path, steps=3).metrics[-1]["step"] == 3
+    assert f"{tmp_path / 'store'} is missing" in caplog.text

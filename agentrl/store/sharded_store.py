@@ -12,8 +12,8 @@ from agentrl.cluster import ray_cluster
 from agentrl.errors import AgentRLError, import_extra
 from agentrl.store.cells import LARGE_BYTES, Cells, Scattered, StoreError, flatten, laid_out, size_of
 from agentrl.store.folder import StoreConfig, claim
+from agentrl.store.interface import RETENTION, Store, T
 from agentrl.store.shard import Shard
-from agentrl.store.store import RETENTION, Store, T
 
 _MAX_RESTARTS = 100
 _SCATTERED_BYTES = 2**21  # of the mean cell

@@ -10,8 +10,8 @@ from typing import Any, Self
 from agentrl.concurrency import uninterrupted
 from agentrl.store.cells import StoreError
 from agentrl.store.folder import StoreConfig, claim
+from agentrl.store.interface import RETENTION, Store, T
 from agentrl.store.shard import Shard
-from agentrl.store.store import RETENTION, Store, T
 
 
 class LocalStore(Store):

@@ -3,20 +3,19 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from agentrl.messages import Message, Task, text_of
 from agentrl.store.cells import Cell, Cells, Tags, bytes_cell, view
-from agentrl.store.values import Encoder, decode, plain
+from agentrl.store.json_codec import Encoder, decode, plain
 from agentrl.trajectory import PER_TOKEN, Image, PlacedImage, Segment, StopReason, Trajectory, Turn
 
 EPISODES, PIXELS, BLOBS = "episodes", "pixels", "blobs"
 """Partitions. The last two hold what a group shares, under the key `group/digest`."""
 
-_TOKEN_FIELDS = {name: declared["dtype"] for name, declared in PER_TOKEN.items()}
-SEGMENT_FIELDS = (*_TOKEN_FIELDS, "layout")
+SEGMENT_FIELDS = (*PER_TOKEN, "layout")
 EPISODE_FIELDS = (*SEGMENT_FIELDS, "record")
 
 
@@ -30,11 +29,7 @@ class Episode:
     def exported(self) -> dict[str, Any]:
         """The row that an export holds, as strict JSON."""
         trajectory = self.trajectory
-        row = {
-            "id": self.key,
-            "group": self.tags.get("group"),
-            "step": self.tags.get("step"),
-            "task_id": self.tags.get("task_id"),
+        row = self._labels() | {
             "task": self.task,
             "messages": trajectory.messages,
             "reward": trajectory.reward,
@@ -48,9 +43,10 @@ class Episode:
         return plain(row) | {"segments": segments}
 
     def table_row(self) -> dict[str, Any]:
-        """Flat, with a column for each counter and each named reward."""
-        trajectory, tags = self.trajectory, self.tags
-        row = {"id": self.key} | {name: tags.get(name) for name in ("group", "step", "task_id", "source")}
+        """The row that `dataframe` shows: flat, with a column for each counter and each named reward."""
+        trajectory = self.trajectory
+        tags = self.tags
+        row = self._labels() | {"source": tags.get("source")}
         row |= {"reward": trajectory.reward, "stop_reason": trajectory.stop_reason.value, "turns": trajectory.num_turns}
         row |= {name: tags.get(name) for name in ("tokens", "sampled_tokens")}
         prompt = prompt_of(trajectory.messages, trajectory.num_turns)
@@ -58,6 +54,9 @@ class Episode:
         extras = {"tool_calls": 0, "tool_errors": 0} | trajectory.counters
         extras |= {f"reward/{name}": value for name, value in tags.get("rewards", {}).items()}
         return row | {name: value for name, value in extras.items() if name not in row}
+
+    def _labels(self) -> dict[str, Any]:
+        return {"id": self.key} | {name: self.tags.get(name) for name in ("group", "step", "task_id")}
 
 
 def prompt_of(messages: list[Message], turns: int) -> str:
@@ -70,11 +69,12 @@ def prompt_of(messages: list[Message], turns: int) -> str:
 class EpisodeRow:
     """The token fields hold the segments back to back. `layout` says where each ends and what the row refers to."""
 
-    def __init__(self, cells: Cells, layout: dict[str, Any]) -> None:
-        self.cells, self._layout = cells, layout
+    def __init__(self, cells: Cells) -> None:
+        self.cells = cells
+        self._layout = json.loads(bytes(view(cells["layout"])))
 
     @classmethod
-    def of(cls, trajectory: Trajectory, task: Task, group: str, encoder: Encoder) -> "EpisodeRow":
+    def of(cls, trajectory: Trajectory, task: Task, group: str, encoder: Encoder) -> Self:
         segments = trajectory.segments
         record = vars(trajectory) | {"segments": None, "turns": [asdict(turn) for turn in trajectory.turns]}
         record.pop("tokenizer", None)  # it only serves to display the tokens
@@ -82,18 +82,15 @@ class EpisodeRow:
         layout = {
             "group": group,
             "blobs": list(encoder.blobs),
-            "lengths": {name: [len(getattr(segment, name)) for segment in segments] for name in _TOKEN_FIELDS},
+            "lengths": {name: [len(getattr(segment, name)) for segment in segments] for name in PER_TOKEN},
             "images": [[(int(p.start), int(p.end), p.image.digest) for p in segment.images] for segment in segments],
         }
         cells["layout"] = _json_cell(layout)
-        for name, dtype in _TOKEN_FIELDS.items():
+        for name, declared in PER_TOKEN.items():
+            dtype = declared["dtype"]
             values = np.concatenate([np.empty(0, dtype), *(np.array(getattr(s, name), dtype) for s in segments)])
             cells[name] = (dtype, values.shape, True), values.view(np.uint8), 0, values.nbytes
-        return cls(cells, layout)
-
-    @classmethod
-    def stored(cls, cells: Cells) -> "EpisodeRow":
-        return cls(cells, json.loads(bytes(view(cells["layout"]))))
+        return cls(cells)
 
     def shared_keys(self, partition: str) -> dict[str, str]:
         """The rows that this one needs from PIXELS or BLOBS: their keys by digest."""
@@ -108,7 +105,7 @@ class EpisodeRow:
         ]
         stored = self._layout["lengths"]
         for name, lengths in stored.items():
-            values = np.frombuffer(view(self.cells[name]), _TOKEN_FIELDS[name])
+            values = np.frombuffer(view(self.cells[name]), PER_TOKEN[name]["dtype"])
             for segment, length in zip(segments, lengths, strict=True):
                 setattr(segment, name, values[:length].tolist())
                 values = values[length:]

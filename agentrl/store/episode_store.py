@@ -1,4 +1,4 @@
-"""Trajectories in a store. Each is one row; the pictures that a group shares are rows of their own."""
+"""Trajectories in a store. Each is one row; the images that a group shares are rows of their own."""
 
 from __future__ import annotations
 
@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 
 from agentrl.messages import Task
 from agentrl.store.cells import Cells, StoreError, Tags, bytes_cell, view
-from agentrl.store.episode import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, SEGMENT_FIELDS, Episode, EpisodeRow
-from agentrl.store.store import Store
+from agentrl.store.episode_row import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, SEGMENT_FIELDS, Episode, EpisodeRow
+from agentrl.store.interface import Store
+from agentrl.store.json_codec import Encoder
 from agentrl.store.tensors import cell_tensor, tensor_cell
-from agentrl.store.values import Encoder
-from agentrl.trajectory import Image, Segment, Trajectory
+from agentrl.trajectory import PER_TOKEN, Image, Segment, Trajectory
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -110,7 +110,9 @@ class Episodes:
         await self.store.delete(stored.keys() - whole, partition=EPISODES)
 
     async def _retire(self, keys: list[str], archive: bool) -> None:
-        """Shared rows follow their group's last episode. They are marked first, so a later call ends a crashed one."""
+        """Archive or delete episodes, and a group's shared rows with its last episode.
+
+        The shared rows are first tagged with their fate, so that a later call completes one that a crash cut short."""
         being_put = set(self._being_put)
         shared = {partition: await self.store.tags(partition) for partition in (PIXELS, BLOBS)}
         if any(shared.values()):
@@ -130,12 +132,14 @@ class Episodes:
                 await self.store.delete([key for key in fates if fates[key] is False], partition=partition)
 
     async def _barrier(self) -> None:
-        """One log keeps its order through a power loss, but several do not: an episode could outlive its pictures."""
+        """Sync if there are several logs. Else a power loss could keep an episode, and lose its images in another."""
         if self.store.shards > 1:
             await self.store.sync()
 
     async def _rows(self, keys: list[str], fields: Iterable[str]) -> list[EpisodeRow]:
-        return [EpisodeRow.stored(cells) for cells in await self.store.get_cells(keys, fields, partition=EPISODES)]
+        # A row lacks the per-token fields that were declared after it was stored.
+        rows = await self.store.get_cells(keys, fields, partition=EPISODES, optional=tuple(PER_TOKEN))
+        return [EpisodeRow(cells) for cells in rows]
 
     async def _shared(self, rows: list[EpisodeRow], partition: str) -> dict[str, Cells]:
         keys = {digest: key for row in rows for digest, key in row.shared_keys(partition).items()}

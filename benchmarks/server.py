@@ -33,10 +33,10 @@ def reply_to(key):
 def serve(folder, pipe):
     from agentrl import ChatFormat
     from agentrl.rollouts.worker import AgentLoopWorker
-    from agentrl.server.core import Core
+    from agentrl.server.dispatcher import Dispatcher
     from agentrl.server.limits import Limits
     from agentrl.server.listener import Listener
-    from agentrl.server.service import run_service
+    from agentrl.server.standalone import run_standalone
     from agentrl.settings import Settings
     from agentrl.store import Episodes, LocalStore
     from agentrl.testing import ScriptedEngine
@@ -52,7 +52,7 @@ def serve(folder, pipe):
         async with await LocalStore.open(folder) as store:
             worker = AgentLoopWorker(partial(Session, engine, chat), Episodes(store), {}, Settings(max_tokens=8192))
             listener = Listener.bind("127.0.0.1", 0)
-            async with run_service(listener, Core(model=MODEL, limits=Limits()), worker, jobs={}):
+            async with run_standalone(listener, Dispatcher(model=MODEL, limits=Limits()), worker, jobs={}):
                 pipe.send(int(listener.url.rpartition(":")[2]))
                 await asyncio.to_thread(pipe.recv)
 

@@ -21,7 +21,7 @@ from agentrl.rewards import Rewards
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.manager import AgentLoopManager
 from agentrl.rollouts.worker import Program
-from agentrl.server.host import SessionHost
+from agentrl.server.session_host import SessionHost
 from agentrl.settings import Settings
 from agentrl.store import Episodes, ShardedStore
 from agentrl.testing import ScriptedEngine

@@ -1,6 +1,6 @@
 """Messages to token ids and back, on whatever chat template a model ships."""
 
-from agentrl.chat.format import ChatFormat
-from agentrl.chat.plain import plain_messages
+from agentrl.chat.chat_format import ChatFormat
+from agentrl.chat.normalise import plain_messages
 
 __all__ = ["ChatFormat", "plain_messages"]

@@ -6,7 +6,7 @@ from functools import cache
 from os.path import commonprefix
 from typing import Any
 
-from agentrl.chat.plain import well_formed
+from agentrl.chat.normalise import well_formed
 
 SEAM = "\ufdd0"
 """A Unicode noncharacter. It is put inside a control token's spelling, and each side of it is encoded alone."""

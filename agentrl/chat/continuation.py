@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from agentrl.chat import samples
+from agentrl.chat import trials
 from agentrl.chat.codec import common_start
-from agentrl.chat.plain import image_urls, without_reasoning
+from agentrl.chat.normalise import image_urls, without_reasoning
 from agentrl.chat.probing import Closers
-from agentrl.chat.samples import ARGUMENT, TOOLS
 from agentrl.chat.template import Template
+from agentrl.chat.trials import ARGUMENT, TOOLS
 from agentrl.messages import Message, ToolSchema
 
 _END, _THOUGHT = "Zq7replyend", "Zq7replythought"
@@ -43,7 +43,7 @@ class Continuation:
     def tail(self, messages: list[Message], at: int, sampled: Sampled, tools: list[ToolSchema]) -> Tail | None:
         """What follows the reply `messages[at]`, or None if the template now shows it, or its past, another way."""
         history, new = messages[:at], messages[at + 1 :]
-        if at > _SHORT_HISTORY and not image_urls(new) and self._is_local(at):  # Templates can number pictures.
+        if at > _SHORT_HISTORY and not image_urls(new) and self._is_local(at):  # Templates can number images.
             history = _recent(history, new)
         return self._tail(history, messages[at], new, sampled, tools)
 
@@ -59,12 +59,12 @@ class Continuation:
     def _try_recent(self, padding: int) -> bool:
         for reasoning in (False,) if padding else (False, True):
             messages: list[Message] = [{"role": "system", "content": "Be brief."}]
-            messages += [samples.user("Earlier"), samples.answer()] * (padding // 2)
+            messages += [trials.user("Earlier"), trials.answer()] * (padding // 2)
             for turn, calls in enumerate((1, 0, 0, 3)):
-                messages.append(samples.user(f"Question {turn}"))
-                messages += samples.exchange(ARGUMENT, reasoning=reasoning) * calls
-                messages.append(samples.answer(reasoning=reasoning))
-            messages.append(samples.user())
+                messages.append(trials.user(f"Question {turn}"))
+                messages += trials.exchange(ARGUMENT, reasoning=reasoning) * calls
+                messages.append(trials.answer(reasoning=reasoning))
+            messages.append(trials.user())
             for at in range(len(messages) - 4 if padding else _SHORT_HISTORY - 2, len(messages)):
                 if messages[at]["role"] == "assistant":
                     history, new = messages[:at], messages[at + 1 : at + 2]
@@ -120,7 +120,7 @@ def _stand_in(reply: Message) -> Message:
         stand_in["reasoning_content"] = _THOUGHT
     if calls := reply.get("tool_calls"):
         stand_in["tool_calls"] = [
-            samples.call({"text": _END if call is calls[-1] else ""}, call["function"]["name"], call["id"])
+            trials.call({"text": _END if call is calls[-1] else ""}, call["function"]["name"], call["id"])
             for call in calls
         ]
     return stand_in

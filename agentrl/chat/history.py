@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from agentrl.chat.plain import arguments_of, image_urls, plain_message
+from agentrl.chat.normalise import arguments_of, image_urls, plain_message
 from agentrl.messages import Message, text_of
 
 
@@ -43,7 +43,7 @@ class History:
     def known_prefix(self, messages: Sequence[Any]) -> list[Node]:
         """The nodes of the leading messages that are spelled as before, up to the last reply among them.
 
-        What comes after a reply is always read afresh: the same path or PIL object may now hold another picture.
+        What comes after a reply is always read afresh: the same path or PIL object may now hold another image.
         """
         path, node, replied = [], self.root, 0
         for message in messages:
@@ -89,7 +89,7 @@ class History:
 
 
 def snapshot(value: Any) -> Any:
-    """Copy dicts and lists, and share the rest: strings then compare by identity, and pictures are not copied."""
+    """Copy dicts and lists, and share the rest: strings then compare by identity, and images are not copied."""
     if hasattr(value, "model_copy"):
         return value.model_copy(deep=True)
     if isinstance(value, dict):

@@ -19,7 +19,7 @@ _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_
 
 @dataclass(frozen=True, kw_only=True)
 class Expansion:
-    """A processed picture, and the ids that the processor puts in its placeholder's place."""
+    """A processed image, and the ids that the processor puts in its placeholder's place."""
 
     image: Image
     ids: list[int]
@@ -30,7 +30,7 @@ class Expansion:
 
 
 class ImageCache:
-    """Runs the processor once per distinct picture, and keeps the latest `CACHE_BYTES` of results. Thread-safe."""
+    """Runs the processor once per distinct image, and keeps the latest `CACHE_BYTES` of results. Thread-safe."""
 
     def __init__(self, processor: Any) -> None:
         self.placeholder = str(processor.image_token)
@@ -41,19 +41,19 @@ class ImageCache:
 
     def expand(self, url: str) -> Expansion:
         with naming_errors(url), self._lock:
-            picture = as_rgb(open_image(base64.b64decode(url.partition(",")[2])))
-            digest = hashlib.sha256(repr(picture.size).encode() + picture.tobytes()).hexdigest()[:32]
+            image = as_rgb(open_image(base64.b64decode(url.partition(",")[2])))
+            digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:32]
             if digest not in self._expansions:
-                self._expansions[digest] = self._process(picture, digest, url)
+                self._expansions[digest] = self._process(image, digest, url)
                 self._nbytes += self._expansions[digest].nbytes
             self._expansions.move_to_end(digest)
             while self._nbytes > CACHE_BYTES and len(self._expansions) > 1:
                 self._nbytes -= self._expansions.popitem(last=False)[1].nbytes
             return self._expansions[digest]
 
-    def _process(self, picture: PIL.Image.Image, digest: str, url: str) -> Expansion:
+    def _process(self, image: PIL.Image.Image, digest: str, url: str) -> Expansion:
         output = self._processor(
-            text=[self.placeholder], images=[[picture]], add_special_tokens=False, return_tensors="pt"
+            text=[self.placeholder], images=[[image]], add_special_tokens=False, return_tensors="pt"
         )
         inputs = {key: value for key, value in output.items() if key not in _TEXT_INPUTS}
         return Expansion(image=Image(digest=digest, inputs=inputs, url=url), ids=output["input_ids"][0].tolist())

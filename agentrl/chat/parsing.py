@@ -15,7 +15,7 @@ from transformers.utils.chat_parsing.content_parsers import process_field
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
 from agentrl.chat.formats import Fields
-from agentrl.chat.plain import REASONING_KEYS
+from agentrl.chat.normalise import REASONING_KEYS
 from agentrl.messages import ToolSchema
 
 CALLS = "tool_calls"

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
+from agentrl.chat.chat_format import Encoded
 from agentrl.chat.continuation import Sampled
-from agentrl.chat.format import Encoded
 from agentrl.chat.history import Node
 from agentrl.messages import ToolSchema
 from agentrl.trajectory import PlacedImage, Segment, Token, Turn

@@ -5,9 +5,9 @@ from typing import Literal
 
 from tokenizers.decoders import DecodeStream
 
-from agentrl.chat.format import ChatFormat
+from agentrl.chat.chat_format import ChatFormat
+from agentrl.chat.normalise import REASONING_KEYS
 from agentrl.chat.parsing import CALLS, Parsed, ReplyParser
-from agentrl.chat.plain import REASONING_KEYS
 from agentrl.trajectory import Token
 
 DeltaKind = Literal["content", "reasoning"]

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from agentrl.chat import samples
+from agentrl.chat import trials
+from agentrl.chat.capabilities import Capabilities
 from agentrl.chat.codec import Codec
-from agentrl.chat.dialect import Dialect
-from agentrl.chat.samples import ANSWER, ARGUMENT, QUESTION, RESULT, TOOLS
+from agentrl.chat.trials import ANSWER, ARGUMENT, QUESTION, RESULT, TOOLS
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema
 
@@ -17,17 +17,17 @@ class Template:
     sources: dict[str, str]
     """Jinja source under `default`, and under `tool_use` where the model has a second template for tools."""
     kwargs: dict[str, Any]
-    dialect: Dialect
+    capabilities: Capabilities
 
     @classmethod
     def probe(
         cls, codec: Codec, sources: dict[str, str], kwargs: dict[str, Any], placeholder: str | None
     ) -> "Template":
-        template: Template = cls(codec=codec, sources=sources, kwargs=kwargs, dialect=Dialect())
-        user, system = samples.user(), {"role": "system", "content": ANSWER}
+        template: Template = cls(codec=codec, sources=sources, kwargs=kwargs, capabilities=Capabilities())
+        user, system = trials.user(), {"role": "system", "content": ANSWER}
 
         def unless(shown: bool, **changes: Any) -> "Template":
-            return template if shown else replace(template, dialect=replace(template.dialect, **changes))
+            return template if shown else replace(template, capabilities=replace(template.capabilities, **changes))
 
         template = unless(template.shows([user], QUESTION), text_content=False)
         try:
@@ -42,31 +42,31 @@ class Template:
         knows_developer = "developer" in "".join(sources.values())
         developer = {**system, "role": "developer"}
         template = unless(knows_developer and template.shows([developer, user], ANSWER), developer_role=False)
-        template = unless(template.shows([user, samples.user(ANSWER)], QUESTION, ANSWER), repeated_roles=False)
+        template = unless(template.shows([user, trials.user(ANSWER)], QUESTION, ANSWER), repeated_roles=False)
 
-        exchange = [user, *samples.exchange(ARGUMENT)]
+        exchange = [user, *trials.exchange(ARGUMENT)]
         template = unless(template.shows(exchange, ARGUMENT, RESULT, tools=TOOLS), calls="json")
         if not template.shows(exchange, ARGUMENT, RESULT, tools=TOOLS):
             return unless(False, calls="text", lists_tools=False)
-        template = unless(template.shows([user], samples.TOOL_NAME, tools=TOOLS), lists_tools=False)
-        long_ids = [user, *samples.exchange(ARGUMENT, id_prefix="call_with_a_long_id")]
+        template = unless(template.shows([user], trials.TOOL_NAME, tools=TOOLS), lists_tools=False)
+        long_ids = [user, *trials.exchange(ARGUMENT, id_prefix="call_with_a_long_id")]
         template = unless(template.shows(long_ids, RESULT, tools=TOOLS), any_call_id=False)
-        parallel = [user, *samples.exchange(ARGUMENT, ANSWER)]
+        parallel = [user, *trials.exchange(ARGUMENT, ANSWER)]
         template = unless(template.shows(parallel, ARGUMENT, ANSWER, tools=TOOLS), parallel_calls=False)
-        lone = [user, samples.answer(), {"role": "tool", "content": RESULT}]
+        lone = [user, trials.answer(), {"role": "tool", "content": RESULT}]
         template = unless(template.shows(lone, RESULT, tools=TOOLS), lone_results=False)
-        pictured = [*exchange[:-1], {**exchange[-1], "content": [{"type": "image_url"}]}]
-        return unless(not placeholder or template.shows(pictured, placeholder, tools=TOOLS), result_images=False)
+        with_image = [*exchange[:-1], {**exchange[-1], "content": [{"type": "image_url"}]}]
+        return unless(not placeholder or template.shows(with_image, placeholder, tools=TOOLS), result_images=False)
 
     def render(self, messages: list[Message], tools: list[ToolSchema], *, for_reply: bool = True) -> str:
         """The text of plain messages, escaped for `Codec.encode`; `for_reply` adds the opening of the model's turn."""
-        return self.render_shaped(self.dialect.reshape(messages, tools), tools, for_reply=for_reply)
+        return self.render_shaped(self.capabilities.reshape(messages, tools), tools, for_reply=for_reply)
 
     def render_shaped(self, shaped: list[Message], tools: list[ToolSchema], *, for_reply: bool = True) -> str:
-        listed = self.codec.escape(tools) if tools and self.dialect.calls != "text" else None
+        listed = self.codec.escape(tools) if tools and self.capabilities.calls != "text" else None
         try:
             return self.codec.tokenizer.apply_chat_template(
-                [self._escaped(self.dialect.template_input(message)) for message in shaped],
+                [self._escaped(self.capabilities.template_input(message)) for message in shaped],
                 tools=listed,
                 chat_template=(listed and self.sources.get("tool_use")) or self.sources["default"],
                 add_generation_prompt=for_reply,

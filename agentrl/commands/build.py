@@ -20,7 +20,7 @@ from agentrl.rollouts.group import GroupRunner
 from agentrl.rollouts.session import Session
 from agentrl.rollouts.worker import AgentLoopWorker, NewSession
 from agentrl.runs.folder import RunFolder
-from agentrl.server.host import SessionHost
+from agentrl.server.session_host import SessionHost
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore, ShardedStore
 from agentrl.trainers.backend import check_backend

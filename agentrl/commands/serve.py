@@ -109,10 +109,10 @@ async def serving(
     **overrides: Any,
 ) -> AsyncIterator[Server]:
     """Serve on this event loop until the block ends. `overrides` are fields of the recipe, or of `Limits`."""
-    import_extra("agentrl.server.service", "server")
-    from agentrl.server.core import Core
+    import_extra("agentrl.server.standalone", "server")
+    from agentrl.server.dispatcher import Dispatcher
     from agentrl.server.listener import Listener
-    from agentrl.server.service import run_service
+    from agentrl.server.standalone import run_standalone
 
     api_key = os.environ.get("AGENTRL_API_KEY") if api_key is None else api_key
     limits = Limits(**{spec.name: overrides.pop(spec.name) for spec in fields(Limits) if spec.name in overrides})
@@ -142,9 +142,9 @@ async def serving(
             folder = stack.enter_context(setup.claim("serve", Path(out), None))
             runtime = await stack.enter_async_context(start_sampling(setup, folder))
         assert isinstance(runtime.runner, AgentLoopWorker)  # there are no workers, and no reward model
-        core = Core(model=recipe.model, limits=limits)
-        service = run_service(
-            listener, core, runtime.runner, jobs=_jobs(served), feed=feed, api_key=api_key, engines=engines
+        dispatcher = Dispatcher(model=recipe.model, limits=limits)
+        service = run_standalone(
+            listener, dispatcher, runtime.runner, jobs=_jobs(served), feed=feed, api_key=api_key, engines=engines
         )
         await stack.enter_async_context(service)
         print(f"serving {recipe.model} at {listener.url}; sessions are stored in {folder.path}", flush=True)

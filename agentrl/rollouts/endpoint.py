@@ -8,9 +8,9 @@ from dataclasses import dataclass, replace
 from typing import Any, Self
 from urllib.parse import urlsplit
 
+from agentrl.chat.chat_format import Encoded
 from agentrl.chat.continuation import Sampled
-from agentrl.chat.format import Encoded
-from agentrl.chat.plain import chosen_tool, plain_message, tool_schemas
+from agentrl.chat.normalise import chosen_tool, plain_message, tool_schemas
 from agentrl.chat.record import Context, Step
 from agentrl.chat.streaming import OnDelta
 from agentrl.errors import ConfigError, EngineError, TaskError, import_extra

@@ -10,11 +10,11 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 from agentrl.chat import ChatFormat, plain_messages, record
+from agentrl.chat.capabilities import short_id
 from agentrl.chat.continuation import Sampled
-from agentrl.chat.dialect import short_id
 from agentrl.chat.history import History, Node, snapshot
+from agentrl.chat.normalise import chosen_tool, plain_message, tool_schemas
 from agentrl.chat.parsing import Parsed
-from agentrl.chat.plain import chosen_tool, plain_message, tool_schemas
 from agentrl.chat.record import Context, Step
 from agentrl.chat.streaming import OnDelta, ReplyStream, StopStringFound
 from agentrl.engines.protocol import Engine, Generation, Request, RequestTooLong

@@ -1,1 +1,1 @@
-"""HTTP in front of `Session`. Importing this package, `host` or `limits` loads no web stack."""
+"""HTTP in front of `Session`. Importing this package, `session_host` or `limits` loads no web stack."""

@@ -14,7 +14,7 @@ from agentrl.rollouts.group import Group
 from agentrl.rollouts.session import ContextFull, Session
 from agentrl.rollouts.summary import session_summary, stored_summaries
 from agentrl.server.conversation import Conversation, Directory, Memory
-from agentrl.server.core import Core
+from agentrl.server.dispatcher import Dispatcher
 from agentrl.server.errors import ApiError
 from agentrl.server.feed import SessionFeed
 from agentrl.store import Episode, Episodes
@@ -35,15 +35,19 @@ class _Purpose:
 
 class Sessions:
     def __init__(
-        self, core: Core, new_session: Callable[[], Session], episodes: Episodes, feed: SessionFeed | None = None
+        self,
+        dispatcher: Dispatcher,
+        new_session: Callable[[], Session],
+        episodes: Episodes,
+        feed: SessionFeed | None = None,
     ) -> None:
-        self.core, self.directory, self.feed = core, Directory(), feed
+        self.dispatcher, self.directory, self.feed = dispatcher, Directory(), feed
         self._new_session, self._episodes = new_session, episodes
         self._purposes: dict[str, _Purpose] = {}
         self._shared_memory = Memory()
         self._to_archive: list[str] = []
         self._warned = False
-        core.metrics.open_sessions.set_function(lambda: len(self.directory.open))
+        dispatcher.metrics.open_sessions.set_function(lambda: len(self.directory.open))
 
     @property
     def training(self) -> bool:
@@ -66,7 +70,7 @@ class Sessions:
         return Conversation(self._new_session(), memory=self._shared_memory)
 
     def create(self, group: str | None, task: Task) -> Conversation:
-        if len(self.directory.open) >= (limit := self.core.limits.max_sessions):
+        if len(self.directory.open) >= (limit := self.dispatcher.limits.max_sessions):
             raise ApiError(429, f"{limit} sessions are open already; finish some", code="too_many_sessions")
         feed = self.feed if self.training else None
         if feed and feed.compares and group is None:
@@ -122,7 +126,7 @@ class Sessions:
                 logger.warning("%s", error)
 
     async def tidy(self) -> None:
-        limits = self.core.limits
+        limits = self.dispatcher.limits
         for conversation in list(self.directory.open.values()):
             if conversation.idle_seconds > limits.session_timeout and not conversation.closed:
                 error = f"the session expired after {limits.session_timeout:g} idle seconds"
@@ -163,7 +167,7 @@ class Sessions:
             self.directory.add(conversation)  # so that it can be finished again, once the disk has room
             raise
         del self._purposes[key]
-        self.core.metrics.sessions.labels(trajectory.stop_reason.value).inc()
+        self.dispatcher.metrics.sessions.labels(trajectory.stop_reason.value).inc()
         if self.feed and conversation.trained:
             self.feed.add(key, summary)
         else:

@@ -15,11 +15,11 @@ from agentrl.rewards import Rewards, exact_match
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.worker import AgentLoopWorker, Program
 from agentrl.sampling import Sampling
-from agentrl.server.core import Core
+from agentrl.server.dispatcher import Dispatcher
 from agentrl.server.limits import Limits
 from agentrl.server.listener import Listener
-from agentrl.server.service import run_service
 from agentrl.server.sessions import Sessions
+from agentrl.server.standalone import run_standalone
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore
 from agentrl.testing import ScriptedEngine
@@ -130,9 +130,9 @@ async def serve(engine, *, chat=None, feed=None, api_key=None, folder=None, max_
         settings, episodes = Settings(max_tokens=max_tokens), Episodes(store)
         worker = AgentLoopWorker(partial(Session, engine, chat or chat_format("qwen3")), episodes, programs, settings)
         jobs = {"sums": Job(group="", task={}, source="sums", program="sums", size=2, sampling=Sampling())}
-        listener, core = Listener.bind("127.0.0.1", 0), Core(model="scripted", limits=Limits(**limits))
+        listener, dispatcher = Listener.bind("127.0.0.1", 0), Dispatcher(model="scripted", limits=Limits(**limits))
         async with (
-            run_service(listener, core, worker, jobs=jobs, feed=feed, api_key=api_key) as sessions,
+            run_standalone(listener, dispatcher, worker, jobs=jobs, feed=feed, api_key=api_key) as sessions,
             httpx.AsyncClient(base_url=listener.url, timeout=60, trust_env=False, verify=False) as http,
         ):
             yield Served(listener.url, http, sessions, episodes)

@@ -18,7 +18,7 @@ import agentrl
 from agentrl import Recipe, Sampling, Session
 from agentrl.errors import EngineError
 from agentrl.rollouts.session import ContextFull, PromptTooLong
-from agentrl.server.host import SessionHost
+from agentrl.server.session_host import SessionHost
 from agentrl.testing import ScriptedEngine
 from tests.chat.kit import chat_format
 from tests.commands.toy import save_model
@@ -41,7 +41,7 @@ async def ask(session, messages=QUESTION, **options):
 
 
 def test_the_host_and_the_flags_load_no_web_stack():
-    code = "import sys, agentrl.cli, agentrl.server.host; print(*sys.modules)"
+    code = "import sys, agentrl.cli, agentrl.server.session_host; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout.split()
     assert not {"fastapi", "starlette", "uvicorn", "prometheus_client"} & set(loaded)
 

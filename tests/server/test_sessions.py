@@ -199,7 +199,7 @@ async def test_sessions_are_grouped_by_id_and_new_ones_wait_for_the_next_weights
         a1, b1, _, b2, a2 = [await play(server, n, group=group) for n, group in enumerate(["a", "b", None, "b", "a"])]
         assert [group.rewards for group in await feed.take(2)] == [{b1: 1, b2: 3}, {a1: 0, a2: 4}]
         waiting = asyncio.create_task(play(server, 1, group="a"))
-        await until(lambda: server.sessions.core.queued)
+        await until(lambda: server.sessions.dispatcher.queued)
         assert (await server.ask(slow)).status_code == 200  # an episode under way is not held up
         assert (len(engine.requests), waiting.done()) == (7, False)
         feed.open(2)
@@ -239,4 +239,4 @@ async def test_a_disconnect_cancels_generation(route):
         asking = asyncio.create_task(server.http.post(path, json=body))
         await until(lambda: engine.started)
         asking.cancel()
-        await until(lambda: engine.cancelled == engine.started and not server.sessions.core.queued)
+        await until(lambda: engine.cancelled == engine.started and not server.sessions.dispatcher.queued)

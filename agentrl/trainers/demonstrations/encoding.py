@@ -7,7 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from agentrl.chat import ChatFormat, plain_messages
-from agentrl.chat.plain import tool_schemas
+from agentrl.chat.normalise import tool_schemas
 from agentrl.engines.scripted import ScriptedEngine
 from agentrl.errors import AgentRLError, TaskError
 from agentrl.messages import Task, ToolSchema

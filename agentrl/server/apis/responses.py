@@ -7,8 +7,7 @@ from pydantic import BaseModel, Discriminator, Field, Tag
 
 from agentrl.messages import Message
 from agentrl.rollouts.session import Reply
-from agentrl.server.conversation import Call, Conversation
-from agentrl.server.dialect import (
+from agentrl.server.apis.base import (
     OPENAI_HINTS,
     BlockWriter,
     Function,
@@ -19,6 +18,7 @@ from agentrl.server.dialect import (
     check_parallel,
     new_id,
 )
+from agentrl.server.conversation import Call, Conversation
 from agentrl.server.errors import ApiError
 
 LOGPROBS = "message.output_text.logprobs"

@@ -15,8 +15,8 @@ from agentrl.chat import plain_messages
 from agentrl.errors import AgentRLError
 from agentrl.messages import Message
 from agentrl.rollouts.session import Reply
+from agentrl.server.apis.base import ModelRequest, Writer
 from agentrl.server.conversation import Call, Conversation, OnDelta, ended
-from agentrl.server.dialect import ModelRequest, Writer
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import Limits
 
@@ -34,7 +34,7 @@ class Metrics:
         self.sessions = Counter("sessions", "Sessions that were stored.", ["stop_reason"], **own)
 
 
-class Core:
+class Dispatcher:
     def __init__(self, *, model: str, limits: Limits) -> None:
         self.model, self.limits, self.metrics = model, limits, Metrics()
         self.queued = 0

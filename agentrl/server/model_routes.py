@@ -11,13 +11,13 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Scope
 
-from agentrl.server.anthropic_messages import MessagesRequest
-from agentrl.server.chat_completions import ChatRequest
+from agentrl.server.apis.anthropic_messages import MessagesRequest
+from agentrl.server.apis.chat_completions import ChatRequest
+from agentrl.server.apis.responses import ResponsesRequest
 from agentrl.server.conversation import Conversation, Directory
-from agentrl.server.core import Core
+from agentrl.server.dispatcher import Dispatcher
 from agentrl.server.errors import ApiError
 from agentrl.server.guard import Guard, refusal
-from agentrl.server.responses import ResponsesRequest
 
 APIS = {
     "/chat/completions": ChatRequest,
@@ -28,7 +28,7 @@ APIS = {
 
 
 def build_app(
-    core: Core,
+    dispatcher: Dispatcher,
     directory: Directory,
     *,
     unrecorded: Callable[[], Conversation] | None = None,
@@ -45,22 +45,22 @@ def build_app(
     )
 
     def refuse(error: ApiError, scope: Scope) -> Response:
-        core.metrics.errors.labels(error.status).inc()
+        dispatcher.metrics.errors.labels(error.status).inc()
         return refusal(error, scope)
 
-    app.add_middleware(Guard, limits=core.limits, api_key=api_key, refuse=refuse)
+    app.add_middleware(Guard, limits=dispatcher.limits, api_key=api_key, refuse=refuse)
     started = time.time()
 
     def add_api(path: str, kind: Any) -> None:
         @app.post("/sessions/{session}/v1" + path, name=kind.__name__)
         async def recorded(session: str, request: kind) -> Response:
-            return await core.answer(directory.find(session), request)
+            return await dispatcher.answer(directory.find(session), request)
 
         if unrecorded:
 
             @app.post("/v1" + path, name=kind.__name__)
             async def plain(request: kind) -> Response:
-                return await core.answer(unrecorded(), request)
+                return await dispatcher.answer(unrecorded(), request)
 
     for path, kind in APIS.items():
         add_api(path, kind)
@@ -68,7 +68,7 @@ def build_app(
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         """With the fields of both OpenAI's list and Anthropic's."""
-        name, made = core.model, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started))
+        name, made = dispatcher.model, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started))
         entry = {"id": name, "object": "model", "created": int(started), "owned_by": "agentrl"}
         entry |= {"type": "model", "display_name": name, "created_at": made, "lifecycle": "active"}
         return {"object": "list", "data": [entry], "has_more": False, "first_id": name, "last_id": name}
@@ -81,7 +81,7 @@ def build_app(
 
     @app.get("/metrics")
     async def metrics() -> Response:
-        return Response(generate_latest(core.metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(dispatcher.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     return app
 

@@ -16,9 +16,9 @@ from agentrl.messages import opening_messages
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.sampling import derive_seed
+from agentrl.server.apis.base import Json
 from agentrl.server.conversation import check_length
-from agentrl.server.core import Stream
-from agentrl.server.dialect import Json
+from agentrl.server.dispatcher import Stream
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import MAX_CHOICES
 from agentrl.server.sessions import ROLLOUT, Sessions
@@ -47,7 +47,7 @@ class RolloutRoute:
         for task in body.tasks:
             for key in ("messages", "prompt"):
                 if isinstance(task.get(key), list):
-                    task[key] = await self.sessions.core.plain(task[key])
+                    task[key] = await self.sessions.dispatcher.plain(task[key])
                 if task.get(key) and isinstance(task[key], str | list):
                     check_length(opening_messages({key: task[key]}), [], self.worker.config.max_tokens)
         job = self.jobs[source]
@@ -55,9 +55,9 @@ class RolloutRoute:
         return Stream(self._lines(job, body), "application/x-ndjson")
 
     async def _lines(self, job: Job, body: NewRollouts) -> AsyncGenerator[str, None]:
-        core, seed = self.sessions.core, job.group if body.seed is None else body.seed
+        dispatcher, seed = self.sessions.dispatcher, job.group if body.seed is None else body.seed
         width = min(
-            len(body.tasks), max(1, min(self.worker.config.episodes_at_once, core.limits.max_queue) // job.size)
+            len(body.tasks), max(1, min(self.worker.config.episodes_at_once, dispatcher.limits.max_queue) // job.size)
         )
 
         def start(index: int) -> asyncio.Task[list[Json]]:
@@ -66,7 +66,7 @@ class RolloutRoute:
             return asyncio.create_task(self._rows(own, index))
 
         waiting, running = iter(range(len(body.tasks))), set[asyncio.Task[list[Json]]]()
-        with core.admit(width * job.size):
+        with dispatcher.admit(width * job.size):
             yield ""  # sends the status
             try:
                 while running := running | set(map(start, islice(waiting, width - len(running)))):

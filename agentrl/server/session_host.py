@@ -65,15 +65,15 @@ class SessionHost:
             await listener.aclose()
 
     def _listen(self, loop: asyncio.AbstractEventLoop, thread: int, session: Session) -> "Listener":
-        for module in ("agentrl.server.app", "agentrl.server.listener"):
+        for module in ("agentrl.server.model_routes", "agentrl.server.listener"):
             import_extra(module, "server")
-        from agentrl.server.app import build_app
-        from agentrl.server.core import Core
+        from agentrl.server.dispatcher import Dispatcher
         from agentrl.server.limits import Limits
         from agentrl.server.listener import Listener
+        from agentrl.server.model_routes import build_app
         from agentrl.server.relay import Relay
 
-        core = Core(model=session.model_name, limits=Limits())
+        dispatcher = Dispatcher(model=session.model_name, limits=Limits())
         listener = Listener.bind("127.0.0.1", 0)
-        listener.start_on_thread(Relay(build_app(core, self._directory), self._directory, loop, thread))
+        listener.start_on_thread(Relay(build_app(dispatcher, self._directory), self._directory, loop, thread))
         return listener

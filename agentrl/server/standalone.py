@@ -15,13 +15,13 @@ from agentrl.engines.pool import EnginePool
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.sampling import Sampling
-from agentrl.server.app import build_app
-from agentrl.server.chat_completions import ChatMessage
-from agentrl.server.core import Core, json_response
-from agentrl.server.dialect import Json
+from agentrl.server.apis.base import Json
+from agentrl.server.apis.chat_completions import ChatMessage
+from agentrl.server.dispatcher import Dispatcher, json_response
 from agentrl.server.feed import SessionFeed
 from agentrl.server.listener import Listener
-from agentrl.server.rollouts import NewRollouts, RolloutRoute
+from agentrl.server.model_routes import build_app
+from agentrl.server.rollout_route import NewRollouts, RolloutRoute
 from agentrl.server.sessions import Sessions
 
 Reward = Annotated[float, Field(ge=-1e12, le=1e12, strict=True)]
@@ -31,7 +31,7 @@ class Body(BaseModel):
     model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
 
 
-class NewSession(Body):
+class SessionStart(Body):
     group: str | None = Field(None, min_length=1, max_length=256, validation_alias=AliasChoices("group", "group_id"))
     task: Json = Field(default_factory=dict, description="Kept with the episode.")
 
@@ -51,9 +51,9 @@ class Finish(Body):
 
 
 @asynccontextmanager
-async def run_service(
+async def run_standalone(
     listener: Listener,
-    core: Core,
+    dispatcher: Dispatcher,
     worker: AgentLoopWorker,
     *,
     jobs: Mapping[str, Job],
@@ -65,9 +65,9 @@ async def run_service(
     settings = worker.config
     sampling = Sampling(temperature=settings.temperature, top_p=settings.top_p, max_new_tokens=settings.max_new_tokens)
     new_session = partial(worker.new_session, sampling=sampling, max_tokens=settings.max_tokens)
-    sessions = Sessions(core, new_session, worker.episodes, feed)
+    sessions = Sessions(dispatcher, new_session, worker.episodes, feed)
     await sessions.restore()
-    app = build_app(core, sessions.directory, unrecorded=sessions.unrecorded, api_key=api_key)
+    app = build_app(dispatcher, sessions.directory, unrecorded=sessions.unrecorded, api_key=api_key)
     _add_session_routes(app, sessions)
     route = RolloutRoute(sessions=sessions, worker=worker, jobs=jobs)
 
@@ -95,7 +95,7 @@ async def run_service(
 
 def _add_session_routes(app: FastAPI, sessions: Sessions) -> None:
     @app.post("/sessions")
-    async def create(request: Request, body: NewSession | None = None) -> Json:
+    async def create(request: Request, body: SessionStart | None = None) -> Json:
         conversation = sessions.create(body.group, body.task) if body else sessions.create(None, {})
         base_url = conversation.base_url(str(request.base_url).rstrip("/"))
         return {"id": conversation.id, "base_url": base_url, "trained": conversation.trained}
@@ -108,7 +108,7 @@ def _add_session_routes(app: FastAPI, sessions: Sessions) -> None:
     @app.post("/sessions/{session}/finish")
     async def finish(session: str, body: Finish | None = None) -> Response:
         given = body or Finish.model_validate({})
-        messages = None if given.messages is None else await sessions.core.plain(given.messages)
+        messages = None if given.messages is None else await sessions.dispatcher.plain(given.messages)
         return json_response(
             await uninterrupted(sessions.finish(session, given.reward, messages, given.error, given.outage))
         )

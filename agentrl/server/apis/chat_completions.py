@@ -6,8 +6,7 @@ from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from agentrl.rollouts.session import Reply
-from agentrl.server.conversation import Call, Conversation
-from agentrl.server.dialect import (
+from agentrl.server.apis.base import (
     OPENAI_HINTS,
     Function,
     Json,
@@ -19,6 +18,7 @@ from agentrl.server.dialect import (
     check_parallel,
     new_id,
 )
+from agentrl.server.conversation import Call, Conversation
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import MAX_CHOICES
 

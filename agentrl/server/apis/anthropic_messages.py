@@ -5,11 +5,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field
 
-from agentrl.chat.plain import arguments_of
+from agentrl.chat.normalise import arguments_of
 from agentrl.messages import Message
 from agentrl.rollouts.session import Reply
-from agentrl.server.conversation import Call, Conversation
-from agentrl.server.dialect import (
+from agentrl.server.apis.base import (
     BlockWriter,
     Function,
     Json,
@@ -20,6 +19,7 @@ from agentrl.server.dialect import (
     check_parallel,
     new_id,
 )
+from agentrl.server.conversation import Call, Conversation
 from agentrl.server.errors import ApiError
 
 

@@ -5,13 +5,13 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from agentrl.chat.plain import arguments_of, joined
+from agentrl.chat.normalise import arguments_of, joined
 from agentrl.messages import Message, ToolSchema
 from agentrl.sampling import derive_seed
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dialect:
+class Capabilities:
     """What a template accepts, as found by trying it. The defaults leave a conversation as it is."""
 
     text_content: bool = True

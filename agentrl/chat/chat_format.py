@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from agentrl.chat import formats, probing, samples
+from agentrl.chat import formats, probing, trials
 from agentrl.chat.codec import SEAM, Codec, any_of, common_start
 from agentrl.chat.continuation import Continuation, Sampled
 from agentrl.chat.formats import Fields
 from agentrl.chat.images import ImageCache
+from agentrl.chat.normalise import image_urls, plain_messages, tool_schemas, without_reasoning
 from agentrl.chat.parsing import CALLS, ReplyParser
-from agentrl.chat.plain import image_urls, plain_messages, tool_schemas, without_reasoning
-from agentrl.chat.samples import ARGUMENT, TOOL_NAME, TOOLS
 from agentrl.chat.template import Template
+from agentrl.chat.trials import ARGUMENT, TOOL_NAME, TOOLS
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema, text_of
 from agentrl.trajectory import PlacedImage
@@ -76,7 +76,7 @@ class ChatFormat:
         schemas = tool_schemas(tools)
         self.parser(with_calls=bool(schemas))
         try:
-            self.template.render([samples.user()], schemas)
+            self.template.render([trials.user()], schemas)
         except TaskError as error:
             raise ConfigError(f"with these tools, {error}") from error
 
@@ -85,9 +85,9 @@ class ChatFormat:
         sentences = []
         for event, what in (("a tool result", "calls"), ("a user turn", "answers")):
             for reasoning in (False, True) if self.parser(with_calls=False).reasoning else (False,):
-                messages = [{"role": "system", "content": "Be brief."}, samples.user()]
-                messages += samples.exchange(ARGUMENT, reasoning=reasoning) * 2
-                messages += [samples.answer(reasoning=reasoning), samples.user("And?")] if what == "answers" else []
+                messages = [{"role": "system", "content": "Be brief."}, trials.user()]
+                messages += trials.exchange(ARGUMENT, reasoning=reasoning) * 2
+                messages += [trials.answer(reasoning=reasoning), trials.user("And?")] if what == "answers" else []
                 if self._continuation.tail(messages, len(messages) - 2, Sampled(), TOOLS) is None:
                     change = "drops earlier reasoning" if reasoning else "rewrites earlier turns"
                     sentences.append(f"After {event}, the template {change}, so a new segment starts.")
@@ -102,7 +102,7 @@ class ChatFormat:
         """A whole prompt, from plain messages."""
         if not messages:
             raise TaskError("a conversation needs at least one message")
-        shaped = self.template.dialect.reshape(messages, tools)
+        shaped = self.template.capabilities.reshape(messages, tools)
         urls = image_urls(shaped)
         if urls and self._images is None:
             raise TaskError("the conversation has an image, but this model has no image processor")
@@ -116,7 +116,7 @@ class ChatFormat:
         self, messages: list[Message], at: int, sampled: Sampled, tools: list[ToolSchema]
     ) -> Encoded | None:
         """The part of a prompt after the sampled reply `messages[at]`, or None if the whole must be encoded afresh."""
-        urls = image_urls(self.template.dialect.reshape(messages[at:], []))
+        urls = image_urls(self.template.capabilities.reshape(messages[at:], []))
         tail = self._continuation.tail(messages, at, sampled, tools)
         if tail is None or (urls and self._images is None):
             return None
@@ -137,7 +137,7 @@ class ChatFormat:
         stop = any_of([*self._closers.stops, *filter(None, [self.tokenizer.eos_token])])
         if not stop.search(text):  # The closer opens the next turn, so a final turn shows none.
             following = [{"role": "tool", "tool_call_id": c["id"], "content": "?"} for c in reply.get("tool_calls", ())]
-            longer = self.template.attempt([samples.user(), reply, *(following or [samples.user()])], tools)
+            longer = self.template.attempt([trials.user(), reply, *(following or [trials.user()])], tools)
             text += "".join(self._closers.any.findall(longer)[-1:])
         end = stop.search(text)
         ids = self.codec.encode(text[: end.end()] if end else text, prompt[-8:].replace(SEAM, ""))
@@ -145,7 +145,7 @@ class ChatFormat:
 
     def _spelling(self, history: list[Message], reply: Message, tools: list[ToolSchema]) -> str:
         """A reply that makes the template rewrite its past is spelled after a past with less to change."""
-        for past in (history, [without_reasoning(message) for message in history], [samples.user()]):
+        for past in (history, [without_reasoning(message) for message in history], [trials.user()]):
             prompt = self.template.render(past, tools)
             whole = self.template.render([*past, reply], tools, for_reply=False)
             if whole.startswith(prompt):
@@ -163,10 +163,10 @@ class ChatFormat:
 
     def call_opening(self, name: str | None) -> str:
         """The text that commits a reply to a call: of the tool `name`, or of any tool."""
-        prompt = self.template.render([samples.user()], TOOLS)
-        calls = [samples.call(arguments) for arguments in ({"a": 1}, {"b": 1})]
+        prompt = self.template.render([trials.user()], TOOLS)
+        calls = [trials.call(arguments) for arguments in ({"a": 1}, {"b": 1})]
         replies = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
-        shared = common_start(*(self.template.attempt([samples.user(), r], TOOLS, for_reply=False) for r in replies))
+        shared = common_start(*(self.template.attempt([trials.user(), r], TOOLS, for_reply=False) for r in replies))
         if not shared.startswith(prompt) or TOOL_NAME not in shared[len(prompt) :]:
             raise ConfigError(f"tool_choice cannot force a call in this template's format ({self.tool_format})")
         opening = shared[len(prompt) :]
@@ -241,7 +241,7 @@ class ChatFormat:
     @cached_property
     def _call_format(self) -> tuple[str, Fields | None]:
         rest, given = self._reply_fields, (self._response_format or {}).get("fields", {})
-        if self.template.dialect.calls == "text":
+        if self.template.capabilities.calls == "text":
             if CALLS in given:
                 raise ConfigError("response_format has calls, but the chat template shows none; pass `chat_template`")
             return TEXT_FORMAT, formats.TEXT_CALLS
@@ -262,7 +262,7 @@ class ChatFormat:
     def _call_parser(self) -> ReplyParser:
         fields = self._call_format[1]
         if fields is None:
-            example = probing.written(self.template, self._closers, samples.exchange(ARGUMENT)[0])
+            example = probing.written(self.template, self._closers, trials.exchange(ARGUMENT)[0])
             raise ConfigError(
                 f"the chat template writes tool calls in an unknown format: {example!r}. Describe it with "
                 "`response_format`, a transformers response template whose `tool_calls` field reads that "

@@ -11,7 +11,7 @@ from agentrl.chat.codec import SEAM, Codec, any_of, common_start
 from agentrl.chat.continuation import Continuation, Sampled
 from agentrl.chat.formats import Fields
 from agentrl.chat.images import ImageCache
-from agentrl.chat.normalise import image_urls, plain_messages, tool_schemas, without_reasoning
+from agentrl.chat.normalise import chosen_tool, image_urls, plain_messages, tool_schemas, without_reasoning
 from agentrl.chat.parsing import CALLS, ReplyParser
 from agentrl.chat.template import Template
 from agentrl.chat.trials import ARGUMENT, TOOL_NAME, TOOLS
@@ -161,7 +161,19 @@ class ChatFormat:
                 return Sampled(text.removesuffix(closer), closer)
         return Sampled(text, self.codec.decode(ids[end:]))
 
-    def call_opening(self, name: str | None) -> str:
+    def prefill(self, tool_choice: str | dict[str, Any], tools: list[ToolSchema]) -> str:
+        """The text that a reply must begin with to follow `tool_choice`."""
+        if tool_choice in ("auto", "none"):
+            return ""
+        names = [tool["function"]["name"] for tool in tools]
+        if tool_choice == "required" and names:
+            return self._call_opening(names[0] if len(names) == 1 else None)
+        name = chosen_tool(tool_choice)
+        if name not in names:
+            raise ConfigError(f"tool_choice asks for {name!r:.80}, but the tools are {names}")
+        return self._call_opening(name)
+
+    def _call_opening(self, name: str | None) -> str:
         """The text that commits a reply to a call: of the tool `name`, or of any tool."""
         prompt = self.template.render([trials.user()], TOOLS)
         calls = [trials.call(arguments) for arguments in ({"a": 1}, {"b": 1})]

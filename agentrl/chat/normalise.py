@@ -1,16 +1,19 @@
 """One JSON form for messages, however the caller spelled them."""
 
+import asyncio
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
-from typing import Any
+from typing import Any, TypeVar
 
 import PIL.Image
 
 from agentrl.errors import ConfigError, TaskError
 from agentrl.images import data_url, image_source
 from agentrl.messages import ROLES, Message, ToolSchema
+
+T = TypeVar("T")
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 _SURROGATE = re.compile("[\ud800-\udfff]")
@@ -70,6 +73,12 @@ def image_urls(messages: Iterable[Message]) -> list[str]:
     """The images of plain messages, in order."""
     parts = (part for message in messages if isinstance(message["content"], list) for part in message["content"])
     return [part["image_url"]["url"] for part in parts if "image_url" in part]
+
+
+async def off_loop_if_images(messages: Iterable[Any], work: Callable[[], T]) -> T:
+    """Do some work on messages. Images take long enough to stall other episodes, so they go to a thread."""
+    contents = (message.get("content") for message in messages if isinstance(message, dict))
+    return work() if all(isinstance(content, str | None) for content in contents) else await asyncio.to_thread(work)
 
 
 def without_reasoning(message: Message) -> Message:

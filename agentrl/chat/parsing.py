@@ -6,6 +6,7 @@ only to split the reply, and each call is then read alone.
 
 import ast
 import json
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,9 +15,10 @@ from transformers.utils.chat_parsing import ResponseParser
 from transformers.utils.chat_parsing.content_parsers import process_field
 from transformers.utils.chat_parsing.response_templates import load_response_template
 
+from agentrl.chat.capabilities import short_id
 from agentrl.chat.formats import Fields
-from agentrl.chat.normalise import REASONING_KEYS
-from agentrl.messages import ToolSchema
+from agentrl.chat.normalise import REASONING_KEYS, plain_message
+from agentrl.messages import Message, ToolSchema
 
 CALLS = "tool_calls"
 _JSON_WORDS = {"true": True, "false": False, "null": None}
@@ -29,6 +31,17 @@ class Parsed:
     calls: list[dict[str, Any]] = field(default_factory=list)
     """Each has `name` and `arguments` (JSON text), and `id` where the model wrote one."""
     malformed: list[str] = field(default_factory=list)
+
+    def message(self, id_seed: object) -> Message:
+        """The reply as a plain message. A call keeps an id that the model wrote, since its result must quote that."""
+        calls: dict[str, dict[str, Any]] = {}
+        for call in self.calls:
+            call_id = call["id"]
+            if not (isinstance(call_id, str) and re.fullmatch(r"[\w:.-]{1,64}", call_id)) or call_id in calls:
+                call_id = short_id(id_seed, len(calls))
+            calls[call_id] = {"id": call_id, "function": call}
+        reply = {"content": self.content, "reasoning_content": self.reasoning, "tool_calls": list(calls.values())}
+        return plain_message({"role": "assistant", **reply})
 
 
 class ReplyParser:

@@ -1,93 +1,87 @@
-"""The tokens of a session's turns, and how they are laid out as segments."""
+"""What a session keeps of its turns, and how their tokens are laid out as segments."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from itertools import count
 
 from agentrl.chat.chat_format import Encoded
 from agentrl.chat.continuation import Sampled
 from agentrl.chat.history import Node
 from agentrl.messages import ToolSchema
+from agentrl.sampling import Sampling
 from agentrl.trajectory import PlacedImage, Segment, Token, Turn
 
 
-@dataclass(frozen=True, kw_only=True)
-class Context:
-    """A prompt: all of `parent`'s prompt and reply, then `added`. So a session stores each token once."""
-
-    parent: Step | None
-    added: Encoded
-
-    def flatten(self) -> tuple[list[int], list[PlacedImage]]:
-        steps, step = [], self.parent
-        while step:
-            steps.append(step)
-            step = step.context.parent
-        ids: list[int] = []
-        images: list[PlacedImage] = []
-        for added, reply in [*((s.context.added, s.ids) for s in reversed(steps)), (self.added, [])]:
-            images += _shifted(added.images, len(ids))
-            ids += added.ids
-            ids += reply
-        return ids, images
-
-
 @dataclass(kw_only=True, eq=False)
-class Step:
+class TurnRecord:
     """One call to the model that returned."""
 
     number: int
     """The order in which calls started."""
-    asked: Node
-    """The last message of its prompt."""
+    parent: TurnRecord | None
+    """The turn whose prompt and reply this one's prompt begins with."""
     reply: Node
     tools: list[ToolSchema]
-    context: Context
-    tokens: list[Token]
-    ids: list[int]
-    sampled: Sampled
-    temperature: float
-    limit: int
-    """The most tokens that this reply could have had."""
     was_cut: bool
     keep: bool
     reward: float | None = None
 
 
-def kept(steps: Iterable[Step]) -> list[Step]:
-    """The steps to train on, in the order that they started: those whose reply the agent has seen."""
-    return sorted((step for step in steps if step.keep or step.reward is not None or step.reply.used), key=_number)
+@dataclass(frozen=True, kw_only=True)
+class TurnTokens:
+    """The tokens that a turn adds to its parent's. So a session stores each token once."""
+
+    prompt: Encoded
+    reply: list[Token]
+    reply_ids: list[int]
+    sampled: Sampled
+    sampling: Sampling
 
 
-def count_segments(steps: list[Step]) -> int:
-    """Every segment ends in a step that no other continues."""
-    return len(set(steps) - {step.context.parent for step in steps})
+def segment_indices(turns: list[TurnRecord]) -> list[int]:
+    """The segment of each turn. The first turn to continue another extends its segment; any other starts one."""
+    unused = count()
+    last_of_segment: dict[TurnRecord | None, int] = {}
+    indices = []
+    for turn in turns:
+        indices.append(last_of_segment.pop(turn.parent) if turn.parent in last_of_segment else next(unused))
+        last_of_segment[turn] = indices[-1]
+    return indices
 
 
-def lay_out(steps: list[Step]) -> tuple[list[Segment], list[Turn]]:
-    """The first step to continue another extends its segment. Later ones repeat that prefix, with mask 0."""
+def whole_prompt(parent: TurnRecord | None, added: Encoded, tokens: Mapping[TurnRecord, TurnTokens]) -> Encoded:
+    """All prompts and replies up to `parent`, and then `added`."""
+    pieces: list[tuple[Encoded, list[int]]] = [(added, [])]
+    while parent:
+        pieces.append((tokens[parent].prompt, tokens[parent].reply_ids))
+        parent = parent.parent
+    ids: list[int] = []
+    images: list[PlacedImage] = []
+    for prompt, reply_ids in reversed(pieces):
+        images += _shifted(prompt.images, len(ids))
+        ids += prompt.ids
+        ids += reply_ids
+    return Encoded(ids=ids, images=images)
+
+
+def lay_out(records: list[TurnRecord], tokens: Mapping[TurnRecord, TurnTokens]) -> tuple[list[Segment], list[Turn]]:
+    """Join turns into segments. A new segment repeats the earlier turns that it begins with, with mask 0."""
     segments: list[Segment] = []
     turns = []
-    tips: dict[Step | None, int] = {}
-    for step in steps:
-        index = tips.pop(step.context.parent, len(segments))
+    for record, index in zip(records, segment_indices(records), strict=True):
+        prompt = tokens[record].prompt
         if index == len(segments):
             segments.append(Segment())
-            ids, images = step.context.flatten()
-        else:
-            ids, images = step.context.added.ids, _shifted(step.context.added.images, len(segments[index].ids))
-        segment = segments[index].add_given(ids)
-        segment.images += images
+            prompt = whole_prompt(record.parent, prompt, tokens)
+        segment = segments[index]
+        segment.images += _shifted(prompt.images, len(segment.ids))
+        segment.add_given(prompt.ids)
         start = len(segment.ids)
-        segment.add_sampled(step.tokens, step.temperature)
-        turns.append(Turn(segment=index, start=start, end=len(segment.ids), reward=step.reward))
-        tips[step] = index
+        segment.add_sampled(tokens[record].reply, tokens[record].sampling.logprob_temperature)
+        turns.append(Turn(segment=index, start=start, end=len(segment.ids), reward=record.reward))
     return segments, turns
-
-
-def _number(step: Step) -> int:
-    return step.number
 
 
 def _shifted(images: list[PlacedImage], offset: int) -> list[PlacedImage]:

@@ -6,8 +6,10 @@ from typing import Literal
 from tokenizers.decoders import DecodeStream
 
 from agentrl.chat.chat_format import ChatFormat
+from agentrl.chat.continuation import Sampled
 from agentrl.chat.normalise import REASONING_KEYS
 from agentrl.chat.parsing import CALLS, Parsed, ReplyParser
+from agentrl.messages import ToolSchema
 from agentrl.trajectory import Token
 
 DeltaKind = Literal["content", "reasoning"]
@@ -20,22 +22,19 @@ class StopStringFound(Exception):
 
 class ReplyStream:
     def __init__(
-        self,
-        chat: ChatFormat,
-        parser: ReplyParser,
-        *,
-        opening: str,
-        stop: Sequence[str],
-        on_delta: OnDelta | None,
+        self, chat: ChatFormat, parser: ReplyParser, opening: str, stop: Sequence[str], on_delta: OnDelta | None
     ) -> None:
+        """`opening` is the start of the reply that is already in the prompt."""
         self.tokens: list[Token] = []
         self.text = ""
         """What was sampled. Once a stop string is found, what came before it."""
         self.stop_string: str | None = None
-        self._backend = chat.tokenizer.backend_tokenizer
+        self._chat = chat
+        self._parser = parser
+        self._opening = opening
+        self._stop = stop
+        self._on_delta = on_delta
         self._decoder = DecodeStream(skip_special_tokens=False)
-        self._stop, self._on_delta, self._strip = stop, on_delta, parser.strip
-        self._end_ids = chat.possible_end_ids
         self._splitter = parser.splitter() if on_delta else None
         self._released = 0
         self._sent: dict[DeltaKind, int] = {"content": 0, "reasoning": 0}
@@ -45,9 +44,9 @@ class ReplyStream:
     def on_token(self, token: Token) -> None:
         self.tokens.append(token)
         before = len(self.text)
-        self.text += self._decoder.step(self._backend, token.id) or ""
+        self.text += self._decoder.step(self._chat.tokenizer.backend_tokenizer, token.id) or ""
         # A token that may turn out to be the stop token waits for the next one.
-        sure = before if token.id in self._end_ids else len(self.text)
+        sure = before if token.id in self._chat.possible_end_ids else len(self.text)
         if found := [(at, stop) for stop in self._stop if (at := self.text.find(stop, self._released, sure)) >= 0]:
             at, self.stop_string = min(found)
             self.text = self.text[:at]
@@ -58,12 +57,18 @@ class ReplyStream:
         self._split(self.text[self._released : sure])
         self._released = sure
 
-    def close(self, parsed: Parsed) -> None:
-        """Send what was held back, so that the deltas add up to the message."""
+    def close(self, ids: list[int], tools: list[ToolSchema], was_cut: bool) -> tuple[Sampled, Parsed]:
+        """Read the finished reply, and send what was held back, so that the deltas add up to the message."""
+        sampled = self._chat.decode_reply(ids, stopped=not (was_cut or self.stop_string))
+        said = self.text if self.stop_string else sampled.text
+        if was_cut:
+            said = said.rstrip("\ufffd")  # Half of a character.
+        parsed = self._parser.parse(self._opening + said, tools, sampled.stop_token)
         texts: dict[DeltaKind, str] = {"reasoning": parsed.reasoning, "content": parsed.content}
         for kind, text in texts.items():
             if self._on_delta and (rest := text[self._sent[kind] :]):
                 self._on_delta(kind, rest)
+        return sampled, parsed
 
     def _split(self, text: str) -> None:
         for event in self._splitter.feed(text) if self._splitter else ():
@@ -75,7 +80,7 @@ class ReplyStream:
 
     def _send(self, kind: DeltaKind, text: str) -> None:
         text = self._spaces[kind] + text
-        if self._strip and not self._sent[kind]:
+        if self._parser.strip and not self._sent[kind]:
             text = text.lstrip()
         words = text.rstrip()
         self._spaces[kind] = text[len(words) :]

@@ -15,8 +15,9 @@ from agentrl.envs.driver import EnvDriver, check_factory, declared_tools
 from agentrl.envs.protocol import InvalidAction, Step
 from agentrl.errors import ConfigError
 from agentrl.messages import Message, Task, ToolSchema, opening_messages
+from agentrl.rollouts.base_session import BaseSession, Reply
+from agentrl.rollouts.context_limit import ContextFull
 from agentrl.rollouts.outcomes import COSTLY_STEPS, UNPLAYED_TURNS
-from agentrl.rollouts.session import ContextFull, Reply, Session
 from agentrl.tools import Tool, Toolbox, ToolContext, ToolSource
 from agentrl.tools.context import CLOSE_TIMEOUT
 from agentrl.tools.definition import MAX_OUTPUT, as_tools
@@ -71,7 +72,7 @@ class AgentLoop:
             await asyncio.wait(cancelled, timeout=CLOSE_TIMEOUT)
         await asyncio.gather(*(source.aclose() for source in self._sources))
 
-    async def __call__(self, session: Session, task: Task) -> float | None:
+    async def __call__(self, session: BaseSession, task: Task) -> float | None:
         # A group shares one task, which an env or a tool must not be able to change for the others.
         context = ToolContext(task=copy.deepcopy(task), seed=session.group_seed)
         messages: list[Message] = []
@@ -104,7 +105,7 @@ class AgentLoop:
         """Whether the env gives this episode a reward. One that never reached a step has earned 0."""
         return self.env is not None and (not steps or any(step.reward is not None for step in steps))
 
-    def _charge_unplayed_turns(self, session: Session, steps: list[Step]) -> float:
+    def _charge_unplayed_turns(self, session: BaseSession, steps: list[Step]) -> float:
         """If the env did not end the episode, each turn without a step costs what its steps did on average."""
         if not self._env_rewards(steps) or (steps and steps[-1].done):
             return 0.0
@@ -117,7 +118,7 @@ class AgentLoop:
         return charge
 
     async def _play(
-        self, session: Session, context: ToolContext, messages: list[Message], steps: list[Step]
+        self, session: BaseSession, context: ToolContext, messages: list[Message], steps: list[Step]
     ) -> StopReason:
         """Appends to `messages` and `steps`, so that the caller has them however this ends."""
         env = EnvDriver(self.env, context, self.env_timeout) if self.env else None

@@ -2,25 +2,22 @@
 
 import os
 import re
-from collections.abc import AsyncIterator, Iterable, Sequence
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, replace
 from typing import Any, Self
 from urllib.parse import urlsplit
 
-from agentrl.chat.chat_format import Encoded
-from agentrl.chat.continuation import Sampled
-from agentrl.chat.normalise import chosen_tool, plain_message, tool_schemas
-from agentrl.chat.record import Context, Step
-from agentrl.chat.streaming import OnDelta
+from agentrl.chat.normalise import chosen_tool, plain_message
+from agentrl.chat.record import segment_indices
 from agentrl.errors import ConfigError, EngineError, TaskError, import_extra
 from agentrl.images import plain_data_url
 from agentrl.messages import Message, ToolSchema, text_of
 from agentrl.openai_client import client_options, is_openai
+from agentrl.rollouts.base_session import BaseSession, Reply, TurnRequest
 from agentrl.rollouts.config import EpisodeConfig
-from agentrl.rollouts.session import Reply, Session
 from agentrl.sampling import Sampling
-from agentrl.trajectory import ENDPOINT_REPLIES, Trajectory
+from agentrl.trajectory import ENDPOINT_REPLIES, Trajectory, Turn
 
 KEY = "AGENTRL_ENDPOINT_KEY"
 RETRIES = 5
@@ -132,87 +129,57 @@ def _checked(url: str) -> str:
     return url
 
 
-class EndpointSession(Session):
-    """A session whose steps are all empty of tokens, and whose trajectory has no segments."""
+class EndpointSession(BaseSession):
+    """Gets its replies from an endpoint. Its trajectory has messages and turns, but no segments."""
 
-    def __init__(self, endpoint: Endpoint, **options: Any) -> None:
-        absent: Any = None
-        super().__init__(engine=absent, chat_format=absent, **options)
+    def __init__(self, endpoint: Endpoint, *, sampling: Sampling, max_tokens: int | None, group_seed: int = 0) -> None:
+        super().__init__(sampling=sampling, max_tokens=max_tokens, group_seed=group_seed)
         self._endpoint = endpoint
 
     @property
     def model_name(self) -> str:
         return self._endpoint.model
 
-    @property
-    def reasons(self) -> bool:
-        return False
-
-    def count_tokens(self, text: str) -> int:
-        return 0
-
-    async def complete(
-        self,
-        messages: Iterable[Any],
-        tools: Iterable[Any] | None = None,
-        *,
-        sampling: Sampling | None = None,
-        stop: Sequence[str] = (),
-        tool_choice: str | dict[str, Any] = "auto",
-        top_logprobs: int = 0,
-        on_delta: OnDelta | None = None,
-        keep: bool = True,
-    ) -> Reply:
-        if top_logprobs:
+    async def _answer(self, request: TurnRequest) -> Reply:
+        if request.top_logprobs:
             raise ConfigError("an episode on an endpoint has no tokens, and so no top_logprobs")
-        number, schemas = self._number_call(), [] if tool_choice == "none" else tool_schemas(tools)
-        path = await self._follow(list(messages))
-        sampling = self._fitted(sampling or self.sampling, 0, number)
-        optional = {"tools": [*map(_standard, schemas)], "stop": stop, "tool_choice": _tool_choice(tool_choice)}
+        room = self.context_limit.reply_tokens(0, request.sampling.max_new_tokens)
+        optional = {
+            "tools": [_standard(tool) for tool in request.tools],
+            "tool_choice": _tool_choice(request.tool_choice),
+            "stop": request.stop,
+        }
         try:
-            with self.engine_watch.request(path[-1]):
+            with self.engine_watch.request(request.path[-1]):
                 completion = await self._endpoint.complete(
-                    messages=[_with_plain_images(node.message) for node in path],
-                    **_sampling_fields(sampling),
+                    messages=[_with_plain_images(node.message) for node in request.path],
+                    **_sampling_fields(replace(request.sampling, max_new_tokens=room)),
                     **{name: value for name, value in optional.items() if value},
                 )
         except _TooLong as error:
-            raise self._no_room(str(error)) from error
-        self._fitted(sampling, completion.prompt_tokens, number)  # only now is the prompt's length known
+            raise self.context_limit.error(str(error)) from error
+        self.context_limit.reply_tokens(completion.prompt_tokens, room)  # Only now can a long prompt be refused.
         message = completion.message
-        if on_delta and message.get("reasoning_content"):
-            on_delta("reasoning", message["reasoning_content"])
-        if on_delta and text_of(message):
-            on_delta("content", text_of(message))
+        if request.on_delta and message.get("reasoning_content"):
+            request.on_delta("reasoning", message["reasoning_content"])
+        if request.on_delta and text_of(message):
+            request.on_delta("content", text_of(message))
         self._counters.update(prompt_tokens=completion.prompt_tokens, completion_tokens=completion.completion_tokens)
-        node = self._history.add_reply(path[-1], message)
-        self._steps[node] = Step(
-            number=number,
-            asked=path[-1],
-            reply=node,
-            tools=schemas,
-            context=Context(parent=self._last_step(path)[1], added=Encoded(ids=[])),
-            tokens=[],
-            ids=[],
-            sampled=Sampled(),
-            temperature=sampling.logprob_temperature,
-            limit=sampling.max_new_tokens,
-            was_cut=completion.was_cut,
-            keep=keep,
-        )
+        turn = self._add_turn(request, message, self._latest_turn(request.path), completion.was_cut)
         return Reply(
-            message=node.handed_out or {},
-            tokens=[],
+            message=turn.reply.handed_out or {},
             finish="length" if completion.was_cut else "stop",
             prompt_tokens=completion.prompt_tokens,
-            stop_string=None,
-            malformed=[],
-            turn=len(self._steps) - 1,
+            turn=len(self._turns) - 1,
         )
 
     def trajectory(self) -> Trajectory:
-        trajectory = super().trajectory()
-        return replace(trajectory, segments=[], counters=trajectory.counters | {ENDPOINT_REPLIES: trajectory.num_turns})
+        kept = self._kept_turns()
+        places = zip(kept, segment_indices(kept), strict=True)
+        turns = [Turn(segment=index, start=0, end=0, reward=turn.reward) for turn, index in places]
+        trajectory = self._trajectory_of([], turns)
+        trajectory.counters[ENDPOINT_REPLIES] = len(turns)
+        return trajectory
 
 
 def _sampling_fields(sampling: Sampling) -> dict[str, Any]:

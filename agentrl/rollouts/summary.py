@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from typing import NotRequired, TypedDict, cast
 
+from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.outcomes import Outcome, outcome_of
-from agentrl.rollouts.session import Session
 from agentrl.store import Episodes
 from agentrl.store.episode_row import EPISODES
 from agentrl.trajectory import Trajectory
@@ -66,7 +66,7 @@ def summary_of(trajectory: Trajectory, group: str, source: str) -> Summary:
     )
 
 
-def session_summary(session: Session, trajectory: Trajectory, group: str, source: str, *, outage: bool) -> Summary:
+def session_summary(session: BaseSession, trajectory: Trajectory, group: str, source: str, *, outage: bool) -> Summary:
     """The summary of an episode that has just ended."""
     return summary_of(trajectory, group, source) | {
         "outcome": outcome_of(trajectory, outage=outage).value,

@@ -15,17 +15,18 @@ from agentrl.errors import ConfigError, EngineError, TaskError
 from agentrl.messages import Task
 from agentrl.outages import is_outage, pauses
 from agentrl.rewards import Rewards
+from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.config import EpisodeConfig
+from agentrl.rollouts.context_limit import ContextFull
 from agentrl.rollouts.engine_watch import EngineWatch
 from agentrl.rollouts.group import Group, Job
 from agentrl.rollouts.outcomes import Outcome, outcome_of
-from agentrl.rollouts.session import ContextFull, Session
 from agentrl.rollouts.summary import Summary, session_summary, stored_outcome
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.store import Episodes
 from agentrl.trajectory import StopReason, Trajectory
 
-Agent = Callable[[Session, Task], Any]
+Agent = Callable[[BaseSession, Task], Any]
 
 NEVER_CALLED = "the agent never called the model"
 CLEANUP_SECONDS = 5
@@ -61,13 +62,13 @@ class Attempt:
 class Host(Protocol):
     """Gives a session its `base_url`."""
 
-    def expose(self, session: Session, *, trained: bool) -> AbstractContextManager[None]: ...
+    def expose(self, session: BaseSession, *, trained: bool) -> AbstractContextManager[None]: ...
 
 
 class NewSession(Protocol):
     """Makes a session on some engine or endpoint."""
 
-    def __call__(self, *, sampling: Sampling, max_tokens: int | None, group_seed: int = 0) -> Session: ...
+    def __call__(self, *, sampling: Sampling, max_tokens: int | None, group_seed: int = 0) -> BaseSession: ...
 
 
 @dataclass(frozen=True)
@@ -144,7 +145,7 @@ class AgentLoopWorker:
             summary["env_reward"] = trajectory.reward
         return Attempt(trajectory=trajectory, summary=summary, error=error, outage=outage)
 
-    async def _run_agent(self, job: Job, session: Session) -> tuple[float | None, Exception | None]:
+    async def _run_agent(self, job: Job, session: BaseSession) -> tuple[float | None, Exception | None]:
         """The reward that the agent returned, or the error that it raised."""
         agent = self.programs[job.program].agent
         timeout = self.config.episode_timeout
@@ -206,7 +207,7 @@ def _can_be_scored(trajectory: Trajectory, program: Program) -> bool:
     return trajectory.reward is not None or not program.rewards.is_empty or outcome_of(trajectory) != Outcome.FAILED
 
 
-async def _play(agent: Agent, session: Session, task: Task, timeout: float) -> Any:
+async def _play(agent: Agent, session: BaseSession, task: Task, timeout: float) -> Any:
     """When the run stops, the agent gets a moment to close its env before the process goes."""
     if not is_async(agent):
         return await call(agent, session, task, timeout=timeout)

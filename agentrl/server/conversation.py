@@ -13,11 +13,12 @@ from typing import Any
 
 from agentrl.concurrency import gather_or_cancel
 from agentrl.errors import EngineError
-from agentrl.messages import Message, ToolSchema, text_of
-from agentrl.rollouts.session import ContextFull, PromptTooLong, Reply, Session
+from agentrl.messages import Message, ToolSchema
+from agentrl.rollouts.base_session import BaseSession, Reply
+from agentrl.rollouts.context_limit import ContextFull, PromptTooLong
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.server.errors import ApiError
-from agentrl.server.limits import MAX_CALLS_PER_SESSION, MAX_CHARACTERS_PER_TOKEN, REMEMBERED_BYTES
+from agentrl.server.limits import MAX_CALLS_PER_SESSION, REMEMBERED_BYTES
 
 OnDelta = Callable[[int, str, str], None]
 """Gets the choice's index, "content" or "reasoning", and the text."""
@@ -62,7 +63,7 @@ class Memory:
 class Conversation:
     def __init__(
         self,
-        session: Session,
+        session: BaseSession,
         *,
         trained: bool = False,
         memory: Memory | None = None,
@@ -128,7 +129,7 @@ class Conversation:
             return reply
 
         try:
-            check_length(call.messages, call.tools, self.session.max_tokens, first=not self.turns)
+            self.session.context_limit.check_characters(call.messages, call.tools)
             if self._ready and not self.turns:
                 await self._ready()
             # A session takes the last reply to start for the answer, and a client most likely took the first choice.
@@ -160,15 +161,6 @@ class Conversation:
             raise ApiError(400, message, code="unsupported_value", param=param)
         # One fixed seed would make a group's episodes equal, which leaves nothing to learn.
         return sampling if sampling.seed == own.seed else replace(sampling, seed=derive_seed(own.seed, sampling.seed))
-
-
-def check_length(messages: list[Message], tools: list[ToolSchema], limit: int | None, *, first: bool = True) -> None:
-    """Tokenizing megabytes would stall every other session."""
-    size = len(json.dumps(tools, ensure_ascii=False)) + MAX_CHARACTERS_PER_TOKEN * len(messages)
-    for message in messages:
-        size += len(text_of(message)) + sum(len(str(value)) for key, value in message.items() if key != "content")
-    if limit is not None and size > MAX_CHARACTERS_PER_TOKEN * limit:
-        raise (PromptTooLong if first else ContextFull)(f"about {size} characters do not fit in {limit} tokens")
 
 
 def ended() -> ApiError:

@@ -14,7 +14,7 @@ from starlette.types import Receive, Scope, Send
 from agentrl.chat import plain_messages
 from agentrl.errors import AgentRLError
 from agentrl.messages import Message
-from agentrl.rollouts.session import Reply
+from agentrl.rollouts.base_session import Reply
 from agentrl.server.apis.base import ModelRequest, Writer
 from agentrl.server.conversation import Call, Conversation, OnDelta, ended
 from agentrl.server.errors import ApiError

@@ -3,6 +3,7 @@
 from typing import Any
 
 from agentrl.errors import AgentRLError, ConfigError, TaskError
+from agentrl.rollouts.context_limit import ContextFull, PromptTooLong
 
 _TYPES = {401: "authentication_error", 403: "permission_error", 404: "not_found_error", 429: "rate_limit_error"}
 
@@ -16,8 +17,6 @@ class ApiError(AgentRLError):
     def of(cls, error: AgentRLError) -> "ApiError":
         if isinstance(error, ApiError):
             return error
-        from agentrl.rollouts.session import ContextFull, PromptTooLong  # the viewer has no use for the chat stack
-
         if isinstance(error, ContextFull | PromptTooLong):
             # Frameworks look for these words, or for the code, to know that they should compact the history.
             message = f"prompt is too long for this model's maximum context length: {error}"

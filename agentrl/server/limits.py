@@ -9,8 +9,6 @@ MAX_VALUES = 200_000
 """In one body. Validation takes a kilobyte for each that is wrong."""
 MAX_CHOICES = 128
 MAX_CALLS_PER_SESSION = 10_000
-MAX_CHARACTERS_PER_TOKEN = 32
-"""Text longer than this many characters for each token of the context is refused without being tokenized."""
 REMEMBERED_BYTES = 256 * 2**20
 """For `previous_response_id`: in one session, and in plain /v1."""
 

@@ -13,11 +13,11 @@ from starlette.responses import Response
 from agentrl.concurrency import cancel_all
 from agentrl.errors import AgentRLError
 from agentrl.messages import opening_messages
+from agentrl.rollouts.context_limit import ContextLimit
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.sampling import derive_seed
 from agentrl.server.apis.base import Json
-from agentrl.server.conversation import check_length
 from agentrl.server.dispatcher import Stream
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import MAX_CHOICES
@@ -49,7 +49,7 @@ class RolloutRoute:
                 if isinstance(task.get(key), list):
                     task[key] = await self.sessions.dispatcher.plain(task[key])
                 if task.get(key) and isinstance(task[key], str | list):
-                    check_length(opening_messages({key: task[key]}), [], self.worker.config.max_tokens)
+                    ContextLimit(self.worker.config.max_tokens).check_characters(opening_messages({key: task[key]}), [])
         job = self.jobs[source]
         job = replace(job, group=ROLLOUT + secrets.token_hex(8), size=body.group_size or job.size)
         return Stream(self._lines(job, body), "application/x-ndjson")

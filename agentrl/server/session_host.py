@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 
 from agentrl.calling import DeadlineExceeded
 from agentrl.errors import import_extra
-from agentrl.rollouts.session import ContextFull, Session
+from agentrl.rollouts.base_session import BaseSession
+from agentrl.rollouts.context_limit import ContextFull
 from agentrl.server.conversation import PLAYING, Conversation, Directory
 from agentrl.trajectory import StopReason
 
@@ -28,7 +29,7 @@ class SessionHost:
         return SessionHost, ()
 
     @contextmanager
-    def expose(self, session: Session, *, trained: bool = True) -> Iterator[None]:
+    def expose(self, session: BaseSession, *, trained: bool = True) -> Iterator[None]:
         """Give `session` a `base_url` until the block ends.
 
         An episode whose last call over HTTP failed ends as it would in process, whatever its client made of the error.
@@ -64,7 +65,7 @@ class SessionHost:
         if listener:
             await listener.aclose()
 
-    def _listen(self, loop: asyncio.AbstractEventLoop, thread: int, session: Session) -> "Listener":
+    def _listen(self, loop: asyncio.AbstractEventLoop, thread: int, session: BaseSession) -> "Listener":
         for module in ("agentrl.server.model_routes", "agentrl.server.listener"):
             import_extra(module, "server")
         from agentrl.server.dispatcher import Dispatcher

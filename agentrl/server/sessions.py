@@ -10,8 +10,9 @@ from typing import Any
 
 from agentrl.errors import AgentRLError
 from agentrl.messages import Message, Task
+from agentrl.rollouts.base_session import BaseSession
+from agentrl.rollouts.context_limit import ContextFull
 from agentrl.rollouts.group import Group
-from agentrl.rollouts.session import ContextFull, Session
 from agentrl.rollouts.summary import session_summary, stored_summaries
 from agentrl.server.conversation import Conversation, Directory, Memory
 from agentrl.server.dispatcher import Dispatcher
@@ -37,7 +38,7 @@ class Sessions:
     def __init__(
         self,
         dispatcher: Dispatcher,
-        new_session: Callable[[], Session],
+        new_session: Callable[[], BaseSession],
         episodes: Episodes,
         feed: SessionFeed | None = None,
     ) -> None:

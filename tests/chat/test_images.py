@@ -15,7 +15,7 @@ from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLIm
 from agentrl.chat import ChatFormat, images, plain_messages
 from agentrl.errors import TaskError
 from agentrl.images import plain_data_url
-from agentrl.rollouts.session import ContextFull
+from agentrl.rollouts.context_limit import ContextFull
 from agentrl.tools.results import to_content
 from agentrl.trajectory import StopReason
 from tests.chat.kit import TEMPLATES, WEATHER, hermes, prompt, results, scripted, tokenizer_for, user

@@ -9,7 +9,8 @@ import pytest
 
 from agentrl.engines.protocol import Generation, Token
 from agentrl.errors import ConfigError, EngineError, TaskError
-from agentrl.rollouts.session import ContextFull, PromptTooLong, Session
+from agentrl.rollouts.context_limit import ContextFull, PromptTooLong
+from agentrl.rollouts.session import Session
 from agentrl.sampling import Sampling
 from agentrl.testing import ScriptedEngine
 from agentrl.trajectory import StopReason

@@ -17,7 +17,7 @@ import pytest
 import agentrl
 from agentrl import Recipe, Sampling, Session
 from agentrl.errors import EngineError
-from agentrl.rollouts.session import ContextFull, PromptTooLong
+from agentrl.rollouts.context_limit import ContextFull, PromptTooLong
 from agentrl.server.session_host import SessionHost
 from agentrl.testing import ScriptedEngine
 from tests.chat.kit import chat_format

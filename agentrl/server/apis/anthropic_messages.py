@@ -7,7 +7,8 @@ from pydantic import BaseModel, Field
 
 from agentrl.chat.normalise import arguments_of
 from agentrl.messages import Message
-from agentrl.rollouts.session import Reply
+from agentrl.rollouts.base_session import Reply
+from agentrl.rollouts.session import Session
 from agentrl.server.apis.base import (
     BlockWriter,
     Function,
@@ -104,7 +105,8 @@ class MessagesRequest(ModelRequest):
         check_parallel(not choice.disable_parallel_tool_use, self.tools, "disable_parallel_tool_use")
         if self.messages[-1].role == "assistant":
             raise ApiError.unsupported("a prefilled reply", "end the messages with a user turn")
-        reasons = conversation.session.reasons
+        session = conversation.session
+        reasons = isinstance(session, Session) and session.chat_format.parser(with_calls=False).reasoning
         if reasons and self.thinking and self.thinking.type == "disabled":
             raise ApiError.unsupported("thinking", "the recipe's template_kwargs turn it on or off")
         messages = [{"role": "system", "content": _parts(self.system)}] if self.system else []

@@ -11,7 +11,8 @@ from typing import Annotated, Any, ClassVar, Self
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from agentrl.messages import ToolSchema
-from agentrl.rollouts.session import Reply
+from agentrl.rollouts.base_session import Reply
+from agentrl.rollouts.session import Session
 from agentrl.server.conversation import Call, Conversation
 from agentrl.server.errors import ApiError
 
@@ -128,10 +129,13 @@ class Writer(ABC):
         return "".join(events)
 
     def logprobs(self, reply: Reply) -> list[Json]:
-        """One for each sampled token, the stop token included."""
+        """One for each sampled token, the stop token included. An endpoint gives no tokens."""
+        session = self.conversation.session
+        if not isinstance(session, Session):
+            return []
 
         def entry(token_id: int, logprob: float) -> Json:
-            text = self.conversation.session.chat_format.codec.decode([token_id])
+            text = session.chat_format.codec.decode([token_id])
             whole_characters = "\ufffd" not in text
             return {"token": text, "bytes": [*text.encode()] * whole_characters, "logprob": max(logprob, -9999.0)}
 

@@ -5,7 +5,7 @@ from typing import Annotated, Literal, Required
 from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
-from agentrl.rollouts.session import Reply
+from agentrl.rollouts.base_session import Reply
 from agentrl.server.apis.base import (
     OPENAI_HINTS,
     Function,

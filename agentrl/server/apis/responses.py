@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, Discriminator, Field, Tag
 
 from agentrl.messages import Message
-from agentrl.rollouts.session import Reply
+from agentrl.rollouts.base_session import Reply
 from agentrl.server.apis.base import (
     OPENAI_HINTS,
     BlockWriter,

@@ -11,7 +11,8 @@ from agentrl.chat.normalise import tool_schemas
 from agentrl.engines.scripted import ScriptedEngine
 from agentrl.errors import AgentRLError, TaskError
 from agentrl.messages import Task, ToolSchema
-from agentrl.rollouts.session import ContextFull, Session
+from agentrl.rollouts.context_limit import ContextFull
+from agentrl.rollouts.session import Session
 from agentrl.sampling import Sampling
 from agentrl.tasks import TaskSet
 from agentrl.tasks.demands import template_kwargs_of

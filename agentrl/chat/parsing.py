@@ -11,14 +11,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from transformers.utils.chat_parsing import ResponseParser
-from transformers.utils.chat_parsing.content_parsers import process_field
-from transformers.utils.chat_parsing.response_templates import load_response_template
-
 from agentrl.chat.capabilities import short_id
 from agentrl.chat.formats import Fields
 from agentrl.chat.normalise import REASONING_KEYS, plain_message
 from agentrl.messages import Message, ToolSchema
+from agentrl.private_apis.transformers import ResponseParser, load_response_template, process_field
 
 CALLS = "tool_calls"
 _JSON_WORDS = {"true": True, "false": False, "null": None}

@@ -5,17 +5,14 @@ import os
 import secrets
 import site
 import socket
-import sys
 import tempfile
 import threading
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
 from pathlib import Path
 from subprocess import DEVNULL, PIPE, Popen
-from types import ModuleType
 from typing import IO, Any
 from urllib.parse import urlsplit
 
@@ -24,8 +21,9 @@ from agentrl.errors import ConfigError, import_extra
 _MAX_TEMP_PATH = 24  # Ray's socket paths add about 83 bytes, and Unix allows 107
 _CONNECT_SECONDS = 10
 
-# Its input ends when we die. Most of Ray dies with us, but its agents keep calling the dead cluster for a minute.
-# An id may have been reused, so a process must have a file open in our folder. The pause lets workers notice and exit.
+# The janitor reads process ids from a pipe, which closes when this process dies. It then kills those processes: most
+# of Ray dies with us, but its agents keep calling the dead cluster for a minute. An id may have been reused, so only a
+# process with a file open in our folder is killed. The pause lets workers exit before the folder is removed.
 _JANITOR = """
 pids=
 while read -r line; do pids="$pids $line"; done
@@ -59,7 +57,7 @@ def ray_cluster(address: str | None = None, *, cpus: int | None = None) -> Itera
         with _environment({}):
             ray = import_extra("ray", "ray")
         if _connection.blocks == 0 and not ray.is_initialized():
-            _connection.resources.enter_context(_joined(ray, address) if address else _private(ray, cpus))
+            _connection.resources.enter_context(_joined(address) if address else _private(cpus))
             _connection.private = not address
         elif address and _connection.private:
             raise ConfigError(f"cannot join the Ray cluster at {address} while this process runs a private one")
@@ -74,8 +72,8 @@ def ray_cluster(address: str | None = None, *, cpus: int | None = None) -> Itera
                 _connection.resources.close()
 
 
-@contextmanager
-def _joined(ray: ModuleType, address: str) -> Iterator[None]:
+def _joined(address: str) -> ExitStack:
+    """Connect to the user's cluster. Closing the result disconnects."""
     try:
         if address != "auto":  # Ray would retry a wrong address for minutes
             url = urlsplit(address if "://" in address else f"//{address}")
@@ -84,18 +82,21 @@ def _joined(ray: ModuleType, address: str) -> Iterator[None]:
             socket.create_connection((url.hostname, url.port), _CONNECT_SECONDS).close()
     except (OSError, ValueError) as error:
         raise ConfigError(f"cannot reach a Ray cluster at {address}: {error}") from error
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(_initialised(ray, {}, address=address))
-        except ConnectionError as error:
-            raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from error
-        yield
+    try:
+        return _initialised({}, address=address)
+    except ConnectionError as error:
+        raise ConfigError(f"cannot join the Ray cluster at {address}: {error}") from error
 
 
 @contextmanager
-def _private(ray: ModuleType, cpus: int | None) -> Iterator[None]:
-    with ExitStack() as stack:
-        home, janitor = stack.enter_context(_scratch_folder())
+def _private(cpus: int | None) -> Iterator[None]:
+    """Run a cluster of our own within the block."""
+    import psutil  # Ray brings its own copy
+
+    from agentrl.private_apis.ray import loopback_options
+
+    # Ray opens its folder to everyone, so that lies inside a private one.
+    with _scratch_folder() as (home, janitor), loopback_options(home / "r") as options:
         # Ray probes cloud metadata addresses, even with usage statistics off, unless it finds this file in HOME.
         (home / "ray_bootstrap_config.yaml").write_text("{}")
         (home / "token").write_text(secrets.token_hex(32))
@@ -110,70 +111,31 @@ def _private(ray: ModuleType, cpus: int | None) -> Iterator[None]:
             "RAY_enable_worker_prestart": "0",  # an idle process per core, and none has the workers' environment
             "RAY_prestart_worker_first_driver": "0",
         }
-        stack.enter_context(_constant(ray, "ENABLE_RAY_CLUSTER", False))
-        stack.callback(_reload_authentication, ray)
-        options = {
-            "address": "local",
-            "num_cpus": cpus,
-            "include_dashboard": False,
-            "runtime_env": {"env_vars": {"HOME": str(Path.home())}},
-            "_temp_dir": str(home / "r"),  # Ray opens this folder to everyone; the private one around it stays shut
-            "_skip_env_hook": True,  # under `uv run`, Ray would copy the working directory and rebuild its environment
-        }
-        stack.enter_context(_initialised(ray, variables, **options))
-        import psutil  # Ray brings its own copy
-
-        print(*(child.pid for child in psutil.Process().children(recursive=True)), file=janitor, flush=True)
-        yield
+        options["runtime_env"] = {"env_vars": {"HOME": str(Path.home())}}
+        with _initialised(variables, address="local", num_cpus=cpus, include_dashboard=False, **options):
+            print(*(child.pid for child in psutil.Process().children(recursive=True)), file=janitor, flush=True)
+            yield
 
 
-@contextmanager
-def _initialised(ray: ModuleType, variables: dict[str, str | None], **options: Any) -> Iterator[None]:
-    """Ray's processes die with the thread that started them, so they get a thread that lasts as long as the block.
+def _initialised(variables: dict[str, str | None], **options: Any) -> ExitStack:
+    """Initialise Ray under these environment variables. Closing the result shuts it down.
 
-    Off the main thread, Ray sets no SIGTERM handler in Python. Its native one, which prints a stack dump and aborts
-    the process three seconds later, would cut short a run that saves before it exits."""
+    Ray's processes die with the thread that started them, so they get a thread that lasts as long as they should. Off
+    the main thread, Ray also sets no SIGTERM handler in Python.
+    """
+    import ray
+
+    from agentrl.private_apis.ray import init_without_signals
 
     def start() -> None:
-        with _environment(variables), _constant(ray, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True), _sheltered(ray):
-            _reload_authentication(ray)
-            ray.init(logging_level=logging.ERROR, **options)
+        with _environment(variables):
+            init_without_signals(logging_level=logging.ERROR, **options)
 
-    with ThreadPoolExecutor(1, "ray-parent") as thread:
-        try:
-            thread.submit(start).result()
-            yield
-        finally:
-            thread.submit(ray.shutdown, wait_for_processes=True).result()
-
-
-def _sheltered(ray: ModuleType) -> AbstractContextManager[None]:
-    """`timeout` signals a whole process group. Ray's processes stay out of ours, since saving needs the store."""
-    if sys.platform != "linux":  # there the group is how Ray ends its processes when we die
-        return nullcontext()
-    services = ray._private.services
-    return _replaced(services, "ConsolePopen", partial(services.ConsolePopen, process_group=0))
-
-
-def _constant(ray: ModuleType, name: str, value: bool) -> AbstractContextManager[None]:
-    """Override a setting that Ray reads from the environment only once, on import."""
-    return _replaced(ray._private.ray_constants, name, value)
-
-
-@contextmanager
-def _replaced(module: ModuleType, name: str, value: object) -> Iterator[None]:
-    before = getattr(module, name)
-    setattr(module, name, value)
-    try:
-        yield
-    finally:
-        setattr(module, name, before)
-
-
-def _reload_authentication(ray: ModuleType) -> None:
-    """Ray caches its settings and token for the life of the process; each cluster has its own."""
-    ray._raylet.Config.initialize("")
-    ray._raylet.AuthenticationTokenLoader.instance().reset_cache()
+    with ExitStack() as stack:
+        thread = stack.enter_context(ThreadPoolExecutor(1, "ray-parent"))
+        stack.callback(lambda: thread.submit(ray.shutdown, wait_for_processes=True).result())
+        thread.submit(start).result()
+        return stack.pop_all()
 
 
 @contextmanager

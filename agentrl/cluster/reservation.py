@@ -76,9 +76,9 @@ def reserve(demand: Demand, layout: GpuLayout) -> Iterator[Places]:
 @contextmanager
 def _held(options: dict[str, Any]) -> Iterator[list[Any]]:
     # The class goes by value. A process that imported this module, and so torch, might not answer in time.
-    holder = ray.remote(num_cpus=0, **options)(type("Holder", (), {})).remote()
+    holder = ray.remote(num_cpus=0, **options)(type("Holder", (), {"gpu_ids": lambda _: ray.get_gpu_ids()})).remote()
     try:
-        yield _wait(holder.__ray_call__.remote(lambda _: ray.get_gpu_ids()), options["num_gpus"])
+        yield _wait(holder.gpu_ids.remote(), options["num_gpus"])
     finally:
         ray.kill(holder)
 

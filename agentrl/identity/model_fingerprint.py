@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import BinaryIO
 
 from huggingface_hub import try_to_load_from_cache
-from transformers.utils import cached_file
+
+from agentrl.private_apis.transformers import cached_file
 
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _DESCRIPTIONS = ("config.json", "*_config.json", "tokenizer.*", "chat_template.*", "vocab.*", "merges.txt")

@@ -9,13 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
-from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from agentrl.models.attention_blocks import GATHER_COST, BlockLayout, Blocks, Paths, lay_out
-
-TREE_ATTENTION = "agentrl_tree"
+from agentrl.private_apis.torch import tree_map
 
 KEPT_PAIRS = 2**18
 """With more pairs of query and key, the backward pass computes their scores again, so that memory stays linear."""
@@ -228,4 +226,7 @@ def _tree_attention(
     return tree.attend(layer, query, key, value, scale, **extras)[None], None
 
 
-AttentionInterface.register(TREE_ATTENTION, _tree_attention)
+def register_tree_attention() -> str:
+    """Add tree attention to transformers' table, and return its name. Only a config that names it is affected."""
+    AttentionInterface.register("agentrl_tree", _tree_attention)
+    return "agentrl_tree"

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from agentrl.models.attention import agree
+from agentrl.private_apis.torch import layer_norm_backward
 
 
 class FusedRMSNorm(torch.nn.Module):
@@ -31,11 +32,10 @@ class _RMSNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        """A layer norm's with a mean of 0, less the term that flows through that mean."""
-        (inputs, weight, scale), gradient, wide = ctx.saved_tensors, gradients[0].contiguous(), torch.float32
-        of_inputs, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient, inputs, weight.shape, torch.zeros_like(scale), scale, weight.to(wide), None, [True, True, False]
-        )
+        """The backward pass of a layer norm whose mean is 0, less the term that flows through that mean."""
+        inputs, weight, scale = ctx.saved_tensors
+        gradient = gradients[0].contiguous()
+        of_inputs, of_weight = layer_norm_backward(gradient, inputs, torch.zeros_like(scale), scale, weight.float())
         through_mean = (gradient @ weight.to(gradient.dtype)[:, None]) * scale / len(weight)
         return of_inputs.add_(through_mean.to(inputs.dtype)), of_weight.to(weight.dtype), None
 

@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import ConfigError
-from agentrl.models.attention import TREE_ATTENTION, KeyValues, TreePlan, agree, new_slots
+from agentrl.models.attention import KeyValues, TreePlan, agree, new_slots, register_tree_attention
 from agentrl.models.norms import fuse_norms
 from agentrl.models.pretrained import load_model, takes_images
 from agentrl.models.tree import Span
 from agentrl.models.vision import FeatureCache, encoder_inputs, placeholder_ids, token_positions
+from agentrl.private_apis.transformers import float32_modules, swap_attention
 from agentrl.trajectory import PlacedImage
 
 ORDINARY_IDS = 1000
@@ -48,9 +49,6 @@ class Policy:
             model.requires_grad_(False)
             model.get_decoder().requires_grad_(True)
             model.get_output_embeddings().requires_grad_(True)
-        if policy.device.type == "cuda":
-            # cuDNN plans anew for every shape, which takes far longer than a pass, and each pass has new shapes.
-            torch.backends.cuda.enable_cudnn_sdp(False)
         fuse_norms(model)
         policy._check_causal()
         windows = _attention_windows(model)
@@ -78,7 +76,7 @@ class Policy:
             parameter.data = parameter.data.to(dtype)
 
     def castable(self) -> list[torch.nn.Parameter]:
-        exact = getattr(self.model, "_keep_in_fp32_modules_strict", None) or ()
+        exact = float32_modules(self.model)
         return [p for name, p in self.model.named_parameters() if not any(part in name for part in exact)]
 
     def copy(self, dtype: torch.dtype | None = None) -> Self:
@@ -190,17 +188,18 @@ class Policy:
     def _try_trees(self, windows: list[int | None]) -> None:
         """A config does not reveal everything that mixes tokens, so a small tree must match the stock model."""
         config = self.model.config.get_text_config()
-        stock = config._attn_implementation
         first, second = [11, 12, 13, 14, 15, 16], [11, 12, 17, 18]
         expected = self.logits([self.probe(second)], [2, 3])
-        self.windows, config._attn_implementation = windows, TREE_ATTENTION
+        self.windows = windows
+        stock = swap_attention(config, register_tree_attention())
         try:
             packed = self.logits([self.probe(first), self.probe(second, [0, 1, 6, 7], start=2)], [6, 7])
         except (TypeError, AttributeError, RuntimeError):  # the model drops the plan, or handles its own mask
             packed = None
         slack = 30 if any(self.large_scores.values()) else 1  # float32 rounds those too
         if packed is None or not agree(packed, expected, slack):
-            self.windows, config._attn_implementation = None, stock
+            self.windows = None
+            swap_attention(config, stock)
 
 
 def rescales_positions(config: Any) -> bool:
@@ -218,7 +217,7 @@ def _attention_windows(model: Any) -> list[int | None] | None:
     kinds = getattr(config, "layer_types", None) or [only_kind] * getattr(config, "num_hidden_layers", 0)
     images_look_ahead = takes_images(model.config) and "token_type_ids" in inspect.signature(model.forward).parameters
     if (
-        not model._supports_attention_backend
+        not model.is_backend_compatible()
         or not set(kinds) <= {"full_attention", "sliding_attention"}
         or rescales_positions(config)
         or getattr(config, "attn_temperature_tuning", None)  # it goes by the place in the row

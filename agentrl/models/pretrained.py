@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 import transformers
-from transformers.models.auto import modeling_auto
 
 from agentrl.errors import ConfigError
 
@@ -26,14 +25,14 @@ def load_config(model: str) -> Any:
         raise ConfigError(f"{model} holds only a LoRA adapter; `agentrl train --export merged` writes a whole model")
     with loading(model):
         config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
-    generates = config.model_type in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or takes_images(config)
+    generates = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or takes_images(config)
     if config.is_encoder_decoder or not generates:
         raise ConfigError(f"{model!r} is a {config.model_type} model, not a causal language model")
     return config
 
 
 def takes_images(config: Any) -> bool:
-    known = config.model_type in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    known = type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
     return known and getattr(config, "vision_config", None) is not None
 
 

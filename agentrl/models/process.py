@@ -5,8 +5,8 @@ import mmap
 import os
 import platform
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from functools import cache
 
 import torch
@@ -17,24 +17,42 @@ KERNEL_CACHES = ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY")
 """oneDNN keeps a kernel for each shape. Few shapes recur here, and its usual 1,024 take hundreds of megabytes."""
 
 _loop = threading.local()
+_tuned_runs: list[torch.device] = []
+_undo_tuning = ExitStack()
 
 
 @contextmanager
 def tuned_for(device: torch.device) -> Iterator[None]:
-    """Tune the process for a run. Enter it before any compute thread exists, or that gets a heap of its own."""
-    unset = [name for name in KERNEL_CACHES if name not in os.environ]
-    _tune(device)
+    """Tune the process for a run. When the last run ends, all is undone but the allocator's settings.
+
+    Enter it before any compute thread exists, or that gets a heap of its own.
+    """
+    _tuned_runs.append(device)
     try:
+        _tune(device)
         yield
     finally:
-        for name in unset:
-            os.environ.pop(name, None)
+        _tuned_runs.remove(device)
+        if not _tuned_runs:
+            _undo_tuning.close()
 
 
 def tune_actor(device: torch.device) -> None:
     """Tune a process that is agentrl's own, for good."""
     logging.disable_progress_bar()
     _tune(device)
+
+
+@contextmanager
+def default_variables(defaults: Mapping[str, str]) -> Iterator[None]:
+    """Within the block, set those of these environment variables that the user has not set."""
+    missing = {name: value for name, value in defaults.items() if name not in os.environ}
+    os.environ.update(missing)
+    try:
+        yield
+    finally:
+        for name in missing:
+            os.environ.pop(name, None)
 
 
 @contextmanager
@@ -59,9 +77,12 @@ def serial_loop() -> Iterator[int]:
 
 def _tune(device: torch.device) -> None:
     if device.type == "cpu":
-        for name in KERNEL_CACHES:
-            os.environ.setdefault(name, "96")
+        _undo_tuning.enter_context(default_variables(dict.fromkeys(KERNEL_CACHES, "96")))
         _keep_freed_memory()
+    elif torch.backends.cuda.cudnn_sdp_enabled():
+        # cuDNN's attention plans anew for every shape, which takes far longer than a pass, and most shapes are new.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+        _undo_tuning.callback(torch.backends.cuda.enable_cudnn_sdp, True)
 
 
 @cache

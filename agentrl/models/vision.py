@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
 from agentrl.errors import ConfigError
+from agentrl.private_apis.torch import tree_leaves
 from agentrl.trajectory import Image, PlacedImage
 
 FEATURE_CACHE_BYTES = 512 * 2**20

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import TypeVar
 
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from agentrl.errors import ConfigError, EngineError
 from agentrl.models.pretrained import model_skeleton
+from agentrl.private_apis.transformers import as_in_checkpoint
 
 T = TypeVar("T")
 NamedTensors = Iterator[tuple[str, Tensor]]
@@ -61,4 +61,4 @@ class PlainWeights(Weights):
             if name not in self or self[name].shape != parameter.shape:  # vLLM would only log a warning
                 raise EngineError(f"the new weights have no tensor {name!r} of shape {list(parameter.shape)}")
         wanted = {name: self[name] for name, _ in skeleton.named_parameters()}
-        return receiver(iter(revert_weight_conversion(skeleton, wanted).items()))
+        return receiver(iter(as_in_checkpoint(skeleton, wanted).items()))

@@ -75,7 +75,8 @@ def _split(column: Tensor) -> list[Cell]:
 
 def _column(name: str, keys: list[str], cells: list[Cell]) -> Tensor:
     import torch
-    from torch.nested._internal.nested_tensor import nested_view_from_values_offsets
+
+    from agentrl.private_apis.torch import nested_view_from_values_offsets
 
     forms = [cell[0] for cell in cells]
     dtype, shape, ragged = forms[0]
@@ -90,7 +91,6 @@ def _column(name: str, keys: list[str], cells: list[Cell]) -> Tensor:
     lengths = [form[1][0] for form in forms]
     values = _joined(cells, dtype, (sum(lengths), *shape[1:]))
     offsets = torch.tensor([0, *accumulate(lengths)])
-    # torch.nested.nested_tensor_from_jagged is this call, plus a stray warning on stderr.
     return nested_view_from_values_offsets(values, offsets, min_seqlen=min(lengths), max_seqlen=max(lengths))
 
 

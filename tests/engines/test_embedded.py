@@ -101,7 +101,7 @@ def test_a_state_that_is_ignored_is_noticed_under_a_large_offset_in_the_logits()
     assert not EmbeddedEngine.of(policy_of(model).copy(torch.bfloat16)).decoder._resumes
 
 
-@pytest.mark.skipif(not torch.cpu._is_avx512_bf16_supported(), reason="needs native bfloat16")
+@pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs native bfloat16")
 def test_rounding_does_not_keep_a_real_model_from_being_fused():
     engine = EmbeddedEngine.load(SMOLLM2, device="cpu", dtype="bfloat16")
     assert isinstance(engine.policy.model.model.layers[0].forward, FusedLayer)

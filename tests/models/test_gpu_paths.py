@@ -1,5 +1,6 @@
 """What a CPU can check of the GPU's paths: everything but the CUDA kernels and the recording of a graph."""
 
+from contextlib import ExitStack
 from itertools import pairwise
 
 import pytest
@@ -12,6 +13,7 @@ from agentrl.engines.embedded import cuda_graphs, prefix_cache
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.embedded.weights import EngineWeights
 from agentrl.models import attention
+from agentrl.models.process import tuned_for
 from tests.architectures import TREES, branching_segments, policy_of, stock_model
 from tests.engines.test_embedded import play_episodes
 from tests.models.test_tree_logprobs import assert_matches_naive
@@ -123,3 +125,12 @@ def test_graphs_that_ignore_their_inputs_are_found_out(record, expected, monkeyp
     assert (
         cuda_graphs.replays_exactly(cuda_graphs.DecodeGraphs(policy, cache, lambda: record), policy, cache) == expected
     )
+
+
+def test_cudnns_attention_is_off_only_while_some_run_lasts():
+    first, second = (tuned_for(torch.device("cuda")) for _ in range(2))
+    with ExitStack() as later:
+        with first:
+            later.enter_context(second)
+        assert not torch.backends.cuda.cudnn_sdp_enabled()
+    assert torch.backends.cuda.cudnn_sdp_enabled()

@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import time
-from types import SimpleNamespace
 from unittest.mock import Mock
 
 import pytest
@@ -122,10 +121,9 @@ def test_nccl_sends_on_the_stream_that_the_optimizer_ran_on(monkeypatch):
     """There is no CUDA here. As vLLM's does, this communicator puts the thread on another stream when it starts."""
     trainers, communicator = Mock(), Mock(device="cpu", disabled=False)
     streams = [trainers]
-    common = SimpleNamespace(trainer_init=lambda _: streams.append(Mock()) or communicator)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda: streams[-1])
     monkeypatch.setattr(torch.cuda, "set_stream", streams.append)
-    monkeypatch.setattr(nccl, "import_extra", lambda *_: common)
+    monkeypatch.setattr(nccl, "nccl_communicator", lambda _: streams.append(Mock()) or communicator)
     monkeypatch.setattr(nccl, "_open", [])
     for _ in range(2):
         nccl.broadcast(NcclGroup(host="trainer", port=1, size=2, offsets={}), iter([("weight", torch.ones(2))]))

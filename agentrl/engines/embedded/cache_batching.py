@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map
 
 from agentrl.models.policy import Policy, rescales_positions
 from agentrl.models.tree import Span
+from agentrl.private_apis.torch import tree_map
 
 GROWING = ("keys", "values")
 """These are `[row, head, token, dim]`, and are padded on the left. All other tensors have one size in every row."""

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
 from agentrl.models.attention import TreePlan
+from agentrl.private_apis.torch import onednn_linear, onednn_pack
 
 TYPICAL_BATCH = 32
 
@@ -27,13 +28,13 @@ class PackedLinear(torch.nn.Module):
             parts = [weights[name].detach().to("cpu", self._dtype) for name in names]
             return torch.cat(parts) if parts[1:] else parts[0]
 
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(joined(self._weights), TYPICAL_BATCH)
+        self.weight = onednn_pack(joined(self._weights), TYPICAL_BATCH)
         self.bias = joined(self._biases).clone() if self._biases else None
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not inputs.numel():
             return inputs.new_empty(*inputs.shape[:-1], self.weight.shape[0])
-        return torch.ops.mkldnn._linear_pointwise.default(inputs, self.weight, self.bias, "none", [], "")
+        return onednn_linear(inputs, self.weight, self.bias)
 
 
 class FusedLayer:

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map
 
 from agentrl.models.attention import BlockAttention, KeyValues, TreePlan, agree, new_slots
 from agentrl.models.attention_blocks import lay_out, power_of_two
 from agentrl.models.policy import Policy
 from agentrl.models.tree import Span
+from agentrl.private_apis.torch import tree_leaves, tree_map
 
 MAX_GRAPHS = 256
 SIGHTINGS = 3

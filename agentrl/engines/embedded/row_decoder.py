@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
 from agentrl.engines.embedded.cache_batching import may_stack, step_together
 from agentrl.engines.embedded.decoding import Decoding
 from agentrl.models.attention import agree
 from agentrl.models.policy import Policy
 from agentrl.models.tree import Span
+from agentrl.private_apis.torch import tree_leaves
 
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 

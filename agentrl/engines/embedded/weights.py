@@ -11,6 +11,7 @@ from agentrl.engines.embedded.cpu_layers import FusedLayer, PackedLinear
 from agentrl.errors import EngineError
 from agentrl.models.attention import agree
 from agentrl.models.policy import Policy
+from agentrl.private_apis.torch import onednn_takes_bfloat16
 
 
 class EngineWeights:
@@ -24,7 +25,7 @@ class EngineWeights:
         model = self._policy.model
         if model.device.type != "cpu" or platform.machine() != "x86_64" or not self._policy.shares_prefixes:
             return
-        if model.dtype == torch.bfloat16 and not torch.ops.mkldnn._is_mkldnn_bf16_supported():
+        if model.dtype == torch.bfloat16 and not onednn_takes_bfloat16():
             return
         names = {parameter: name for name, parameter in model.named_parameters()}
         linears = {module: name for name, module in model.named_modules() if type(module) is torch.nn.Linear}

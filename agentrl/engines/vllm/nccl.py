@@ -1,16 +1,16 @@
 """The trainer's end of vLLM's NCCL transfer. These functions run where the weights are."""
 
-import os
 import threading
-from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from agentrl.engines.vllm.server import LOOPBACK, free_port
 from agentrl.engines.vllm.weight_updates import NcclGroup
 from agentrl.errors import AgentRLError, import_extra
+from agentrl.models.process import default_variables
+from agentrl.models.weights import NamedTensors
+from agentrl.private_apis.vllm import nccl_communicator
 
 SEND_SECONDS = 600
 """A broadcast to a replica that has died would wait for ever."""
@@ -24,7 +24,7 @@ def own_address() -> str:
     return import_extra("ray", "ray").util.get_node_ip_address()
 
 
-def describe(tensors: Iterator[tuple[str, Tensor]]) -> tuple[str, int, dict[str, list[Any]]]:
+def describe(tensors: NamedTensors) -> tuple[str, int, dict[str, list[Any]]]:
     """An address at which the servers can meet this process, and what they are to expect."""
     host = own_address()
     rows = [(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for name, tensor in tensors]
@@ -32,14 +32,12 @@ def describe(tensors: Iterator[tuple[str, Tensor]]) -> tuple[str, int, dict[str,
     return host, free_port(host), dict(zip(("names", "dtype_names", "shapes"), columns, strict=True))
 
 
-def broadcast(group: NcclGroup, tensors: Iterator[tuple[str, Tensor]]) -> None:
+def broadcast(group: NcclGroup, tensors: NamedTensors) -> None:
     stream = torch.cuda.current_stream()
     if not _open or _open[0][0] != group:
         close()
-        if group.host == LOOPBACK:
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        common = import_extra("vllm.distributed.weight_transfer.nccl_common", "vllm")
-        _open.append((group, common.trainer_init(group.rendezvous)))
+        with default_variables({"NCCL_SOCKET_IFNAME": "lo"} if group.host == LOOPBACK else {}):
+            _open.append((group, nccl_communicator(group.rendezvous)))
         # Left to itself, vLLM moves a thread to a stream of its own, which would not wait for later optimizer steps.
         torch.cuda.set_stream(stream)
     communicator = _open[0][1]

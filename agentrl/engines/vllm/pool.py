@@ -15,7 +15,6 @@ from typing import TypeVar
 from safetensors import SafetensorError
 from safetensors.torch import save_file
 from torch import Tensor
-from transformers.core_model_loading import revert_weight_conversion
 
 from agentrl.concurrency import gather_or_cancel, uninterrupted
 from agentrl.engines.pool import EnginePool
@@ -26,6 +25,7 @@ from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, Checkpoint, 
 from agentrl.errors import AgentRLError
 from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import NamedTensors, Weights
+from agentrl.private_apis.transformers import as_in_checkpoint
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ class VllmPool(EnginePool):
         names = defaultdict(list)
         for name, parameter in skeleton.named_parameters(remove_duplicate=False):
             names[parameter].append(name)
-        groups = [revert_weight_conversion(skeleton, dict.fromkeys(each, p)) for p, each in names.items() if each[1:]]
+        groups = [as_in_checkpoint(skeleton, dict.fromkeys(each, p)) for p, each in names.items() if each[1:]]
         return {name: [other for other in group if other != name] for group in groups for name in group}
 
 

@@ -13,11 +13,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
-from transformers.core_model_loading import revert_weight_conversion
 
 from agentrl.errors import ConfigError
 from agentrl.models.pretrained import decoder_layers
 from agentrl.models.weights import NamedTensors, Weights
+from agentrl.private_apis.transformers import as_in_checkpoint
 from agentrl.trainers.torch.lora import Lora
 from agentrl.trainers.torch.offload import Offload
 from agentrl.trainers.torch.sharding import Sharding
@@ -67,7 +67,7 @@ class TrainedModel:
         def stored() -> Iterator[tuple[str, Tensor]]:
             nonlocal gathered
             for block in self._blocks():
-                yield from revert_weight_conversion(self.model, block).items()
+                yield from as_in_checkpoint(self.model, block).items()
             gathered = True
 
         tensors = stored()

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
-from transformers.pytorch_utils import Conv1D
+from transformers import Conv1D
 
 from agentrl.errors import import_extra
 

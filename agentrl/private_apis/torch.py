@@ -1,0 +1,28 @@
+"""torch's oneDNN and ATen kernels, and its helpers for nested containers and jagged tensors."""
+
+import torch
+from torch import Tensor
+
+# The public `torch.nested.nested_tensor_from_jagged` is this call, plus a stray warning on stderr.
+from torch.nested._internal.nested_tensor import nested_view_from_values_offsets as nested_view_from_values_offsets
+from torch.utils._pytree import tree_leaves as tree_leaves
+from torch.utils._pytree import tree_map as tree_map
+
+
+def onednn_takes_bfloat16() -> bool:
+    return torch.ops.mkldnn._is_mkldnn_bf16_supported()
+
+
+def onednn_pack(weight: Tensor, typical_batch: int) -> Tensor:
+    """A linear layer's weight in oneDNN's blocked layout, for `onednn_linear`."""
+    return torch.ops.mkldnn._reorder_linear_weight(weight, typical_batch)
+
+
+def onednn_linear(inputs: Tensor, packed_weight: Tensor, bias: Tensor | None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(inputs, packed_weight, bias, "none", [], "")
+
+
+def layer_norm_backward(gradient: Tensor, inputs: Tensor, mean: Tensor, scale: Tensor, weight: Tensor) -> list[Tensor]:
+    """The gradients of the inputs and of the weight, from one kernel. `scale` is 1 over the standard deviation."""
+    backward = torch.ops.aten.native_layer_norm_backward
+    return backward(gradient, inputs, weight.shape, mean, scale, weight, None, [True, True, False])[:2]

@@ -32,7 +32,7 @@ async def test_the_trainer_and_the_engine_match_a_plain_pass_on_the_cpu(name, mo
     model, segments = stock_model(name), branching_segments(0, longest=150)
     policy = Policy.adopt(copy.deepcopy(model).cuda())
     assert policy.shares_prefixes == (name in TREES)
-    await play_episodes(model, EmbeddedEngine.of(policy.copy()), seed=0)
+    await play_episodes(model, EmbeddedEngine(policy.copy()), seed=0)
     expected = naive_sampled_logprobs(model, segments)
     expected.sum().backward()
     for tree in logprobs_by_tree(policy, segments, None):
@@ -45,7 +45,7 @@ async def test_the_trainer_and_the_engine_match_a_plain_pass_on_the_cpu(name, mo
 
 async def test_decoding_replays_graphs():
     model = stock_model("qwen3")
-    engine = EmbeddedEngine.of(Policy.adopt(copy.deepcopy(model).cuda()))
+    engine = EmbeddedEngine(Policy.adopt(copy.deepcopy(model).cuda()))
     await play_episodes(model, engine, seed=0, episodes=12)
     assert engine.decoder.graphs._graphs
 

@@ -30,7 +30,7 @@ class Request:
     """If not, nobody is reading along, and tokens may reach `on_token` up to a second late."""
 
     def check(self, vocabulary: int, context: int | None, placeholders: Sequence[int]) -> None:
-        """A bad request must fail alone, before it can spoil a batch or kill a server."""
+        """Refuse a bad request, before it can spoil a batch or kill a server."""
         if not self.prompt:
             raise EngineError("the prompt is empty")
         if not 0 <= min(self.prompt) <= max(self.prompt) < vocabulary:
@@ -40,8 +40,14 @@ class Request:
         if filled != sum(map(self.prompt.count, placeholders)) or (self.images and not filled):
             raise EngineError("the prompt's image placeholders do not match its images")
         length = len(self.prompt) + self.sampling.max_new_tokens
-        if length > (context or length):
+        if context and length > context:
             raise RequestTooLong(f"the request needs {length} tokens, and the model takes {context}")
+
+    def finish(self, tokens: Sequence[Token], end_ids: frozenset[int]) -> Literal["stop", "length"] | None:
+        """Why a reply of these tokens is over, or None if it goes on. `end_ids` are the model's own."""
+        if tokens and (tokens[-1].id in self.stop_ids or tokens[-1].id in end_ids):
+            return "stop"
+        return "length" if len(tokens) >= self.sampling.max_new_tokens else None
 
     def after(self, tokens: Sequence[Token]) -> Self:
         """The request for the rest of a reply that was interrupted."""

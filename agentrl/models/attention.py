@@ -35,7 +35,7 @@ def new_slots(paths: Paths) -> Tensor:
     return torch.from_numpy(np.concatenate([path[-length:] for path, length in paths]))
 
 
-@dataclass(kw_only=True)
+@dataclass
 class TreePlan:
     """How to attend in one forward pass. Without a cache, a token's slot is its place in the row."""
 
@@ -44,8 +44,8 @@ class TreePlan:
     slots: Tensor
     large_scores: dict[int, bool]
     """By layer, whether its scores need float32. A model's first pass fills it in."""
-    cache: KeyValues | None = None
-    kernels: dict[int | None, Kernel] = field(default_factory=dict)
+    cache: KeyValues | None
+    kernels: dict[int | None, Kernel]
     """By window. Each is made for the first layer that needs it."""
     _calls: int = 0
 
@@ -58,7 +58,7 @@ class TreePlan:
             scores = torch.einsum("qhrd,khd->qhrk", query.unflatten(1, (key.shape[1], -1)), key)
             self.large_scores[layer] = bool(scores.abs().max() * scale > LARGE_SCORE)
         if self.large_scores[layer] and isinstance(self.kernels[window], BlockAttention):
-            extras["wide"] = True  # FlashAttention's always are
+            extras["wide"] = True  # FlashAttention's scores are always float32
         if self.cache is not None:
             # Counted, not taken from `layer`: some models attend twice in a layer.
             key, value = self.cache.write(self._calls, self.slots, key, value)
@@ -68,7 +68,7 @@ class TreePlan:
 
 @dataclass
 class BlockAttention:
-    """Works on any device and in any type, and reads a prefix once however many queries share it.
+    """Attention by matrix products, on any device and in any type. It reads a prefix once for all who share it.
 
     Every head is a row of its own, so a gather also lays the heads out. Query heads that share a key head become extra
     queries of it, so keys are never repeated.
@@ -84,7 +84,8 @@ class BlockAttention:
         return cls(tree_map(lambda tensor: tensor.to(device, non_blocking=True), lay_out(paths, window)), window)
 
     def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
-        shape, rows = (key.shape[1], query.shape[1] // key.shape[1]), [x.flatten(0, 1) for x in (query, key, value)]
+        shape = (key.shape[1], query.shape[1] // key.shape[1])
+        rows = [x.flatten(0, 1) for x in (query, key, value)]
         if shape not in self._prepared:
             self._prepared[shape] = self._prepare(*shape, query.dtype)
         prepared, places = self._prepared[shape]
@@ -96,10 +97,12 @@ class BlockAttention:
 
     def _prepare(self, key_heads: int, repeats: int, dtype: torch.dtype) -> tuple[list[Any], Tensor]:
         """Each batch's indices and mask, and where each token's heads are in the outputs."""
-        batches, heads = self.layout.batches, key_heads * repeats
+        batches = self.layout.batches
+        heads = key_heads * repeats
         pairs = sum(blocks.query_rows.numel() * blocks.key_slots.shape[1] for blocks in batches)
         keep = pairs <= KEPT_PAIRS or not torch.is_grad_enabled()
-        places, offset = [], 0
+        places = []
+        offset = 0
         for blocks in batches:
             count, width = blocks.query_rows.shape
             rows = torch.arange(offset, offset + count * width * heads, device=self.layout.places.device)
@@ -137,7 +140,8 @@ class VarlenAttention:
     @classmethod
     def of(cls, paths: Paths, window: int | None, device: torch.device) -> Self:
         seen = [path[-(length + window) :] if window else path for path, length in paths]
-        queries, keys = [length for _, length in paths], list(map(len, seen))
+        queries = [length for _, length in paths]
+        keys = [len(path) for path in seen]
         starts = [torch.tensor([0, *each]).cumsum(0).to(device, torch.int32) for each in (queries, keys)]
         grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or ()) else {}
         kernel: Any = partial(
@@ -153,7 +157,7 @@ class VarlenAttention:
 
     @staticmethod
     def suits(paths: Paths, window: int | None, query: Tensor, key: Tensor, value: Tensor) -> bool:
-        """Every span gets a copy of its path, which is too dear where most spans are one token long."""
+        """Whether it works here, and pays. It copies each span's path, which is too slow if most spans are short."""
         worthwhile = sum(len(path) for path, _ in paths) <= GATHER_COST * len(query)
         shapes = tuple(part.shape[1:] for part in (query, key, value))
         return worthwhile and _flash_works(query.device, query.dtype, shapes, window is not None)
@@ -165,11 +169,13 @@ class VarlenAttention:
 
 @cache
 def _flash_works(device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, ...], windowed: bool) -> bool:
-    """Tried on a small tree, gradients included: support depends on the device, the type, the heads and torch."""
-    paths, generator = [(np.arange(6), 6), (np.array([0, 1, 2, 3, 6, 7]), 2)], torch.Generator().manual_seed(0)
+    """Whether FlashAttention is right on a small tree. That depends on the device, the type, the heads and torch."""
+    paths = [(np.arange(6), 6), (np.array([0, 1, 2, 3, 6, 7]), 2)]
+    generator = torch.Generator().manual_seed(0)
     inputs = [torch.randn(8, *shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
     results = []
-    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):  # no checkpoint's
+    # These hooks keep the trial's tensors out of any activation checkpoint that is being recorded.
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
         for kind in (VarlenAttention, BlockAttention):
             try:
                 kernel: Kernel = kind.of(paths, 3 if windowed else None, device)
@@ -221,7 +227,8 @@ def _tree_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, tree: TreePlan, **options: Any
 ) -> tuple[Tensor, None]:
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
-    layer, scale = getattr(module, "layer_idx", None) or 0, options.get("scaling") or query.shape[-1] ** -0.5
+    layer = getattr(module, "layer_idx", None) or 0
+    scale = options.get("scaling") or query.shape[-1] ** -0.5
     extras = {name: options[name] for name in ("softcap", "s_aux") if options.get(name) is not None}
     return tree.attend(layer, query, key, value, scale, **extras)[None], None
 

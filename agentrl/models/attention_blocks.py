@@ -66,19 +66,23 @@ def power_of_two(least: int) -> int:
 
 
 def lay_out(paths: Paths, window: int | None, *, rounded: bool = False) -> BlockLayout:
-    """With `rounded`, sizes are powers of two, so that the same shapes come up again and again."""
+    """Group the queries into batches of blocks. With `rounded`, sizes are powers of two, so that shapes recur."""
     similar: dict[tuple[int, int], list[_Block]] = defaultdict(list)
     fewest_queries, fewest_keys = (8, 512) if rounded else (1, 1)
     for block in _blocks(_pieces(paths, window)):
         similar[power_of_two(max(block.queries, fewest_queries)), power_of_two(max(block.keys, fewest_keys))] += [block]
-    batches, places, offset = [], np.empty(sum(length for _, length in paths), np.int64), 0
+    batches = []
+    places = np.empty(sum(length for _, length in paths), np.int64)
+    offset = 0
     for size, alike in sorted(similar.items()):
         most = max(1, BATCH_PAIRS // math.prod(size))
         for blocks in (alike[first : first + most] for first in range(0, len(alike), most)):
             if rounded:
-                count, (queries, keys) = power_of_two(len(blocks)), size
+                count = power_of_two(len(blocks))
+                queries, keys = size
             else:  # oneDNN compiles a kernel for each shape, and whole vectors of keys are faster
-                count, queries = len(blocks), max(block.queries for block in blocks)
+                count = len(blocks)
+                queries = max(block.queries for block in blocks)
                 keys = math.ceil(max(block.keys for block in blocks) / 32) * 32
             batches.append(_pad(blocks, count, queries, keys))
             for index, block in enumerate(blocks):
@@ -122,7 +126,8 @@ def _blocks(pieces: Iterable[tuple[np.ndarray, int]]) -> list[_Block]:
         together = cost(block.queries + queries, block.keys + len(path) - shared)
         apart = cost(block.queries, block.keys) + cost(queries, len(path))
         if block.pieces and (together > apart or block.queries + queries > 2 * PIECE):
-            block, shared = _Block(block.first_query + block.queries), 0
+            block = _Block(block.first_query + block.queries)
+            shared = 0
             blocks.append(block)
         block.pieces.append((path, queries, shared))
         block.queries += queries
@@ -133,16 +138,20 @@ def _blocks(pieces: Iterable[tuple[np.ndarray, int]]) -> list[_Block]:
 def _pad(blocks: list[_Block], count: int, queries: int, keys: int) -> Blocks:
     query_rows, query_columns = np.zeros((2, count, queries), np.int64)
     key_slots, key_ends, key_depths = np.zeros((3, count, keys), np.int64)
-    key_slots[:], key_ends[:, 0] = blocks[0].pieces[0][0][0], 1  # a padding query sees the first key
+    key_slots[:] = blocks[0].pieces[0][0][0]
+    key_ends[:, 0] = 1  # a padding query sees the first key
     for index, block in enumerate(blocks):
         query_rows[index, : block.queries] = block.rows
-        columns, row, column = np.empty(0, np.int64), 0, 0
+        columns = np.empty(0, np.int64)
+        row = column = 0
         for path, rows, shared in block.pieces:
             key_ends[index, columns[shared:]] = column
             fresh = slice(column, column + len(path) - shared)
             columns = np.concatenate([columns[:shared], np.arange(fresh.start, fresh.stop)])
-            key_slots[index, fresh], key_depths[index, fresh] = path[shared:], np.arange(shared, len(path))
+            key_slots[index, fresh] = path[shared:]
+            key_depths[index, fresh] = np.arange(shared, len(path))
             query_columns[index, row : row + rows] = columns[-rows:]
-            row, column = row + rows, fresh.stop
+            row += rows
+            column = fresh.stop
         key_ends[index, columns] = column
     return Blocks(*map(torch.from_numpy, (query_rows, query_columns, key_slots, key_ends, key_depths)))

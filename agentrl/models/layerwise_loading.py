@@ -19,7 +19,8 @@ def load_large(
     In the checkpoint's own type they stay mapped from its files, so the processes of a node share them. The checks that
     `adopt` makes still run on the device in float32: each layer visits it for its own forward pass.
     """
-    model, layers = load_model(name, stored_as), torch.nn.ModuleList()
+    model = load_model(name, stored_as)
+    layers = torch.nn.ModuleList()
     with suppress(ConfigError):
         layers = decoder_layers(model)
     stored = {parameter: parameter.data for parameter in model.parameters()}
@@ -42,7 +43,7 @@ def load_large(
 
 
 def load_frozen(name: str, device: torch.device, dtype: torch.dtype, *, train_vision: bool = False) -> Policy:
-    """For weights that will not be trained. The device holds them in the compute type only."""
+    """A policy whose weights will not be trained. The device holds them in the compute type only."""
     policy = load_large(name, device, stored_as=dtype if dtype == torch.float32 else "auto", train_vision=train_vision)
     policy.cast(dtype)
     policy.model.to(device)

@@ -21,7 +21,7 @@ def log_distribution(logits: Tensor, temperatures: Tensor, banned_ids: Sequence[
 
 
 def probabilities(logprobs: Tensor) -> Tensor:
-    """On some CPUs `exp` takes four times as long."""
+    """`logprobs.exp()`, by way of `exp2`, which is four times as fast on some CPUs."""
     return (logprobs * math.log2(math.e)).exp2_()
 
 
@@ -71,7 +71,8 @@ class _TargetLogprobs(torch.autograd.Function):
     def forward(
         ctx: Any, logits: Tensor, temperatures: Tensor, banned_ids: Sequence[int], rows: Tensor, targets: Tensor
     ) -> tuple[Tensor, Tensor]:
-        logprobs, entropy = temperatures.new_empty(len(rows)), torch.empty_like(temperatures)
+        logprobs = temperatures.new_empty(len(rows))
+        entropy = torch.empty_like(temperatures)
         for chunk, pairs in _chunks(logits, rows):
             distribution = log_distribution(logits[chunk], temperatures[chunk], banned_ids)
             logprobs[pairs] = distribution[rows[pairs] - chunk.start, targets[pairs]]

@@ -14,7 +14,8 @@ from agentrl.private_apis.torch import layer_norm_backward
 class FusedRMSNorm(torch.nn.Module):
     def __init__(self, weight: torch.nn.Parameter, epsilon: float) -> None:
         super().__init__()
-        self.weight, self.variance_epsilon = weight, epsilon
+        self.weight = weight
+        self.variance_epsilon = epsilon
 
     def forward(self, inputs: Tensor) -> Tensor:
         if inputs.is_cpu:  # torch fuses the backward pass only on a GPU
@@ -41,14 +42,16 @@ class _RMSNorm(torch.autograd.Function):
 
 
 @torch.no_grad()
-def fuse_norms(model: torch.nn.Module) -> None:
+def fuse_norms(model: Any) -> None:
     """Replaces the norms that hold one weight and give the plain formula's result with it."""
     for name, module in list(model.named_modules()):
-        weights, epsilon = dict(module.named_parameters()), getattr(module, "variance_epsilon", None)
-        if type(module).__name__.endswith("RMSNorm") and epsilon and list(weights) == ["weight"]:
-            weight, arguments = weights["weight"], inspect.signature(module.forward).parameters
-            if weight.ndim == len(arguments) == 1:
-                fused, row = FusedRMSNorm(weight, epsilon), torch.arange(len(weight)).sin()
-                sample = torch.stack([row, row * epsilon**0.5]).to(weight)[None]
-                if agree(fused(sample), module(sample)):
-                    model.set_submodule(name, fused)
+        epsilon = getattr(module, "variance_epsilon", None)
+        if not (type(module).__name__.endswith("RMSNorm") and epsilon):
+            continue
+        has_one_weight = list(dict(module.named_parameters())) == ["weight"] and module.weight.ndim == 1
+        if has_one_weight and len(inspect.signature(module.forward).parameters) == 1:
+            fused = FusedRMSNorm(module.weight, epsilon)
+            row = torch.arange(len(module.weight)).sin()
+            sample = torch.stack([row, row * epsilon**0.5]).to(module.weight)[None]
+            if agree(fused(sample), module(sample)):
+                model.set_submodule(name, fused)

@@ -11,10 +11,11 @@ from torch import Tensor
 
 from agentrl.errors import ConfigError
 from agentrl.models.attention import KeyValues, TreePlan, agree, new_slots, register_tree_attention
+from agentrl.models.attention_blocks import Paths
 from agentrl.models.norms import fuse_norms
 from agentrl.models.pretrained import load_model, takes_images
 from agentrl.models.tree import Span
-from agentrl.models.vision import FeatureCache, encoder_inputs, placeholder_ids, token_positions
+from agentrl.models.vision import caching_encoder, encode_image, encoder_inputs, placeholder_ids, token_positions
 from agentrl.private_apis.transformers import float32_modules, swap_attention
 from agentrl.trajectory import PlacedImage
 
@@ -23,12 +24,13 @@ ORDINARY_IDS = 1000
 
 
 class Policy:
-    """Always in eval mode: dropout would make the sampler and the trainer disagree."""
+    """Computes a model's logits for spans of tokens. It stays in eval mode, or sampler and trainer would disagree."""
 
     def __init__(self, model: Any, *, train_vision: bool) -> None:
         self.model = model
         self.train_vision = train_vision
-        self.features = FeatureCache()
+        self.encode_cached = caching_encoder()
+        """Copies of a model share it while their vision tower is frozen."""
         self.banned_ids = placeholder_ids(model.config)
         self.arguments = set(inspect.signature(model.forward).parameters)
         self.windows: list[int | None] | None = None
@@ -71,7 +73,7 @@ class Policy:
         return {name: parameter for name, parameter in self.model.named_parameters() if parameter.requires_grad}
 
     def cast(self, dtype: torch.dtype) -> None:
-        """Buffers stay as they are: rotary frequencies lose too much in bfloat16."""
+        """Convert the parameters. Buffers stay as they are: rotary frequencies lose too much in bfloat16."""
         for parameter in self.castable():
             parameter.data = parameter.data.to(dtype)
 
@@ -81,20 +83,24 @@ class Policy:
 
     def copy(self, dtype: torch.dtype | None = None) -> Self:
         """An independent model for an engine or a reference. Frozen weights, and what they encoded, stay shared."""
-        twin = copy.copy(self)
         ready = {id(parameter): parameter for parameter in self.model.parameters() if not parameter.requires_grad}
         for parameter in self.castable():
             if parameter.requires_grad:
                 ready[id(parameter)] = torch.nn.Parameter(parameter.detach().to(dtype=dtype, copy=True))
             else:
                 parameter.data = parameter.data.to(dtype=dtype)
-        twin.model = copy.deepcopy(self.model, ready)
+        return self.copy_with(ready)
+
+    def copy_with(self, parameters: dict[int, Any]) -> Self:
+        """A copy whose model has these parameters, each given by the `id` of the one that it stands for."""
+        twin = copy.copy(self)
+        twin.model = copy.deepcopy(self.model, parameters)
         twin.weights_changed()
         return twin
 
     def weights_changed(self) -> None:
         if self.train_vision:
-            self.features = FeatureCache()
+            self.encode_cached = caching_encoder()
 
     def positions(self, ids: Sequence[int], images: Sequence[PlacedImage]) -> np.ndarray:
         return token_positions(self.model, ids, images)
@@ -104,12 +110,14 @@ class Policy:
         if self.windows is None:
             return self.forward(spans, rows, use_cache=False).logits[0]
         paths = [(span.path, len(span)) for span in spans]
-        slots = new_slots(paths).to(self.device)
-        plan = TreePlan(paths=paths, windows=self.windows, slots=slots, large_scores=self.large_scores, cache=cache)
+        plan = self.plan(paths, new_slots(paths).to(self.device), cache, {})
         return self.forward(spans, rows, use_cache=False, tree=plan).logits[0]
 
+    def plan(self, paths: Paths, slots: Tensor, cache: KeyValues | None, kernels: dict[int | None, Any]) -> TreePlan:
+        return TreePlan(paths, self.windows or [], slots, self.large_scores, cache, kernels)
+
     def logits_and_hidden(self, spans: Sequence[Span], rows: Sequence[int]) -> tuple[Tensor, Tensor]:
-        """Also what the output projection was given at those rows."""
+        """The logits at those rows, and the hidden states that the output projection made them from."""
         seen: list[Tensor] = []
         with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
             logits = self.logits(spans, rows)
@@ -134,7 +142,7 @@ class Policy:
         return logits if self.logit_scale == 1 else logits * self.logit_scale
 
     def token_inputs(self, spans: Sequence[Span]) -> dict[str, Tensor]:
-        """On the CPU, with the tokens along the last axis."""
+        """The model's ids and positions, on the CPU, with the tokens along the last axis."""
         inputs = {"input_ids": torch.tensor([[i for span in spans for i in span.ids[span.start : len(span.path)]]])}
         if "position_ids" in self.arguments:
             positions = np.concatenate([span.positions[:, span.start : len(span.path)] for span in spans], 1)
@@ -148,7 +156,7 @@ class Policy:
         ]
         if images:
             learning = self.train_vision and torch.is_grad_enabled()
-            options |= encoder_inputs(self.model, images, None if learning else self.features)
+            options |= encoder_inputs(self.model, images, encode_image if learning else self.encode_cached)
         if takes_images(self.model.config) and not self.shares_prefixes:
             for name in self.arguments & {"token_type_ids", "mm_token_type_ids"}:
                 options[name] = (options["input_ids"] == self.model.config.image_token_id).long()
@@ -168,14 +176,14 @@ class Policy:
 
     @torch.no_grad()
     def _check_causal(self) -> None:
-        """Encoders such as BERT load as causal models too, and would be trained with the answer in sight."""
+        """Refuse encoders such as BERT, which load as causal models but would train with the answer in sight."""
         first, second = (self.logits([self.probe([11, 12, *later])], [0, 1]) for later in ([13, 14], [15, 16]))
         if (first - second).norm() > 1e-2 * first.norm():
             raise ConfigError(f"{type(self.model).__name__} is not a causal language model: its tokens see later ones")
 
     @torch.no_grad()
     def _try_projecting(self) -> None:
-        """Models name their scale in many ways, so it is measured."""
+        """Set `logit_scale`. It is measured, since configs name it in many ways."""
         expected, hidden = self.logits_and_hidden([self.probe([11, 12, 13, 14])], [2, 3])
         self.logit_scale = 1.0
         plain = self.project(hidden)
@@ -186,9 +194,10 @@ class Policy:
 
     @torch.no_grad()
     def _try_trees(self, windows: list[int | None]) -> None:
-        """A config does not reveal everything that mixes tokens, so a small tree must match the stock model."""
+        """Switch to tree attention if a small tree matches the stock model. A config alone cannot tell."""
         config = self.model.config.get_text_config()
-        first, second = [11, 12, 13, 14, 15, 16], [11, 12, 17, 18]
+        first = [11, 12, 13, 14, 15, 16]
+        second = [11, 12, 17, 18]
         expected = self.logits([self.probe(second)], [2, 3])
         self.windows = windows
         stock = swap_attention(config, register_tree_attention())
@@ -196,7 +205,7 @@ class Policy:
             packed = self.logits([self.probe(first), self.probe(second, [0, 1, 6, 7], start=2)], [6, 7])
         except (TypeError, AttributeError, RuntimeError):  # the model drops the plan, or handles its own mask
             packed = None
-        slack = 30 if any(self.large_scores.values()) else 1  # float32 rounds those too
+        slack = 30 if any(self.large_scores.values()) else 1  # even float32 rounds large attention scores
         if packed is None or not agree(packed, expected, slack):
             self.windows = None
             swap_attention(config, stock)
@@ -220,7 +229,7 @@ def _attention_windows(model: Any) -> list[int | None] | None:
         not model.is_backend_compatible()
         or not set(kinds) <= {"full_attention", "sliding_attention"}
         or rescales_positions(config)
-        or getattr(config, "attn_temperature_tuning", None)  # it goes by the place in the row
+        or getattr(config, "attn_temperature_tuning", None)  # it uses a token's place in the row, not its depth
         or getattr(config, "use_bidirectional_attention", None)
         or images_look_ahead
     ):

@@ -40,6 +40,12 @@ def context_length(config: Any) -> int | None:
     return getattr(config.get_text_config(), "max_position_embeddings", None)
 
 
+def end_ids(generation_config: Any) -> frozenset[int]:
+    """The tokens that end a reply. They are all that agentrl takes from a checkpoint's generation config."""
+    ids = generation_config.eos_token_id
+    return frozenset([ids] if isinstance(ids, int) else ids or ())
+
+
 def load_processor(model: str, options: Mapping[str, Any] | None = None) -> Any:
     """The processor of a model that takes images, else the tokenizer."""
     auto = transformers.AutoProcessor if takes_images(load_config(model)) else transformers.AutoTokenizer

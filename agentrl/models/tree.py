@@ -14,7 +14,7 @@ PASS_COST = 32
 """A forward pass costs about this many tokens before it has computed any."""
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class Span:
     """The part of a sequence that a forward pass computes: `ids[start:len(path)]`. It never cuts an image."""
 
@@ -59,7 +59,8 @@ def pack_trees(sequences: Sequence[list[int]], budget: int) -> list[list[Branch]
     nodes_before = [0, *accumulate(len(array) - common for array, common in zip(arrays, shared, strict=False))]
 
     # overhead[end] is the least for the first `end` sequences, whose last tree then begins at begins[end].
-    overhead, begins = [0.0], [0]
+    overhead = [0.0]
+    begins = [0]
     for end in range(1, len(order) + 1):
         options: list[tuple[float, int]] = []
         for begin in reversed(range(end)):
@@ -72,14 +73,17 @@ def pack_trees(sequences: Sequence[list[int]], budget: int) -> list[list[Branch]
         overhead.append(least)
         begins.append(begin)
 
-    trees, end = [], len(order)
+    trees = []
+    end = len(order)
     while end:
         tree: list[Branch] = []
-        path, size = np.empty(0, np.int64), 0
+        path = np.empty(0, np.int64)
+        size = 0
         for rank in range(begins[end], end):
             common = shared[rank] if tree else 0
             fresh = np.arange(size, size + len(arrays[rank]) - common)
-            path, size = np.concatenate([path[:common], fresh]), size + len(fresh)
+            path = np.concatenate([path[:common], fresh])
+            size += len(fresh)
             tree.append(Branch(index=order[rank], path=path, shared=common))
         trees.append(tree)
         end = begins[end]

@@ -2,13 +2,13 @@
 
 import inspect
 import threading
-from collections import OrderedDict
 from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
+from cachetools import LRUCache, cached
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
@@ -19,27 +19,22 @@ from agentrl.trajectory import Image, PlacedImage
 FEATURE_CACHE_BYTES = 512 * 2**20
 
 Features = dict[str, Any]
+Encoder = Callable[[Any, Image], Features]
 
 
-class FeatureCache:
-    """The encoded images that were used last. Copies of a model share one while their vision tower is frozen."""
+def encode_image(model: Any, image: Image) -> Features:
+    inputs = {
+        name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
+        for name, tensor in image.inputs.items()
+    }
+    output = model.base_model.get_image_features(**inputs, return_dict=True)
+    return {name: output[name] for name in ("pooler_output", "deepstack_features") if name in output}
 
-    def __init__(self) -> None:
-        self._entries: OrderedDict[str, tuple[Features, int]] = OrderedDict()
-        self._bytes = 0
-        self._lock = threading.Lock()
 
-    def get(self, digest: str, encode: Callable[[], Features]) -> Features:
-        with self._lock:
-            if digest not in self._entries:
-                features = encode()
-                size = sum(tensor.nbytes for tensor in tree_leaves(features))
-                self._entries[digest] = features, size
-                self._bytes += size
-            self._entries.move_to_end(digest)
-            while self._bytes > FEATURE_CACHE_BYTES and len(self._entries) > 1:
-                self._bytes -= self._entries.popitem(last=False)[1][1]
-            return self._entries[digest][0]
+def caching_encoder() -> Encoder:
+    """`encode_image` without gradients, with a new cache of the images that were used last."""
+    cache: Any = LRUCache(FEATURE_CACHE_BYTES, lambda features: sum(each.nbytes for each in tree_leaves(features)))
+    return cached(cache, key=lambda _, image: image.digest, lock=threading.Lock())(torch.no_grad()(encode_image))
 
 
 def placeholder_ids(config: Any) -> list[int]:
@@ -49,33 +44,18 @@ def placeholder_ids(config: Any) -> list[int]:
     return sorted(i for i in ids if isinstance(i, int) and 0 <= i < config.get_text_config().vocab_size)
 
 
-def encoder_inputs(model: Any, images: Sequence[Image], cache: FeatureCache | None) -> dict[str, Any]:
-    """The forward arguments that fill in these images' placeholders. Without a cache, gradients reach the tower."""
+def encoder_inputs(model: Any, images: Sequence[Image], encode: Encoder) -> dict[str, Any]:
+    """The forward arguments that fill in these images' placeholders."""
     if "mm_encoder_outputs" not in inspect.signature(model.forward).parameters:
         raise ConfigError(f"{type(model).__name__} cannot take encoded images; a newer transformers may add that")
-
-    def encoded(image: Image) -> Features:
-        if cache is None:
-            return _encode(model, image)
-        with torch.no_grad():
-            return cache.get(image.digest, lambda: _encode(model, image))
-
-    distinct = {digest: encoded(image) for digest, image in {image.digest: image for image in images}.items()}
-    features = [distinct[image.digest] for image in images]
+    distinct = {image.digest: image for image in images}
+    encoded = {digest: encode(model, image) for digest, image in distinct.items()}
+    features = [encoded[image.digest] for image in images]
     output = BaseModelOutputWithPooling(pooler_output=_join([each["pooler_output"] for each in features]))
     if "deepstack_features" in features[0]:
         layers = zip(*(each["deepstack_features"] for each in features), strict=True)
         output["deepstack_features"] = [_join(layer) for layer in layers]
     return {"mm_encoder_outputs": {"image": output}}
-
-
-def _encode(model: Any, image: Image) -> Features:
-    inputs = {
-        name: tensor.to(model.device, model.dtype if tensor.is_floating_point() else None)
-        for name, tensor in image.inputs.items()
-    }
-    output = model.base_model.get_image_features(**inputs, return_dict=True)
-    return {name: output[name] for name in ("pooler_output", "deepstack_features") if name in output}
 
 
 def _join(parts: Sequence[Any]) -> Any:

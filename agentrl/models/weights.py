@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TypeVar
 
-from torch import Tensor
+from torch import Size, Tensor
 
 from agentrl.errors import ConfigError, EngineError
 from agentrl.models.pretrained import model_skeleton
@@ -57,8 +57,15 @@ class PlainWeights(Weights):
 
     def send(self, receiver: Callable[[NamedTensors], T]) -> T:
         skeleton = model_skeleton(self._model)
-        for name, parameter in skeleton.named_parameters():
-            if name not in self or self[name].shape != parameter.shape:  # vLLM would only log a warning
-                raise EngineError(f"the new weights have no tensor {name!r} of shape {list(parameter.shape)}")
-        wanted = {name: self[name] for name, _ in skeleton.named_parameters()}
+        shapes = {name: parameter.shape for name, parameter in skeleton.named_parameters()}
+        check_shapes(self, shapes)  # vLLM would only log a warning
+        wanted = {name: self[name] for name in shapes}
         return receiver(iter(as_in_checkpoint(skeleton, wanted).items()))
+
+
+def check_shapes(weights: Mapping[str, Tensor], shapes: Mapping[str, Size]) -> None:
+    for name, shape in shapes.items():
+        if name not in weights:
+            raise EngineError(f"the new weights have no tensor {name!r}")
+        if weights[name].shape != shape:
+            raise EngineError(f"the new {name!r} has shape {list(weights[name].shape)}, not {list(shape)}")

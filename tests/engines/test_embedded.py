@@ -29,7 +29,7 @@ def ids_of(generation):
 
 
 def engine_of(model, **options):
-    return EmbeddedEngine.of(policy_of(model), **options)
+    return EmbeddedEngine(policy_of(model), **options)
 
 
 def assert_exact(model, asked, generation):
@@ -98,7 +98,7 @@ def test_a_state_that_is_ignored_is_noticed_under_a_large_offset_in_the_logits()
     model = stock_model("lfm2, convolutions")
     model.register_forward_pre_hook(forget, with_kwargs=True)
     model.lm_head.register_forward_hook(lambda _, __, logits: logits + 40)
-    assert not EmbeddedEngine.of(policy_of(model).copy(torch.bfloat16)).decoder._resumes
+    assert not EmbeddedEngine(policy_of(model).copy(torch.bfloat16)).decoder._resumes
 
 
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs native bfloat16")

@@ -11,7 +11,6 @@ from torch.utils._pytree import tree_leaves
 
 from agentrl.engines.embedded import cuda_graphs, prefix_cache
 from agentrl.engines.embedded.engine import EmbeddedEngine
-from agentrl.engines.embedded.weights import EngineWeights
 from agentrl.models import attention
 from agentrl.models.process import tuned_for
 from tests.architectures import TREES, branching_segments, policy_of, stock_model
@@ -50,7 +49,7 @@ async def test_variable_length_attention_is_given_the_right_runs(name, flash):
     model = stock_model(name)
     assert_matches_naive(model, policy_of(model), branching_segments(1), 1000)
     assert max(flash) > 20
-    await play_episodes(model, EmbeddedEngine.of(policy_of(model)), seed=0)
+    await play_episodes(model, EmbeddedEngine(policy_of(model)), seed=0)
 
 
 def test_a_kernel_that_aligns_its_mask_another_way_is_not_used(flash, monkeypatch):
@@ -90,11 +89,11 @@ class Tape(TorchDispatchMode):
 
 @pytest.mark.parametrize("name", [name for name in TREES if "experts" not in name])
 async def test_replayed_steps_match_a_plain_pass_while_the_cache_grows_and_the_weights_change(name, monkeypatch):
-    monkeypatch.setattr(EngineWeights, "pack", lambda self: None)
+    monkeypatch.setattr("agentrl.engines.embedded.engine.pack_layers", lambda policy: [])
     monkeypatch.setattr(prefix_cache, "FIRST_SLOTS", 8)
     monkeypatch.setattr(Tape, "replays", 0)
     model, newer = stock_model(name), stock_model(name, seed=1)
-    engine = EmbeddedEngine.of(policy_of(model))
+    engine = EmbeddedEngine(policy_of(model))
     engine.decoder.graphs = cuda_graphs.DecodeGraphs(engine.policy, engine.decoder.cache, lambda: Tape)
     await play_episodes(model, engine, seed=0)
     await engine.update_weights(dict(newer.named_parameters()), 1)
@@ -107,7 +106,7 @@ async def test_decoding_goes_on_when_a_recording_fails():
         raise torch.OutOfMemoryError("out of memory")
 
     model = stock_model()
-    engine = EmbeddedEngine.of(policy_of(model))
+    engine = EmbeddedEngine(policy_of(model))
     engine.decoder.graphs = cuda_graphs.DecodeGraphs(engine.policy, engine.decoder.cache, lambda: record)
     with pytest.warns(UserWarning, match="without CUDA graphs") as warned:
         await play_episodes(model, engine, seed=0)

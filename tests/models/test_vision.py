@@ -136,7 +136,7 @@ def test_logprobs_and_gradients_match_the_unbatched_model(family, train_vision):
 async def test_the_engine_matches_the_model_on_every_turn_and_encodes_each_picture_once(family):
     model, (a, b, c) = family
     policy, encoded = policy_of(model), []
-    engine = EmbeddedEngine.of(policy.copy())
+    engine = EmbeddedEngine(policy.copy())
     engine.decoder.prefill_tokens = 3
     for each in (engine.policy.model.base_model, policy.model.base_model):
         each.get_image_features = lambda own=each.get_image_features, **inputs: encoded.append(1) or own(**inputs)
@@ -164,7 +164,7 @@ async def test_a_favoured_placeholder_is_banned_on_both_sides(family):
     model.lm_head.bias = torch.nn.Parameter(
         torch.zeros(model.lm_head.out_features).index_fill(0, torch.tensor(IMAGE), 50)
     )
-    engine = EmbeddedEngine.of(policy_of(model))
+    engine = EmbeddedEngine(policy_of(model))
     tokens = (await engine.generate(Request(prompt=[1], sampling=Sampling(max_new_tokens=8, seed=0)))).tokens
     [tree] = logprobs_by_tree(policy_of(model), [segment([1, *(t.id for t in tokens)], [0] + [1] * len(tokens))], 100)
     assert IMAGE not in [token.id for token in tokens]
@@ -174,7 +174,7 @@ async def test_a_favoured_placeholder_is_banned_on_both_sides(family):
 
 async def test_a_trained_tower_encodes_afresh_after_an_update(family):
     model, (a, _, _) = family
-    engine, (ids, images) = EmbeddedEngine.of(policy_of(model, train_vision=True)), lay_out(1, a, 2)
+    engine, (ids, images) = EmbeddedEngine(policy_of(model, train_vision=True)), lay_out(1, a, 2)
     request = Request(prompt=ids, images=images, sampling=Sampling(max_new_tokens=1, seed=0))
     await engine.generate(request)
     for parameter in model.parameters():
@@ -188,9 +188,7 @@ async def test_smolvlm_from_messages_to_gradients():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     model, processor = load_model(name).eval(), load_processor(name, {"do_image_splitting": False})
     policy = Policy.adopt(copy.deepcopy(model))
-    session = Session(
-        EmbeddedEngine.of(policy.copy()), ChatFormat(processor), sampling=Sampling(max_new_tokens=4, seed=0)
-    )
+    session = Session(EmbeddedEngine(policy.copy()), ChatFormat(processor), sampling=Sampling(max_new_tokens=4, seed=0))
     picture = PIL.Image.linear_gradient("L").convert("RGB").resize((90, 60))
     await session.chat([{"role": "user", "content": [picture, {"type": "text", "text": "What is this?"}]}])
     [sampled] = session.trajectory().segments

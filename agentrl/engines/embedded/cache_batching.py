@@ -18,7 +18,7 @@ LAYERS = ("DynamicLayer", "DynamicSlidingWindowLayer", "LinearAttentionLayer", "
 
 
 def may_stack(policy: Policy, cache: Any) -> bool:
-    """Rules out what a short trial would not show: caches with other state, and effects of the longest row."""
+    """Whether batching is worth a trial, which would not show other cached state, or effects of the longest row."""
     config = policy.model.config.get_text_config()
     return (
         type(cache).__name__ == "DynamicCache"

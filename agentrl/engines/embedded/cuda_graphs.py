@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from agentrl.models.attention import BlockAttention, KeyValues, TreePlan, agree, new_slots
+from agentrl.models.attention import BlockAttention, KeyValues, agree, new_slots
 from agentrl.models.attention_blocks import lay_out, power_of_two
 from agentrl.models.policy import Policy
 from agentrl.models.tree import Span
@@ -18,17 +18,19 @@ MAX_GRAPHS = 256
 SIGHTINGS = 3
 """Recording costs several steps, so it waits until a shape has come up this often."""
 
-Step = Callable[[], Tensor]
+Forward = Callable[[], Tensor]
 
 
 class CudaRecorder:
-    """Graphs share their memory, so each one's result must be read before another runs."""
+    """Records graphs. They share their memory, so each one's result must be read before another runs."""
 
     def __init__(self, device: torch.device) -> None:
-        self._stream, self._pool = torch.cuda.Stream(device), torch.cuda.graph_pool_handle()
+        self._stream = torch.cuda.Stream(device)
+        self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, step: Step) -> Step:
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
+    def __call__(self, step: Forward) -> Forward:
+        graph = torch.cuda.CUDAGraph()
+        main = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
             step()  # libraries set themselves up for a stream on first use, which a graph cannot hold
@@ -52,28 +54,30 @@ class CudaRecorder:
 class DecodeGraphs:
     """A graph reads its inputs from fixed tensors. Sizes are rounded up, and extra rows repeat the last real one."""
 
-    def __init__(self, policy: Policy, cache: KeyValues, recorder: Callable[[], Callable[[Step], Step]]) -> None:
-        self._policy, self._cache, self._recorder = policy, cache, recorder
+    def __init__(self, policy: Policy, cache: KeyValues, recorder: Callable[[], Callable[[Forward], Forward]]) -> None:
+        self._policy = policy
+        self._cache = cache
+        self._recorder = recorder
         self._failed = False
         self._outputs: dict[int, Tensor] = {}
         """By number of rows. With one for each graph, their logits could add up to gigabytes."""
         self.clear()
 
     def clear(self) -> None:
-        """Graphs hold the addresses of the cache's tensors."""
+        """Forget all graphs. They hold the addresses of the cache's tensors, so call this when those move."""
         self._record = self._recorder()
-        self._graphs: dict[tuple[Any, ...], tuple[Tensor, Step]] = {}
+        self._graphs: dict[tuple[Any, ...], tuple[Tensor, Forward]] = {}
         self._seen: Counter[tuple[Any, ...]] = Counter()
 
     def logits(self, spans: Sequence[Span], rows: Sequence[int]) -> Tensor | None:
-        """None if the step is not one to replay."""
-        if self._failed or any(
-            len(span) > 1 or any(span.start < placed.end for placed in span.images) for span in spans
-        ):
+        """The logits from a graph, or None if the step is not one to replay."""
+        in_image = any(span.start < placed.end for span in spans for placed in span.images)
+        if self._failed or in_image or any(len(span) > 1 for span in spans):
             return None
         inputs = self._inputs(spans)
         leaves = tree_leaves(inputs)
-        shapes, flat = tuple(leaf.shape for leaf in leaves), torch.cat([leaf.flatten() for leaf in leaves])
+        shapes = tuple(leaf.shape for leaf in leaves)
+        flat = torch.cat([leaf.flatten() for leaf in leaves])
         if shapes not in self._graphs:
             self._seen[shapes] += 1
             if self._seen[shapes] < SIGHTINGS:
@@ -105,8 +109,8 @@ class DecodeGraphs:
             torch.cuda.set_sync_debug_mode(mode)
 
     def _inputs(self, spans: Sequence[Span]) -> tuple[Any, ...]:
-        paths, size = [(span.path, 1) for span in spans], power_of_two(max(len(spans), 8))
-        padded = torch.arange(size).clamp_(max=len(spans) - 1)
+        paths = [(span.path, 1) for span in spans]
+        padded = torch.arange(power_of_two(max(len(spans), 8))).clamp_(max=len(spans) - 1)
         layouts = {window: lay_out(paths, window, rounded=True) for window in dict.fromkeys(self._policy.windows or ())}
         return (
             {name: tensor[..., padded] for name, tensor in self._policy.token_inputs(spans).items()},
@@ -116,8 +120,7 @@ class DecodeGraphs:
 
     def _forward(self, tokens: dict[str, Tensor], slots: Tensor, layouts: dict[int | None, Any]) -> Tensor:
         kernels: dict[int | None, Any] = {window: BlockAttention(layout, window) for window, layout in layouts.items()}
-        windows, large = self._policy.windows or [], self._policy.large_scores
-        plan = TreePlan(paths=(), windows=windows, slots=slots, large_scores=large, cache=self._cache, kernels=kernels)
+        plan = self._policy.plan((), slots, self._cache, kernels)
         return self._policy.model(**tokens, use_cache=False, tree=plan).logits[0]
 
     def _keep(self, logits: Tensor) -> Tensor:

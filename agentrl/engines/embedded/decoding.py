@@ -61,6 +61,6 @@ class Decoder(Protocol):
         """The sequence is over. Its cache stays until the room is needed."""
         ...
 
-    def clear(self, sequences: list[Decoding]) -> None:
-        """Forget everything computed. These running sequences start again from their tokens."""
+    def clear(self) -> None:
+        """Forget everything computed."""
         ...

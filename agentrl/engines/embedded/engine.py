@@ -5,21 +5,22 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Any, Self
+from typing import Self
 
 import torch
 from torch import Tensor
 
+from agentrl.engines.embedded.cpu_layers import pack_layers
 from agentrl.engines.embedded.decoding import Decoder, Decoding
 from agentrl.engines.embedded.row_decoder import RowDecoder
 from agentrl.engines.embedded.sampler import sample
 from agentrl.engines.embedded.tree_decoder import TreeDecoder
-from agentrl.engines.embedded.weights import EngineWeights
 from agentrl.engines.protocol import Generation, Request, RequestTooLong, Token
 from agentrl.errors import EngineError
 from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
 from agentrl.models.policy import Policy
-from agentrl.models.pretrained import context_length
+from agentrl.models.pretrained import context_length, end_ids
+from agentrl.models.weights import check_shapes
 
 MAX_BATCH = 256
 """Requests beyond these wait their turn."""
@@ -35,39 +36,32 @@ class _Caller:
 class EmbeddedEngine:
     """Requests join and leave between steps. Callers live on the event loop; the decoder, on the compute thread."""
 
-    def __init__(self, policy: Policy, decoder: Decoder, weights: EngineWeights, compute: ComputeThread) -> None:
-        self.policy, self.decoder, self.version = policy, decoder, 0
-        self._weights, self._compute = weights, compute
-        self._end_ids = _end_ids(policy)
+    @torch.no_grad()
+    def __init__(self, policy: Policy, *, cache_gb: float | None = None, compute: ComputeThread | None = None) -> None:
+        """The engine takes `policy` over. The cache may grow to 2 GB on a CPU, and to a quarter of a GPU's memory."""
+        self.policy = policy
+        self.version = 0
+        self._compute = compute or ComputeThread()
+        self._end_ids = end_ids(policy.model.generation_config)
+        self._shapes = {name: parameter.shape for name, parameter in policy.trained_parameters().items()}
+        self._packed = pack_layers(policy)
         self._callers: dict[Decoding, _Caller] = {}
         self._pump: asyncio.Task[None] | None = None
         self._running: list[Decoding] = []
-
-    @classmethod
-    def load(cls, model: str, *, device: str = "auto", dtype: str = "auto", cache_gb: float | None = None) -> Self:
-        def load() -> Any:
-            policy = Policy.load(model, pick_device(device))
-            policy.cast(pick_dtype(policy.device, dtype))
-            return cls.of(policy, cache_gb=cache_gb, compute=compute)
-
-        compute = ComputeThread()
-        return compute.call(load)
-
-    @classmethod
-    @torch.no_grad()
-    def of(cls, policy: Policy, *, cache_gb: float | None = None, compute: ComputeThread | None = None) -> Self:
-        """The engine takes `policy` over. The cache may grow to 2 GB on a CPU, and to a quarter of a GPU's memory."""
         on_gpu = policy.device.type == "cuda"
         default_bytes = torch.cuda.get_device_properties(policy.device).total_memory // 4 if on_gpu else 2 * 10**9
         cache_bytes = default_bytes if cache_gb is None else int(cache_gb * 1e9)
-        weights = EngineWeights(policy)
-        weights.pack()
-        decoder: Decoder
-        if policy.shares_prefixes:
-            decoder = TreeDecoder.within(policy, cache_bytes, prefill_tokens=8192 if on_gpu else 1024)
-        else:
-            decoder = RowDecoder(policy, cache_bytes)
-        return cls(policy, decoder, weights, compute or ComputeThread())
+        self.decoder: Decoder = (TreeDecoder if policy.shares_prefixes else RowDecoder)(policy, cache_bytes)
+
+    @classmethod
+    def load(cls, model: str, *, device: str = "auto", dtype: str = "auto", cache_gb: float | None = None) -> Self:
+        def load() -> Self:
+            policy = Policy.load(model, pick_device(device))
+            policy.cast(pick_dtype(policy.device, dtype))
+            return cls(policy, cache_gb=cache_gb, compute=compute)
+
+        compute = ComputeThread()
+        return compute.call(load)
 
     async def generate(self, request: Request, on_token: Callable[[Token], None] | None = None) -> Generation:
         self._check(request)
@@ -82,12 +76,16 @@ class EmbeddedEngine:
 
     async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         """Takes effect between two steps. Requests in flight go on, their context recomputed by the new weights."""
-        self._weights.check(weights)
+        check_shapes(weights, self._shapes)
 
         @torch.no_grad()
         def swap() -> None:
-            self._weights.load(weights)
-            self.decoder.clear(self._running)
+            for name, parameter in self.policy.trained_parameters().items():
+                parameter.copy_(weights[name])
+            for packed in self._packed:
+                packed.load(weights)
+            self.policy.weights_changed()
+            self._clear_cache()
             self.version = version
 
         await self._compute.run(swap)
@@ -124,7 +122,7 @@ class EmbeddedEngine:
         try:
             logits, rows = self.decoder.step(batch)
         except BaseException:
-            self.decoder.clear(batch)  # the cache may list nodes that were never computed
+            self._clear_cache()  # the cache may list nodes that were never computed
             raise
         if logits is None or not rows:
             return {}
@@ -133,8 +131,14 @@ class EmbeddedEngine:
             sequence.append(token.id)
         return tokens
 
+    def _clear_cache(self) -> None:
+        """The running sequences start again from their tokens."""
+        self.decoder.clear()
+        for sequence in self._running:
+            sequence.state = None
+
     def _deliver(self, sequence: Decoding, token: Token) -> None:
-        caller, request = self._callers.get(sequence), sequence.request
+        caller = self._callers.get(sequence)
         if caller is None or caller.result.done():
             return
         if not math.isfinite(token.logprob):
@@ -142,17 +146,11 @@ class EmbeddedEngine:
         caller.tokens.append(token)
         if caller.on_token:
             caller.on_token(token)
-        stopped = token.id in request.stop_ids or token.id in self._end_ids
-        if (stopped or len(caller.tokens) == request.sampling.max_new_tokens) and not caller.result.done():
-            caller.result.set_result(Generation(tokens=caller.tokens, finish="stop" if stopped else "length"))
+        finish = sequence.request.finish(caller.tokens, self._end_ids)
+        if finish and not caller.result.done():
+            caller.result.set_result(Generation(tokens=caller.tokens, finish=finish))
 
     def _fail(self, sequence: Decoding, error: Exception) -> None:
         caller = self._callers.get(sequence)
         if caller and not caller.result.done():
             caller.result.set_exception(error)
-
-
-def _end_ids(policy: Policy) -> frozenset[int]:
-    """The only thing that is taken from the checkpoint's generation config."""
-    ids = policy.model.generation_config.eos_token_id
-    return frozenset([ids] if isinstance(ids, int) else ids or ())

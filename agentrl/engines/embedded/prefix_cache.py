@@ -36,7 +36,8 @@ class PrefixCache:
 
     def follow(self, path: np.ndarray, keys: list[int]) -> np.ndarray:
         """Lengthen and hold `path` along `keys`, as far as nodes exist."""
-        slot, found = int(path[-1]) if len(path) else ROOT, []
+        slot = int(path[-1]) if len(path) else ROOT
+        found = []
         for depth in range(len(path), len(keys)):
             slot = self._children.get((slot, keys[depth]), ROOT)
             if slot == ROOT:
@@ -57,7 +58,8 @@ class PrefixCache:
 
     def grow(self, path: np.ndarray, keys: list[int]) -> np.ndarray:
         """Lengthen and hold `path` with new nodes, which the caller must compute in the coming pass."""
-        slot, added = int(path[-1]) if len(path) else ROOT, []
+        slot = int(path[-1]) if len(path) else ROOT
+        added = []
         for key in keys:
             edge = slot, key
             if self._free:
@@ -87,7 +89,7 @@ class PrefixCache:
             self._free.append(slot)
 
     def reserve(self) -> bool:
-        """Memory is taken as slots come into use, not up front. Returns whether the tensors moved."""
+        """Allocate memory for the slots that have come into use. Returns whether the tensors moved."""
         if self._allocated >= len(self._edges):
             return False
         self._allocated = min(self.capacity, max(FIRST_SLOTS, 2 * len(self._edges)))

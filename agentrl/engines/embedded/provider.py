@@ -30,7 +30,7 @@ def _load(model: str, config: EngineConfig, compute: ComputeThread, like: Policy
     dtype = pick_dtype(device, config.dtype)
     policy = like.copy(dtype) if like else Policy.load(model, device, train_vision=config.train_vision)
     policy.cast(dtype)
-    return EmbeddedEngine.of(policy, cache_gb=config.cache_gb, compute=compute)
+    return EmbeddedEngine(policy, cache_gb=config.cache_gb, compute=compute)
 
 
 async def _load_in_actor(model: str, config: EngineConfig, threads: int) -> EmbeddedEngine:

@@ -1,11 +1,13 @@
 """Decoding for models that cannot run as a tree, such as those with recurrent layers, on their own caches."""
 
 import copy
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from cachetools import FIFOCache
 from torch import Tensor
 
 from agentrl.engines.embedded.cache_batching import may_stack, step_together
@@ -18,7 +20,7 @@ from agentrl.private_apis.torch import tree_leaves
 CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
-@dataclass(frozen=True, kw_only=True, eq=False)
+@dataclass(frozen=True, kw_only=True)
 class _State:
     """The model's cache after `keys`, and the logits that follow them. A recurrent state cannot be cut shorter."""
 
@@ -31,12 +33,14 @@ class RowDecoder:
     """A prompt gets a pass of its own, and replies share one. States are kept where a prompt or a reply ends."""
 
     def __init__(self, policy: Policy, cache_bytes: int) -> None:
-        self.policy, self.cache_bytes = policy, cache_bytes
+        self.policy = policy
+        self.cache_bytes = cache_bytes
         self.computed_tokens = 0
         self._argument = next((name for name in CACHE_ARGUMENTS if name in policy.arguments), None)
-        self._kept: dict[_State, int] = {}
-        """Each with its size, oldest first."""
-        self._resumes, self.batches = self._resumes_exactly(), self._batches_exactly()
+        self._kept: FIFOCache[int, _State] = FIFOCache(math.inf, _size)
+        """By `id`. It gets the room that the running sequences leave, so `step` trims it."""
+        self._resumes = self._resumes_exactly()
+        self.batches = self._batches_exactly()
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
         replying = [each for each in sequences if self.batches and each.state]
@@ -51,8 +55,8 @@ class RowDecoder:
             self._advance(sequence)
             running_bytes += _size(sequence.state)
             ready.append(sequence)
-        while self._kept and running_bytes + sum(self._kept.values()) > self.cache_bytes:
-            del self._kept[next(iter(self._kept))]
+        while self._kept and running_bytes + self._kept.currsize > self.cache_bytes:
+            self._kept.popitem()
         return torch.cat([each.state.logits for each in ready]), {each: row for row, each in enumerate(ready)}
 
     def _advance_together(self, sequences: list[Decoding]) -> None:
@@ -63,11 +67,12 @@ class RowDecoder:
             sequence.state = _State(keys=list(sequence.keys), cache=sequence.state.cache, logits=row)
 
     def _advance(self, sequence: Decoding) -> None:
-        keys, is_new = sequence.keys, sequence.state is None
+        keys = sequence.keys
+        is_new = sequence.state is None
         if is_new:
             # Models whose image tokens see each other allow that only in a first pass.
             shortest = max((p.end for p in sequence.request.images), default=0) if self._resumes else len(keys)
-            usable = (s for s in self._kept if len(s.keys) >= shortest and s.keys == keys[: len(s.keys)])
+            usable = (s for s in self._kept.values() if len(s.keys) >= shortest and s.keys == keys[: len(s.keys)])
             sequence.state = copy.deepcopy(max(usable, key=lambda state: len(state.keys), default=None))
         state = sequence.state
         if state and len(state.keys) == len(keys):
@@ -78,7 +83,10 @@ class RowDecoder:
         self.computed_tokens += len(span)
         sequence.state = _State(keys=list(keys), cache=cache, logits=logits)
         if is_new:
-            self._kept[copy.deepcopy(sequence.state)] = _size(sequence.state)
+            self._keep(copy.deepcopy(sequence.state))
+
+    def _keep(self, state: _State) -> None:
+        self._kept[id(state)] = state
 
     def _forward(self, span: Span, cache: Any) -> tuple[Any, Tensor]:
         if self._argument is None:
@@ -87,7 +95,7 @@ class RowDecoder:
         return output.get(self._argument), output.logits[0]
 
     def _resumes_exactly(self) -> bool:
-        """Some recurrent layers ignore their state when they are given several tokens at once."""
+        """Whether a cache can go on by several tokens at once. Some recurrent layers then ignore their state."""
         ids = [11, 12, 13, 14, 15, 16, 17]
         cache, _ = self._forward(self.policy.probe(ids[:5]), None)
         if cache is None:
@@ -100,7 +108,7 @@ class RowDecoder:
         return agree(resumed - expected.mean(), expected - expected.mean())  # a common offset would hide a difference
 
     def _batches_exactly(self) -> bool:
-        """Tried for two steps on sequences of unequal length, against each one alone."""
+        """Whether two steps on a batch of unequal sequences give the logits that each one gets alone."""
         texts = [[11, 12, 13, 14, 15, 16, 17, 18, 19], [21, 22, 23, 24]]
         caches = [self._forward(self.policy.probe(ids[:-2]), None)[0] for ids in texts]
         if not may_stack(self.policy, caches[0]):
@@ -116,13 +124,11 @@ class RowDecoder:
     def release(self, sequence: Decoding) -> None:
         if sequence.state is not None:
             own = {id(tensor): tensor.clone() for tensor in _tensors(sequence.state)}  # a view would keep its batch
-            self._kept[copy.deepcopy(sequence.state, own)] = _size(sequence.state)
+            self._keep(copy.deepcopy(sequence.state, own))
             sequence.state = None
 
-    def clear(self, sequences: list[Decoding]) -> None:
+    def clear(self) -> None:
         self._kept.clear()
-        for sequence in sequences:
-            sequence.state = None
 
 
 def _size(state: _State) -> int:

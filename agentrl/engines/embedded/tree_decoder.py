@@ -1,7 +1,6 @@
 """Decoding on a prefix tree: each step computes every distinct new token once, prompts and replies together."""
 
 from functools import partial
-from typing import Self
 
 import numpy as np
 from torch import Tensor
@@ -16,26 +15,23 @@ NO_PATH = np.empty(0, np.int64)
 
 
 class TreeDecoder:
-    """A sequence's state is the path of slots that it holds."""
+    """A sequence's state is the path of cache slots that it holds."""
 
-    def __init__(self, policy: Policy, cache: PrefixCache, prefill_tokens: int) -> None:
-        self.policy, self.cache, self.prefill_tokens = policy, cache, prefill_tokens
+    def __init__(self, policy: Policy, cache_bytes: int) -> None:
+        self.policy = policy
+        self.prefill_tokens = 8192 if policy.device.type == "cuda" else 1024
         self.computed_tokens = 0
-        self.graphs: DecodeGraphs | None = None
-
-    @classmethod
-    def within(cls, policy: Policy, cache_bytes: int, prefill_tokens: int) -> Self:
-        """What a token takes is measured, since models lay out their keys in many ways."""
+        # The size of a slot is measured on a small cache, since models lay out their keys in many ways.
         sample = PrefixCache(2)
         sample.grow(NO_PATH, [0, 0])
         sample.reserve()
         policy.logits([policy.probe([11])], [0], sample)
-        decoder = cls(policy, PrefixCache(cache_bytes // sample.bytes_per_slot), prefill_tokens)
+        self.cache = PrefixCache(cache_bytes // sample.bytes_per_slot)
+        self.graphs: DecodeGraphs | None = None
         if policy.device.type == "cuda":
             recorder = partial(CudaRecorder, policy.device)
             if replays_exactly(DecodeGraphs(policy, sample, recorder), policy, sample):
-                decoder.graphs = DecodeGraphs(policy, decoder.cache, recorder)
-        return decoder
+                self.graphs = DecodeGraphs(policy, self.cache, recorder)
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
         spans, ready = self._schedule(sequences)
@@ -57,10 +53,14 @@ class TreeDecoder:
 
     def _schedule(self, sequences: list[Decoding]) -> tuple[list[Span], dict[Decoding, int]]:
         """The spans to compute, and the last slot of each sequence that they complete."""
-        spans, ready, scheduled, budget = [], {}, set(), self.prefill_tokens
+        spans = []
+        ready = {}
+        scheduled = set()
+        budget = self.prefill_tokens
         for rank, sequence in enumerate(sequences):
             sequence.state = self.cache.follow(NO_PATH if sequence.state is None else sequence.state, sequence.keys)
-            start, length = len(sequence.state), len(sequence.keys)
+            start = len(sequence.state)
+            length = len(sequence.keys)
             if start == length:
                 # Logits are not cached, so the last token runs again unless this step has it already.
                 if int(sequence.state[-1]) not in scheduled:
@@ -79,7 +79,7 @@ class TreeDecoder:
         return spans, ready
 
     def _make_room(self, slots: int, younger: list[Decoding]) -> bool:
-        """Younger sequences give way and are recomputed later, so the oldest always finishes."""
+        """Free slots, if need be those of younger sequences, which are recomputed later. So the oldest finishes."""
         while not self.cache.make_room(slots):
             if not younger:
                 return False
@@ -91,7 +91,5 @@ class TreeDecoder:
             self.cache.release(sequence.state)
             sequence.state = None
 
-    def clear(self, sequences: list[Decoding]) -> None:
+    def clear(self) -> None:
         self.cache.clear()
-        for sequence in sequences:
-            sequence.state = None

@@ -12,7 +12,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
 from functools import partial
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from agentrl.concurrency import cancel_all
 from agentrl.engines.protocol import EngineUnavailable, Generation, Request, Token
@@ -42,9 +42,14 @@ class VllmEngine:
     def __init__(self, client: Client, model: ModelFacts, name: str, label: str | None) -> None:
         self.version = 0
         self.on_lost: Callable[[EngineError], None] = lambda error: logger.warning("%s", error)
-        self._client, self._model, self._base_name, self._id = client, model, name, secrets.token_hex(4)
-        self._name, self._label = name, label
-        """What requests ask for, and what the server should call its weights."""
+        self._client = client
+        self._model = model
+        self._id = secrets.token_hex(4)
+        self._base_name = name
+        self._name = name
+        """The model that requests ask for: the base, or its newest adapter."""
+        self._label = label
+        """What the server should call its weights."""
         self._update: WeightUpdate | None = None
         self._loaded = True
         self._group: NcclGroup | None = None
@@ -61,7 +66,8 @@ class VllmEngine:
         """`transfer` is how weights will come, if the run trains."""
         try:
             async with asyncio.timeout(PROBE_SECONDS):
-                name, label = await probes.served_name(client, model), await probes.weights_label(client)
+                name = await probes.served_name(client, model)
+                label = await probes.weights_label(client)
                 if transfer and label is None:
                     raise ConfigError(f"vLLM at {client.url} takes no weights: start it with VLLM_SERVER_DEV_MODE=1")
                 if (label or "").startswith(REPLACED) and transfer in (None, "lora"):
@@ -89,7 +95,7 @@ class VllmEngine:
                 on_token(token)
 
         async with self._slots:
-            while not (finish := self._finish(request, tokens)):
+            while not (finish := request.finish(tokens, self._model.end_ids)):
                 self._check_outage()
                 try:
                     await self._attempt(request.after(tokens), take)
@@ -102,9 +108,12 @@ class VllmEngine:
         return Generation(tokens=tokens, finish=finish)
 
     async def update_weights(self, update: WeightUpdate, version: int) -> None:
-        """A server that is down gets them when it is back. The first must arrive, which shows that the way works."""
+        """Load weights now, or when the server is back. The first must load now, to show that the transfer works."""
         async with self._control:
-            first, self._update, self._loaded, self.version = not self._update, update, False, version
+            first = self._update is None
+            self._update = update
+            self._loaded = False
+            self.version = version
             self._label = f"{ADAPTED if isinstance(update, Adapter) else REPLACED}-{self._id}-{version}"
             if isinstance(update, Broadcast) and self._id not in update.group.offsets:
                 reason = "vLLM has restarted, and by NCCL it gets weights only with the next step; resume the run"
@@ -140,11 +149,6 @@ class VllmEngine:
         with suppress(EngineError, TimeoutError):
             await asyncio.wait_for(self._serve_as(self._base_name), OUTAGE_SECONDS)
 
-    def _finish(self, request: Request, tokens: list[Token]) -> Literal["stop", "length"] | None:
-        if tokens and (tokens[-1].id in request.stop_ids or tokens[-1].id in self._model.end_ids):
-            return "stop"
-        return "length" if len(tokens) >= request.sampling.max_new_tokens else None
-
     async def _attempt(self, request: Request, take: Callable[[Token], None]) -> None:
         """Returns when the reply is finished, or an update has closed the request."""
         async with self._control:
@@ -163,7 +167,10 @@ class VllmEngine:
             stream.result()
 
     async def _stream(self, request: Request, take: Callable[[Token], None]) -> None:
-        url, label, version = self._client.url, self._label, self.version
+        url = self._client.url
+        # An update sets these before it closes this request.
+        label = self._label
+        version = self.version
         tokens: list[Token] = []
         build = partial(request_body, request, self._model, self._name)
         body = await asyncio.to_thread(build) if request.images else build()
@@ -180,7 +187,7 @@ class VllmEngine:
                     for token in read_tokens(choice, request.top_logprobs, version):
                         tokens.append(token)
                         take(token)
-                        if self._finish(request, tokens):
+                        if request.finish(tokens, self._model.end_ids):
                             return
         raise EngineUnavailable(f"vLLM at {url} ended a reply without finishing it")
 
@@ -195,7 +202,9 @@ class VllmEngine:
         self._outage = None
 
     async def _load(self) -> None:
-        client, update, label = self._client, self._update, str(self._label)
+        client = self._client
+        update = self._update
+        label = str(self._label)
         assert update is not None
         self._loaded = False
         await cancel_all(list(self._streams))
@@ -212,16 +221,18 @@ class VllmEngine:
         await client.post("/reset_encoder_cache")
         await client.post("/resume")
         await self._serve_as(label if isinstance(update, Adapter) else self._base_name)
-        self._loaded, self._outage = True, None
+        self._loaded = True
+        self._outage = None
 
     async def _serve_as(self, name: str) -> None:
-        previous, self._name = self._name, name
+        previous = self._name
+        self._name = name
         if previous not in (name, self._base_name):
             with suppress(Refused):  # a server that has restarted no longer has it
                 await self._client.post("/v1/unload_lora_adapter", {"lora_name": previous})
 
     async def _vital(self, call: Awaitable[Any]) -> Any:
-        """A server that fails this is lost. One that agentrl started is then restarted, and the call repeated."""
+        """Await a call whose failure means the server is lost. If agentrl started it, it is restarted."""
         try:
             return await call
         except EngineUnavailable as error:
@@ -233,7 +244,7 @@ class VllmEngine:
             raise EngineUnavailable(str(self._outage[0]))
 
     async def _give_up(self, error: EngineUnavailable) -> None:
-        """On the server, unless it still generates: then this request alone is at fault."""
+        """Count the server as lost. If it still generates, raise instead: this request alone is at fault."""
         async with self._control:
             self._check_outage()
             if not self._outage and self._loaded and await self._generates():
@@ -247,8 +258,9 @@ class VllmEngine:
         return False
 
     def _lose(self, error: EngineError) -> None:
-        known, self._outage = self._outage, (error, time.monotonic() + OUTAGE_SECONDS)
-        if not known or known[1] == math.inf:
+        is_news = not self._outage or self._outage[1] == math.inf
+        self._outage = error, time.monotonic() + OUTAGE_SECONDS
+        if is_news:
             self.on_lost(error)
 
     def _taken_over(self) -> ConfigError:

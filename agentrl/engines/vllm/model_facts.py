@@ -23,30 +23,33 @@ class ModelFacts:
 
     @classmethod
     def load(cls, model: str, processor: Any = None, max_tokens: int | None = None) -> Self:
+        # Imported here, since the actor beside a server only unpickles these facts, and does without torch.
         from transformers import GenerationConfig
 
-        from agentrl.models.pretrained import context_length, load_config, load_processor
+        from agentrl.models.pretrained import context_length, end_ids, load_config, load_processor, tokenizer_of
         from agentrl.models.vision import placeholder_ids
 
-        config, processor = load_config(model), processor or load_processor(model)
-        tokenizer: Any = getattr(processor, "tokenizer", processor)
+        config = load_config(model)
+        processor = processor or load_processor(model)
+        tokenizer = tokenizer_of(processor)
         try:
-            ends = GenerationConfig.from_pretrained(model).eos_token_id
+            generation = GenerationConfig.from_pretrained(model)
         except OSError:  # the checkpoint has no such file
-            ends = GenerationConfig.from_model_config(config).eos_token_id
-        vocabulary, image_token = config.get_text_config().vocab_size, getattr(processor, "image_token", None)
+            generation = GenerationConfig.from_model_config(config)
+        vocabulary = config.get_text_config().vocab_size
+        image_token = getattr(processor, "image_token", None)
         size = min(vocabulary, len(tokenizer))
         ids = [*range(0, size, size // PROBED_TOKENS + 1), size - 1]
         return cls(
             name=model,
             vocabulary=vocabulary,
             context=max_tokens or context_length(config),
-            end_ids=frozenset([ends] if isinstance(ends, int) else ends or ()),
+            end_ids=end_ids(generation),
             banned_ids=tuple(placeholder_ids(config)),
             image_id=tokenizer.convert_tokens_to_ids(str(image_token)) if image_token else None,
             spelling=(ids, tokenizer.decode(ids)),
         )
 
     def is_served_as(self, card: Mapping[str, Any]) -> bool:
-        """A copy in another folder, or on another machine, goes by the last part of its name."""
+        """Whether a server's model card is this model. A copy elsewhere is known by the last part of its name."""
         return Path(self.name).name in {Path(str(card.get(key))).name for key in ("id", "root")}

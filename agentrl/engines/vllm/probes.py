@@ -36,7 +36,7 @@ async def served_name(client: Client, model: ModelFacts) -> str:
 
 
 async def check_tokenizer(client: Client, model: ModelFacts, name: str) -> None:
-    """Spaces are ignored, since versions of transformers clean them up differently."""
+    """Check that the server decodes ids as we do. Spaces are ignored, since releases clean them up differently."""
     ids, text = model.spelling
     reply = await _or_advise(client.post("/detokenize", {"model": name, "tokens": ids}), {400: "is it the same model?"})
     if "".join(reply["prompt"].split()) != "".join(text.split()):
@@ -44,8 +44,10 @@ async def check_tokenizer(client: Client, model: ModelFacts, name: str) -> None:
 
 
 async def check_logprobs(client: Client, model: ModelFacts, name: str) -> None:
-    """The mode is server-wide. In the right one, the tokens that top-k leaves have all the probability, and
-    doubling the temperature halves the distance between the best two."""
+    """Check that the server reports logprobs after temperature and top-k, which is a server-wide mode.
+
+    If so, the tokens that top-k leaves have all the probability, and twice the temperature halves their distance.
+    """
     advice = {404: "start it with --enable-scale-out; it must be vLLM 0.32 or newer"}
     tops = []
     for temperature in (1.0, 2.0):
@@ -60,7 +62,7 @@ async def check_logprobs(client: Client, model: ModelFacts, name: str) -> None:
 
 
 async def first_token(client: Client, model: ModelFacts, name: str, temperature: float = 1.0) -> Token:
-    """Also the test of life: /health can say 200 when the engine behind it is dead."""
+    """Generate one token. This also shows that a server lives: /health can say 200 when its engine is dead."""
     reply = await client.post(GENERATE, probe_body(model, name, temperature))
     return read_tokens(reply["choices"][0], PROBED_LOGPROBS, 0)[0]
 

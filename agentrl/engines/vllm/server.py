@@ -32,8 +32,8 @@ LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """What --max-lora-rank accepts."""
 OURS = ("--host", "--port", "--uds", "--api-key", "--model", "--config", "--logprobs-mode", "--tensor-parallel-size")
 
-# The guard's input ends when its owner dies, however that happens. It then ends the server's process group. SIGTERM
-# comes first, so that shared memory is given back.
+# The guard waits on a pipe, which closes when the server's owner dies, however that happens. It then ends the server's
+# process group. SIGTERM comes first, so that shared memory is given back.
 _GUARDED = f"""
 exec 3<&0 </dev/null
 (trap '' TERM; read -r _ <&3; kill 0; sleep {STOP_SECONDS}; kill -9 0) &
@@ -81,8 +81,9 @@ class Launch:
             raise ConfigError(f"vllm_args cannot hold {taken[0]}, which agentrl decides")
 
     def command(self, port: int) -> list[str]:
-        """The user's flags replace our defaults, but not what comes after them."""
-        cache_gb, on_cpu = self.cache_gb or (2 if self.threads else None), bool(self.threads)
+        """The server's command line. The user's flags override the defaults, but not the fixed ones."""
+        on_cpu = bool(self.threads)
+        cache_gb = self.cache_gb or (2 if on_cpu else None)
         defaults = {
             # For Mistral's models, vLLM would prefer other files: another tokenizer, and for some other tensor names.
             **dict.fromkeys(["--config-format", "--load-format", "--tokenizer-mode"], "hf"),
@@ -146,7 +147,7 @@ def free_port(host: str) -> int:
         return listener.getsockname()[1]
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(frozen=True)
 class VllmServer:
     address: Client
     process: Popen[bytes]
@@ -157,15 +158,15 @@ class VllmServer:
     @asynccontextmanager
     async def start(cls, launch: Launch) -> AsyncIterator[Self]:
         launch.check()
-        port, key = free_port(LOOPBACK), secrets.token_hex(16)
+        port = free_port(LOOPBACK)
+        key = secrets.token_hex(16)
         with launch.log.open("a+b") if launch.log and launch.log.parent.is_dir() else tempfile.TemporaryFile() as log:
-            command, start = ["sh", "-c", _GUARDED, "vllm", *launch.command(port)], log.tell()
-            options: dict[str, Any] = {"stdin": PIPE, "stdout": log, "stderr": STDOUT, "start_new_session": True}
-            process = Popen(command, env=launch.environment(key), **options)
+            log_start = log.tell()
+            command = ["sh", "-c", _GUARDED, "vllm", *launch.command(port)]
+            variables = launch.environment(key)
+            process = Popen(command, env=variables, stdin=PIPE, stdout=log, stderr=STDOUT, start_new_session=True)
             try:
-                server = cls(
-                    address=Client(f"http://{LOOPBACK}:{port}", key), process=process, log=log, log_start=start
-                )
+                server = cls(Client(f"http://{LOOPBACK}:{port}", key), process, log, log_start)
                 await server._listening()
                 yield server
             finally:
@@ -191,7 +192,7 @@ class VllmServer:
         raise ConfigError(await self.ended())
 
     def _last_errors(self) -> str:
-        """The cause is in a worker's traceback, and is followed by those of the processes above it."""
+        """The first errors near the log's end. A worker's comes first, and is the cause of those that follow."""
         size = os.fstat(self.log.fileno()).st_size
         text = os.pread(self.log.fileno(), 2**18, max(self.log_start, size - 2**18)).decode(errors="replace")
         errors = list(dict.fromkeys(re.findall(r"\b(?:\w*(?:Error|Exception)|error): .{1,400}", text)))

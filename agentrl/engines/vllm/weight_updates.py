@@ -71,7 +71,7 @@ WeightUpdate = Checkpoint | Adapter | Broadcast
 
 
 def _visible(folder: Path) -> str:
-    """Asking vLLM to reload a path that is not there kills it."""
+    """The folder's path, if this machine sees weights there. vLLM dies when told to load a path that is missing."""
     if not any(folder.glob("*.safetensors")):
         raise ConfigError(f"an engine finds no weights in {folder}: the run folder must be on storage that all share")
     return str(folder)

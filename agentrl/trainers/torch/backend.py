@@ -67,7 +67,7 @@ class TorchBackend:
             torch.nn.init.zeros_(backend.value_head.weight)
             torch.nn.init.zeros_(backend.value_head.bias)
         if config.lora_rank:
-            backend.lora = Lora.inject(policy.model, config.lora_rank, config.lora_alpha, config.seed)
+            backend.lora = Lora(policy.model, config.lora_rank, config.lora_alpha, config.seed)
         for trunk in backend._trunks():
             sharding.distribute(trunk, dtype)
         for name, parameter in backend._working().items():

@@ -54,17 +54,17 @@ class TrainedModel:
     offload: Offload
 
     def tensors(self) -> dict[str, Tensor]:
-        """In the compute type. Those that will go to another process are on the host."""
+        """All tensors, in the compute type. Those that will go to another process are on the host."""
         device = "cpu" if self.sharding.in_actors else self.sharding.device
         return {name: t.to(device) for block in self._blocks() for name, t in block.items() if self.sharding.rank == 0}
 
     def send(self, receiver: Callable[[NamedTensors], Any]) -> tuple[Any, Exception | None]:
-        """The receiver's error is returned: the ranks are still in step, so it is no reason to end them."""
+        """Run `receiver` on the first rank. Its error is returned, not raised, since the ranks are still in step."""
         result = None
         failure = None
         gathered = False
 
-        def stored() -> Iterator[tuple[str, Tensor]]:
+        def stored() -> NamedTensors:
             nonlocal gathered
             for block in self._blocks():
                 yield from as_in_checkpoint(self.model, block).items()
@@ -87,7 +87,7 @@ class TrainedModel:
             self.lora.save_adapter(folder, state)
 
     def save_model(self, folder: Path) -> None:
-        """In float32: rounding to the compute type would erase most of what small updates have added."""
+        """Save in float32: rounding to the compute type would erase most of what small updates have added."""
         model = self.model
         state = self._exact(model.state_dict(keep_vars=True))
         if self.sharding.rank:

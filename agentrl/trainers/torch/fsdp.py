@@ -5,7 +5,7 @@ decoder, such as a vision tower, stays whole on every rank: ranks call it a diff
 take part in collectives. Its gradients are summed once, before the step.
 """
 
-import copy
+import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -33,7 +33,8 @@ class Fsdp(Sharding):
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank = dist.get_rank()
+        self.size = dist.get_world_size()
         self._mesh = init_device_mesh(device.type, (self.size,))
         self._models: list[Any] = []
 
@@ -44,18 +45,17 @@ class Fsdp(Sharding):
             id(p): Parameter(p.data, p.requires_grad and not frozen_as) if p.requires_grad or p in inside else p
             for p in policy.model.parameters()
         }
-        twin = copy.copy(policy)
-        twin.model = copy.deepcopy(policy.model, ready)
-        twin.weights_changed()
-        return twin
+        return policy.copy_with(ready)
 
     def distribute(self, trunk: Policy, dtype: torch.dtype) -> None:
-        """A unit at a time, so that the device never holds more than one of them whole."""
-        model, castable = trunk.model, set(trunk.castable())
+        """Shard the trunk a unit at a time, so that the device never holds more than one of them whole."""
+        model = trunk.model
+        castable = set(trunk.castable())
         sharded = {parameter for parameter in castable & _in_decoder(model) if parameter.ndim}
         whole = set(model.parameters()) - sharded
         precision = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        original, done = type(model), set[Parameter]()
+        original = type(model)
+        done: set[Parameter] = set()
         for unit in (*decoder_layers(model), model):
             fresh = [p for p in unit.parameters() if not self.is_sharded(p) and p not in done]
             for parameter in fresh:
@@ -72,8 +72,9 @@ class Fsdp(Sharding):
             for parameter in sharded.intersection(fresh):  # FSDP has replaced them
                 parameter.data = parameter.new_empty(0)
             done.update(fresh)
-        # An exported adapter names the model's class.
-        type(model).__name__, type(model).__module__ = original.__name__, original.__module__
+        # FSDP gave the model a subclass, but an exported adapter must name the original.
+        type(model).__name__ = original.__name__
+        type(model).__module__ = original.__module__
         _same_backward_everywhere(model, trunk.train_vision)
         self._models.append(model)
 
@@ -106,7 +107,8 @@ class Fsdp(Sharding):
 
     def passes(self, forward: ForwardPasses, segments: Sequence[Segment]) -> Iterator[TreeLogprobs]:
         """Every pass is a collective, so a rank that has run out of trees repeats a filler until all have."""
-        trees, left = forward(segments), sum(sum(segment.mask) for segment in segments)
+        trees = forward(segments)
+        left = sum(sum(segment.mask) for segment in segments)
         while self._summed([left])[0]:
             tree = next(trees if left else forward([FILLER]))
             if left:
@@ -118,11 +120,13 @@ class Fsdp(Sharding):
             model.reshard()  # the outermost unit stays whole after a pass that has no backward
 
     def backward(self, loss: Tensor | None, tree: TreeLogprobs) -> None:
-        """Through every trunk, even one that this tree's loss does not read: another rank's may."""
-        outputs = [each for each in (tree.logprobs, tree.values) if each is not None]
-        roots = [(each, torch.zeros_like(each)) for each in outputs]
-        roots += [] if loss is None else [(loss, torch.ones_like(loss))]
-        torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
+        """Go back through every trunk, even one that this tree's loss does not read, since another rank's may."""
+        roots = [each for each in (tree.logprobs, tree.values) if each is not None]
+        gradients = [torch.zeros_like(each) for each in roots]
+        if loss is not None:
+            roots.append(loss)
+            gradients.append(torch.ones_like(loss))
+        torch.autograd.backward(roots, gradients)
 
     def sum_gradients(self, parameters: Iterable[tuple[Tensor, Tensor]]) -> None:
         whole = []
@@ -130,7 +134,8 @@ class Fsdp(Sharding):
             if not self.is_sharded(parameter):
                 whole.append(master)
             elif parameter.grad is not None:
-                master.grad, parameter.grad = self.part(parameter.grad), None
+                master.grad = self.part(parameter.grad)
+                parameter.grad = None
         for master, reached in zip(whole, self._summed([m.grad is not None for m in whole]), strict=True):
             if reached:
                 master.grad = torch.zeros_like(master) if master.grad is None else master.grad.contiguous()
@@ -150,8 +155,8 @@ class Fsdp(Sharding):
         return sums.tolist()[:-1]
 
     def _rows(self, parameter: Tensor) -> int:
-        """FSDP cuts as `torch.chunk` does: the last ranks may have fewer rows, or none."""
-        return -(-len(parameter) // self.size)
+        """The rows of a full part. FSDP cuts as `torch.chunk` does, so the last ranks may have fewer, or none."""
+        return math.ceil(len(parameter) / self.size)
 
 
 def _in_decoder(model: Any) -> set[Parameter]:
@@ -159,8 +164,11 @@ def _in_decoder(model: Any) -> set[Parameter]:
 
 
 def _same_backward_everywhere(model: Any, train_vision: bool) -> None:
-    """FSDP orders its collectives by when gradients reach a unit's inputs and outputs. The outermost unit's differ
-    between ranks, with images and with the size of a tree. So it is shown neither, and is reduced last.
+    """Make every rank run the backward pass's collectives in the same order.
+
+    FSDP starts them when gradients reach a unit's inputs and outputs. For the whole model, that moment depends on a
+    rank's images and on the size of its tree. These hooks wrap the images and the output in a function while FSDP's own
+    hooks run. FSDP then sees neither, and reduces the outermost unit last.
     """
 
     def hide(_: Module, args: Any, kwargs: dict[str, Any]) -> Any:

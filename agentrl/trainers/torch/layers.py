@@ -11,7 +11,7 @@ from agentrl.models.pretrained import decoder_layers
 
 
 def freeze_lower_layers(model: Any, count: int) -> None:
-    """The embeddings freeze too, and a head that is tied to them: or the backward pass would go all the way."""
+    """Freeze the first layers and the embeddings (so also a tied head), which lets the backward pass stop early."""
     layers = decoder_layers(model)
     if count >= len(layers):
         raise ConfigError(f"freeze_layers is {count}, but the model has only {len(layers)} layers")
@@ -20,12 +20,12 @@ def freeze_lower_layers(model: Any, count: int) -> None:
 
 
 def checkpoint_activations(model: Any) -> None:
-    """transformers' own switch works only in training mode, which would also turn dropout on."""
+    """Recompute each layer in the backward pass. transformers' own switch needs training mode, and so dropout."""
     for layer in decoder_layers(model):
         layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
 
 
 def compile_layers(model: Any) -> None:
-    """Layer by layer, so that they share one compilation."""
+    """Compile each layer on its own, so that they share one compilation."""
     for layer in decoder_layers(model):
         layer.compile(dynamic=True)

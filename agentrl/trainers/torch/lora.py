@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,12 +15,7 @@ ADAPTER = "default"
 
 
 class Lora:
-    def __init__(self, wrapped: Any) -> None:
-        self._wrapped = wrapped
-        self._layers = {name: m for name, m in wrapped.get_base_model().named_modules() if hasattr(m, "lora_A")}
-
-    @classmethod
-    def inject(cls, model: Any, rank: int, alpha: float, seed: int) -> Self:
+    def __init__(self, model: Any, rank: int, alpha: float, seed: int) -> None:
         """Adapts, in place, each linear layer that would have been trained, except the output projection."""
         peft = import_extra("peft", "lora")
         # A state-space layer (one with a `D`) hands its output projection's weight to a kernel, past any adapter.
@@ -37,22 +32,22 @@ class Lora:
         config = peft.LoraConfig(r=rank, lora_alpha=alpha, target_modules=list(targets), fan_in_fan_out=transposed)
         with torch.random.fork_rng():
             torch.manual_seed(seed)
-            return cls(peft.get_peft_model(model, config).eval())
+            self._wrapped = peft.get_peft_model(model, config).eval()
+        self._layers = {name: module for name, module in model.named_modules() if hasattr(module, "lora_A")}
 
     def disabled(self) -> AbstractContextManager[None]:
         return self._wrapped.disable_adapter()
 
     def merged(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """From some modules' tensors, the plain model's. Sums are in float32, and the base is untouched."""
+        """Add the adapters among `tensors` to their base weights, in float32. The model itself is untouched."""
         plain = {name.replace(".base_layer.", "."): t for name, t in tensors.items() if ".lora_" not in name}
         for name, layer in self._layers.items():
             if f"{name}.weight" not in plain:
                 continue
             down, up = (tensors[f"{name}.lora_{part}.{ADAPTER}.weight"] for part in "AB")
             change = up.float() @ down.float() * layer.scaling[ADAPTER]
-            plain[f"{name}.weight"] = (plain[f"{name}.weight"] + (change.T if layer.fan_in_fan_out else change)).to(
-                up.dtype
-            )
+            change = change.T if layer.fan_in_fan_out else change
+            plain[f"{name}.weight"] = (plain[f"{name}.weight"] + change).to(up.dtype)
         return plain
 
     def save_adapter(self, folder: Path, tensors: Mapping[str, Tensor]) -> None:

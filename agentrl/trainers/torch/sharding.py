@@ -13,9 +13,10 @@ ForwardPasses = Callable[[Sequence[Segment]], Iterator[TreeLogprobs]]
 
 
 class Sharding:
-    """With several ranks, all of them must make the same calls in the same order."""
+    """Keeps all parameters in this process. In a subclass, all ranks must make the same calls in the same order."""
 
-    rank, size = 0, 1
+    rank = 0
+    size = 1
     in_actors = False
 
     def __init__(self, device: torch.device) -> None:

@@ -10,7 +10,7 @@ from agentrl.messages import Message, ToolSchema
 from agentrl.sampling import derive_seed
 
 
-@dataclass(frozen=True, kw_only=True)
+@dataclass(kw_only=True)
 class Capabilities:
     """What a template accepts, as found by trying it. The defaults leave a conversation as it is."""
 
@@ -49,7 +49,8 @@ class Capabilities:
 
     def template_input(self, message: Message) -> Message:
         """A reshaped message, with the keys and types that the template reads."""
-        message, content = dict(message), message["content"]
+        message = dict(message)
+        content = message["content"]
         if isinstance(content, list):
             message["content"] = [part if "text" in part else {"type": "image"} for part in content]
         elif not self.text_content:
@@ -74,7 +75,7 @@ class Capabilities:
             pieces = [piece for result in results for piece in ("\n", "RESULT ", result["content"])]
             return [head, {"role": "user", "content": joined(*pieces[1:])}] if results else [head]
         shown: list[Message] = []
-        if not self.result_images and any(isinstance(result["content"], list) for result in results):
+        if not self.result_images and any(map(_has_image, results)):
             shown = [{"role": "user", "content": joined(*(r["content"] for r in results if _has_image(r)))}]
             results = [{**r, "content": "See the next message."} if _has_image(r) else r for r in results]
         if self.parallel_calls or len(calls) < 2 or len(results) < len(calls):
@@ -127,7 +128,8 @@ def _text_listing(tools: list[ToolSchema]) -> str:
     """Each tool as the line that calls it. Small models copy what they see, and every token here costs time."""
     lines = ["To use a tool, write its CALL line."]
     for tool in tools:
-        function, parameters = tool["function"], tool["function"].get("parameters") or {}
+        function = tool["function"]
+        parameters = function.get("parameters") or {}
         fields = []
         for name, schema in (parameters.get("properties") or {}).items():
             rest = {key: value for key, value in schema.items() if key != "title"} if isinstance(schema, dict) else {}

@@ -7,7 +7,7 @@ from functools import cached_property, partial
 from typing import Any
 
 from agentrl.chat import formats, probing, trials
-from agentrl.chat.codec import SEAM, Codec, any_of, common_start
+from agentrl.chat.codec import SEAM, Codec, common_start
 from agentrl.chat.continuation import Continuation, Sampled
 from agentrl.chat.formats import Fields
 from agentrl.chat.images import ImageCache
@@ -124,7 +124,8 @@ class ChatFormat:
 
     def encode_reply(self, history: list[Message], reply: Message, tools: list[ToolSchema]) -> list[int]:
         """The ids that a model would sample to say `reply`, its stop token included."""
-        tools, thought = tool_schemas(tools), self._text_parser.reasoning
+        tools = tool_schemas(tools)
+        thought = self._text_parser.reasoning
         ends = tuple(thought.close_literals or ()) if thought else ()
         prompt = self.template.render(history, tools)
         if prompt.rstrip().endswith(ends):  # The prompt has closed the thought.
@@ -134,7 +135,7 @@ class ChatFormat:
         if opened and not any(end in text for end in ends):  # The template opens a thought, but never shows one.
             reasoning = reply.get("reasoning_content") or self._text_parser.parse(text_of(reply), []).reasoning
             text = self.codec.escape(reasoning) + ends[0] + text
-        stop = any_of([*self._closers.stops, *filter(None, [self.tokenizer.eos_token])])
+        stop = self._closers.stop_or_eos
         if not stop.search(text):  # The closer opens the next turn, so a final turn shows none.
             following = [{"role": "tool", "tool_call_id": c["id"], "content": "?"} for c in reply.get("tool_calls", ())]
             longer = self.template.attempt([trials.user(), reply, *(following or [trials.user()])], tools)
@@ -144,7 +145,7 @@ class ChatFormat:
         return ids if ids and ids[-1] in self.stop_ids else [*ids, self.tokenizer.eos_token_id]
 
     def _spelling(self, history: list[Message], reply: Message, tools: list[ToolSchema]) -> str:
-        """A reply that makes the template rewrite its past is spelled after a past with less to change."""
+        """The text that the template writes for a reply. If that rewrites the past, try a simpler past."""
         for past in (history, [without_reasoning(message) for message in history], [trials.user()]):
             prompt = self.template.render(past, tools)
             whole = self.template.render([*past, reply], tools, for_reply=False)
@@ -154,7 +155,7 @@ class ChatFormat:
 
     def decode_reply(self, ids: list[int], *, stopped: bool) -> Sampled:
         """A reply's text, and apart from it the stop token, if it ended on one, or the closer that it spelled out."""
-        end = len(ids) - bool(stopped and ids and ids[-1] in self.possible_end_ids)
+        end = len(ids) - 1 if stopped and ids and ids[-1] in self.possible_end_ids else len(ids)
         text = self.codec.decode(ids[:end])
         for closer in self._closers.stops - self.codec.control_ids.keys():
             if text.endswith(closer):
@@ -191,7 +192,7 @@ class ChatFormat:
         return opening.replace(TOOL_NAME, self.codec.escape(name))
 
     def parser(self, *, with_calls: bool) -> ReplyParser:
-        """Without tools, nothing that a model writes is taken for a call."""
+        """The parser for replies. Without tools, nothing that a model writes is taken for a call."""
         return self._call_parser if with_calls else self._text_parser
 
     @cached_property
@@ -212,9 +213,10 @@ class ChatFormat:
 
     @cached_property
     def template(self) -> Template:
-        placeholder = self._images.placeholder if self._images else None
         sources = self._sources or {"default": _PLAIN_TEXT}
-        return Template.probe(self.codec, sources, self._template_kwargs or {}, placeholder)
+        template = Template(codec=self.codec, sources=sources, kwargs=self._template_kwargs or {})
+        template.probe(self._images.placeholder if self._images else None)
+        return template
 
     @cached_property
     def _start_token(self) -> str:
@@ -252,7 +254,8 @@ class ChatFormat:
 
     @cached_property
     def _call_format(self) -> tuple[str, Fields | None]:
-        rest, given = self._reply_fields, (self._response_format or {}).get("fields", {})
+        rest = self._reply_fields
+        given = (self._response_format or {}).get("fields", {})
         if self.template.capabilities.calls == "text":
             if CALLS in given:
                 raise ConfigError("response_format has calls, but the chat template shows none; pass `chat_template`")
@@ -297,11 +300,12 @@ class ChatFormat:
             ids += self.codec.encode(waiting + lead, after)
             images.append(PlacedImage(start=len(ids), end=len(ids) + len(core), image=expansion.image))
             ids += core
-            waiting, after = trail + piece, self.codec.decode(core[-1:])
+            waiting = trail + piece
+            after = self.codec.decode(core[-1:])
         return Encoded(ids=ids + self.codec.encode(waiting, after), images=images, ending=ending)
 
     def _split_at_controls(self, ids: Sequence[int]) -> tuple[str, Sequence[int], str]:
-        """Some processors put newlines around an image, and those merge with the text beside them."""
+        """Split off any text around an image's ids, such as newlines, so that it merges with the text beside it."""
         places = [at for at, token_id in enumerate(ids) if token_id in self.possible_end_ids] or [0, len(ids) - 1]
         start, end = places[0], places[-1] + 1
         return self.codec.decode(ids[:start]), ids[start:end], self.codec.decode(ids[end:])

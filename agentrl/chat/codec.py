@@ -40,7 +40,8 @@ class Codec:
         if isinstance(value, str):
             pattern = self._special if only_special else self.control
             value = value.replace(SEAM, "\ufffd")
-            pieces, start = [], 0
+            pieces = []
+            start = 0
             while found := pattern.search(value, start):  # From its second character on: spellings can overlap.
                 pieces.append(value[start : found.start() + 1])
                 start = found.start() + 1

@@ -28,7 +28,8 @@ class Node:
 
     def path(self) -> list[Node]:
         """The conversation that ends here."""
-        path, node = [], self
+        path = []
+        node = self
         while node.parent:
             path.append(node)
             node = node.parent
@@ -45,7 +46,9 @@ class History:
 
         What comes after a reply is always read afresh: the same path or PIL object may now hold another image.
         """
-        path, node, replied = [], self.root, 0
+        path = []
+        node = self.root
+        replied = 0
         for message in messages:
             same = [child for child in node.children if child.seen == message]
             if not same:
@@ -53,7 +56,8 @@ class History:
             node = same[0] if len(same) == 1 else _likeliest(same, message, same[0].message)
             path.append(node)
             if node.handed_out is not None:
-                node.used, replied = True, len(path)
+                node.used = True
+                replied = len(path)
         return path[:replied]
 
     def follow(self, path: list[Node], messages: Sequence[Any], plain: Sequence[Message]) -> list[Node]:
@@ -63,10 +67,12 @@ class History:
         their_calls = plain_message(messages[head]).get("tool_calls", []) if path else []
         for given, message in zip(messages[len(path) :], plain, strict=True):
             if message["role"] != "tool":
-                head, their_calls = len(path), message.get("tool_calls", [])
+                head = len(path)
+                their_calls = message.get("tool_calls", [])
             elif their_calls:
                 message = _answering(message, their_calls, path[head].message["tool_calls"], len(path) - head - 1)
-            parent, gist = path[-1] if path else self.root, _gist(message)
+            parent = path[-1] if path else self.root
+            gist = _gist(message)
             same = [child for child in parent.children if child.gist == gist and _may_stand_for(child, message)]
             if same:
                 node = _likeliest(same, given, message)

@@ -3,12 +3,11 @@
 import base64
 import hashlib
 import threading
-from collections import OrderedDict
 from dataclasses import dataclass
 from typing import Any
 
 import PIL.Image
-import PIL.ImageOps
+from cachetools import LRUCache
 
 from agentrl.images import as_rgb, naming_errors, open_image
 from agentrl.trajectory import Image
@@ -35,8 +34,8 @@ class ImageCache:
     def __init__(self, processor: Any) -> None:
         self.placeholder = str(processor.image_token)
         self._processor = processor
-        self._expansions: OrderedDict[str, Expansion] = OrderedDict()
-        self._nbytes = 0
+        # An image that is larger than the whole cache is kept too, alone.
+        self._expansions = LRUCache[str, Expansion](CACHE_BYTES, lambda each: min(each.nbytes, CACHE_BYTES))
         self._lock = threading.Lock()
 
     def expand(self, url: str) -> Expansion:
@@ -45,10 +44,6 @@ class ImageCache:
             digest = hashlib.sha256(repr(image.size).encode() + image.tobytes()).hexdigest()[:32]
             if digest not in self._expansions:
                 self._expansions[digest] = self._process(image, digest, url)
-                self._nbytes += self._expansions[digest].nbytes
-            self._expansions.move_to_end(digest)
-            while self._nbytes > CACHE_BYTES and len(self._expansions) > 1:
-                self._nbytes -= self._expansions.popitem(last=False)[1].nbytes
             return self._expansions[digest]
 
     def _process(self, image: PIL.Image.Image, digest: str, url: str) -> Expansion:

@@ -64,7 +64,9 @@ class ReplyParser:
 
     def parse(self, text: str, tools: list[ToolSchema], stop_token: str = "") -> Parsed:
         """A call that cannot be read is described in `malformed`, and stays in the content as the model wrote it."""
-        parsed, splitter, cursor = Parsed(), self.splitter(), 0
+        parsed = Parsed()
+        splitter = self.splitter()
+        cursor = 0
         for event in splitter.feed(text) + splitter.finalize()[1]:
             if event["type"] != "region_close":
                 continue

@@ -28,6 +28,7 @@ class Closers:
     """Those at which sampling ends. gpt-oss's <|end|> is not one: it also ends reasoning."""
     replaceable: frozenset[str]
     """Those that another sampled stop token can stand in for. GLM's <|user|> is not one: it opens the next turn."""
+    stop_or_eos: re.Pattern[str]
 
     @classmethod
     def probe(cls, template: Template) -> Self:
@@ -51,15 +52,16 @@ class Closers:
             between_calls = tokens(calls, ARGUMENT, ANSWER) if template.capabilities.parallel_calls else []
             closers += [token for token in after_call if token not in between_calls][:1]
         inside = tokens([trials.answer(reasoning=True)], REASONING, ANSWER, for_reply=False)
-        return cls(any=any_of(closers), stops=frozenset(closers) - set(inside), replaceable=replaceable)
+        stops = frozenset(closers) - set(inside)
+        stop_or_eos = any_of([*stops, *filter(None, [template.codec.tokenizer.eos_token])])
+        return cls(any=any_of(closers), stops=stops, replaceable=replaceable, stop_or_eos=stop_or_eos)
 
 
 def written(template: Template, closers: Closers, reply: Message) -> str:
     """What a model would write, up to its stop token, for the template to show `reply`."""
     prompt = template.attempt([trials.user()], TOOLS)
     whole = template.attempt([trials.user(), reply], TOOLS, for_reply=False)
-    stop = any_of([*closers.stops, *filter(None, [template.codec.tokenizer.eos_token])])
-    return stop.split(after_prompt(prompt, whole))[0]
+    return closers.stop_or_eos.split(after_prompt(prompt, whole))[0]
 
 
 def after_prompt(prompt: str, whole: str) -> str:

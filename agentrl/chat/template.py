@@ -1,6 +1,6 @@
 """Render a model's chat template, and find out by trial what it accepts."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 from agentrl.chat import trials
@@ -17,46 +17,39 @@ class Template:
     sources: dict[str, str]
     """Jinja source under `default`, and under `tool_use` where the model has a second template for tools."""
     kwargs: dict[str, Any]
-    capabilities: Capabilities
+    capabilities: Capabilities = field(default_factory=Capabilities)
 
-    @classmethod
-    def probe(
-        cls, codec: Codec, sources: dict[str, str], kwargs: dict[str, Any], placeholder: str | None
-    ) -> "Template":
-        template: Template = cls(codec=codec, sources=sources, kwargs=kwargs, capabilities=Capabilities())
-        user, system = trials.user(), {"role": "system", "content": ANSWER}
-
-        def unless(shown: bool, **changes: Any) -> "Template":
-            return template if shown else replace(template, capabilities=replace(template.capabilities, **changes))
-
-        template = unless(template.shows([user], QUESTION), text_content=False)
+    def probe(self, placeholder: str | None) -> None:
+        """Set `capabilities` by trial. Each trial is rendered with what the earlier ones have found."""
+        can = self.capabilities
+        user = trials.user()
+        can.text_content = self.shows([user], QUESTION)
         try:
-            if QUESTION not in template.render([user], []):
+            if QUESTION not in self.render([user], []):
                 raise ConfigError("the chat template leaves out the user's message")
         except TaskError as error:
-            raise ConfigError(
-                f"{error}. Pass another as `chat_template`, or its variables as `template_kwargs`"
-            ) from None
-        template = unless(template.shows([system, user], ANSWER, QUESTION), system_role=False)
-        # Other templates would print it as a role that no model knows.
-        knows_developer = "developer" in "".join(sources.values())
-        developer = {**system, "role": "developer"}
-        template = unless(knows_developer and template.shows([developer, user], ANSWER), developer_role=False)
-        template = unless(template.shows([user, trials.user(ANSWER)], QUESTION, ANSWER), repeated_roles=False)
+            advice = "Pass another as `chat_template`, or its variables as `template_kwargs`"
+            raise ConfigError(f"{error}. {advice}") from None
+        can.system_role = self.shows([{"role": "system", "content": ANSWER}, user], ANSWER, QUESTION)
+        # A template that never names this role would print it all the same, to a model that does not know it.
+        knows_developer = "developer" in "".join(self.sources.values())
+        can.developer_role = knows_developer and self.shows([{"role": "developer", "content": ANSWER}, user], ANSWER)
+        can.repeated_roles = self.shows([user, trials.user(ANSWER)], QUESTION, ANSWER)
 
         exchange = [user, *trials.exchange(ARGUMENT)]
-        template = unless(template.shows(exchange, ARGUMENT, RESULT, tools=TOOLS), calls="json")
-        if not template.shows(exchange, ARGUMENT, RESULT, tools=TOOLS):
-            return unless(False, calls="text", lists_tools=False)
-        template = unless(template.shows([user], trials.TOOL_NAME, tools=TOOLS), lists_tools=False)
+        if not self.shows(exchange, ARGUMENT, RESULT, tools=TOOLS):
+            can.calls = "json"
+        if not self.shows(exchange, ARGUMENT, RESULT, tools=TOOLS):
+            can.calls = "text"
+            can.lists_tools = False
+            return
+        can.lists_tools = self.shows([user], trials.TOOL_NAME, tools=TOOLS)
         long_ids = [user, *trials.exchange(ARGUMENT, id_prefix="call_with_a_long_id")]
-        template = unless(template.shows(long_ids, RESULT, tools=TOOLS), any_call_id=False)
-        parallel = [user, *trials.exchange(ARGUMENT, ANSWER)]
-        template = unless(template.shows(parallel, ARGUMENT, ANSWER, tools=TOOLS), parallel_calls=False)
-        lone = [user, trials.answer(), {"role": "tool", "content": RESULT}]
-        template = unless(template.shows(lone, RESULT, tools=TOOLS), lone_results=False)
+        can.any_call_id = self.shows(long_ids, RESULT, tools=TOOLS)
+        can.parallel_calls = self.shows([user, *trials.exchange(ARGUMENT, ANSWER)], ARGUMENT, ANSWER, tools=TOOLS)
+        can.lone_results = self.shows([user, trials.answer(), {"role": "tool", "content": RESULT}], RESULT, tools=TOOLS)
         with_image = [*exchange[:-1], {**exchange[-1], "content": [{"type": "image_url"}]}]
-        return unless(not placeholder or template.shows(with_image, placeholder, tools=TOOLS), result_images=False)
+        can.result_images = not placeholder or self.shows(with_image, placeholder, tools=TOOLS)
 
     def render(self, messages: list[Message], tools: list[ToolSchema], *, for_reply: bool = True) -> str:
         """The text of plain messages, escaped for `Codec.encode`; `for_reply` adds the opening of the model's turn."""

@@ -60,7 +60,10 @@ class AgentLoop:
         self._sources = [each for each in self.tools if isinstance(each, ToolSource)]
         self._functions = as_tools(each for each in self.tools if not isinstance(each, ToolSource))
         as_tools([*self._functions, *declared_tools(env)])  # refuses a name that both use
-        self.env, self.max_turns, self.system, self.env_timeout = env, max_turns, system, env_timeout
+        self.env = env
+        self.max_turns = max_turns
+        self.system = system
+        self.env_timeout = env_timeout
 
     async def schemas(self) -> list[ToolSchema]:
         """The tools that are known before an episode. This connects to MCP servers."""

@@ -4,12 +4,14 @@ import asyncio
 import json
 import secrets
 import time
-from collections import OrderedDict, defaultdict
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
+
+from cachetools import FIFOCache
 
 from agentrl.concurrency import gather_or_cancel
 from agentrl.errors import EngineError
@@ -20,7 +22,7 @@ from agentrl.sampling import Sampling, derive_seed
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import MAX_CALLS_PER_SESSION, REMEMBERED_BYTES
 
-OnDelta = Callable[[int, str, str], None]
+OnChoiceDelta = Callable[[int, str, str], None]
 """Gets the choice's index, "content" or "reasoning", and the text."""
 PLAYING: "ContextVar[Conversation]" = ContextVar("conversation")
 """In a recipe, the conversation whose agent is running."""
@@ -39,46 +41,29 @@ class Call:
     top_logprobs: int = 0
 
 
-class Memory:
-    """The histories that `previous_response_id` can name. The oldest go first."""
-
-    def __init__(self) -> None:
-        self._histories: OrderedDict[str, tuple[list[Message], int]] = OrderedDict()
-        self._bytes = 0
-
-    def keep(self, name: str, messages: list[Message]) -> None:
-        size = 1024 + len(json.dumps(messages))
-        self._histories[name] = messages, size
-        self._bytes += size
-        while self._bytes > REMEMBERED_BYTES:
-            self._bytes -= self._histories.popitem(last=False)[1][1]
-
-    def recall(self, name: str) -> list[Message]:
-        if name not in self._histories:
-            message = f"there is no response {name!r:.80} under this base URL; send the whole history"
-            raise ApiError(400, message, code="previous_response_not_found", param="previous_response_id")
-        return self._histories[name][0]
+def new_memory() -> FIFOCache[str, list[Message]]:
+    """Holds the histories that `previous_response_id` can name. The oldest go first."""
+    return FIFOCache(REMEMBERED_BYTES, lambda messages: 1024 + len(json.dumps(messages)))
 
 
+@dataclass(eq=False)
 class Conversation:
-    def __init__(
-        self,
-        session: BaseSession,
-        *,
-        trained: bool = False,
-        memory: Memory | None = None,
-        ready: Callable[[], Awaitable[object]] | None = None,
-    ) -> None:
-        """The first reply waits for `ready`."""
+    """A session, and the calls that clients make to it."""
+
+    session: BaseSession
+    trained: bool = False
+    memory: FIFOCache[str, list[Message]] = field(default_factory=new_memory)
+    ready: Callable[[], Awaitable[object]] | None = None
+    """The first reply waits for this."""
+
+    def __post_init__(self) -> None:
         self.id = secrets.token_hex(16)
-        self.session, self.trained, self.memory = session, trained, memory or Memory()
         self.turns: dict[str, int] = {}
         """The index of each reply for `Session.reward_turn`, by the id that its client got."""
         self.failure: Exception | None = None
         """What ended the latest call, if that would have ended an episode in process."""
         self.closed = False
         self.last_used = time.monotonic()
-        self._ready = ready
         self._running: set[asyncio.Task[list[Reply]]] = set()
         self._calls = 0
         self._choices: defaultdict[str, list[int]] = defaultdict(list)
@@ -91,7 +76,7 @@ class Conversation:
     def idle_seconds(self) -> float:
         return 0.0 if self._running else time.monotonic() - self.last_used
 
-    def start(self, call: Call, on_delta: OnDelta | None) -> "asyncio.Task[list[Reply]]":
+    def start(self, call: Call, on_delta: OnChoiceDelta | None) -> "asyncio.Task[list[Reply]]":
         if self.closed:
             raise ended()
         if self._calls + call.n > MAX_CALLS_PER_SESSION:
@@ -109,12 +94,12 @@ class Conversation:
         self.turns.pop(call.id, None)
 
     def close(self) -> None:
-        """From here on the record does not change."""
+        """Cancel running calls and refuse new ones, so that the record no longer changes."""
         self.closed = True
         for task in self._running:
             task.cancel()
 
-    async def _complete(self, call: Call, sampling: Sampling, on_delta: OnDelta | None) -> list[Reply]:
+    async def _complete(self, call: Call, sampling: Sampling, on_delta: OnChoiceDelta | None) -> list[Reply]:
         async def complete(index: int) -> Reply:
             reply = await self.session.complete(
                 call.messages,
@@ -130,8 +115,8 @@ class Conversation:
 
         try:
             self.session.context_limit.check_characters(call.messages, call.tools)
-            if self._ready and not self.turns:
-                await self._ready()
+            if self.ready and not self.turns:
+                await self.ready()
             # A session takes the last reply to start for the answer, and a client most likely took the first choice.
             choices = [complete(index) for index in reversed(range(call.n))]
             replies = [await choices[0]] if call.n == 1 else (await gather_or_cancel(choices))[::-1]
@@ -140,7 +125,8 @@ class Conversation:
             raise
         finally:
             self.last_used = time.monotonic()
-        self.failure, self.turns[call.id] = None, replies[0].turn
+        self.failure = None
+        self.turns[call.id] = replies[0].turn
         return replies
 
     def _sampling(self, call: Call) -> Sampling:
@@ -157,8 +143,8 @@ class Conversation:
                 "this session is trained on, so it needs a temperature above 0, top_p=1 and no top_k: "
                 "other samples do not follow the policy, and would bias the gradient"
             )
-            param = "temperature" if not temperature else "top_k" if sampling.top_k else "top_p"
-            raise ApiError(400, message, code="unsupported_value", param=param)
+            cutoff = "top_k" if sampling.top_k else "top_p"
+            raise ApiError(400, message, code="unsupported_value", param=cutoff if temperature else "temperature")
         # One fixed seed would make a group's episodes equal, which leaves nothing to learn.
         return sampling if sampling.seed == own.seed else replace(sampling, seed=derive_seed(own.seed, sampling.seed))
 
@@ -170,11 +156,9 @@ def ended() -> ApiError:
 class Directory:
     """The open conversations by id. The latest ids to end are known too, so that a repeated request gets an answer."""
 
-    REMEMBERED = 100_000
-
     def __init__(self) -> None:
         self.open: dict[str, Conversation] = {}
-        self._ended: OrderedDict[str, str] = OrderedDict()
+        self._ended = FIFOCache[str, str](maxsize=100_000)
 
     def add(self, conversation: Conversation) -> None:
         self.open[conversation.id] = conversation
@@ -182,8 +166,6 @@ class Directory:
     def remove(self, name: str, fate: str = "ended") -> None:
         if self.open.pop(name, None):
             self._ended[name] = fate
-            if len(self._ended) > self.REMEMBERED:
-                self._ended.popitem(last=False)
 
     def find(self, name: str) -> Conversation:
         if name in self.open:

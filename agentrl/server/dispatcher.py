@@ -5,6 +5,7 @@ import json
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
@@ -16,7 +17,7 @@ from agentrl.errors import AgentRLError
 from agentrl.messages import Message
 from agentrl.rollouts.base_session import Reply
 from agentrl.server.apis.base import ModelRequest, Writer
-from agentrl.server.conversation import Call, Conversation, OnDelta, ended
+from agentrl.server.conversation import Call, Conversation, OnChoiceDelta, ended
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import Limits
 
@@ -35,25 +36,29 @@ class Metrics:
 
 
 class Dispatcher:
+    """Answers the model calls of one server, within its limits."""
+
     def __init__(self, *, model: str, limits: Limits) -> None:
-        self.model, self.limits, self.metrics = model, limits, Metrics()
+        self.model = model
+        self.limits = limits
+        self.metrics = Metrics()
         self.queued = 0
         self.metrics.queue.set_function(lambda: self.queued)
 
-    async def answer(self, conversation: Conversation, request: ModelRequest) -> Response:
+    async def answer(self, conversation: Conversation, request: ModelRequest, writer_class: type[Writer]) -> Response:
         call = request.call(conversation)
         call = replace(call, messages=await self.plain(call.messages))
-        writer = request.writer(call, conversation, self.model)
+        writer = writer_class(request, call, conversation, self.model)
         if request.stream:
             return Stream(self._events(conversation, call, writer), "text/event-stream")
         return json_response(writer.whole(await self._replies(conversation, call, None)))
 
     async def plain(self, messages: list[Any]) -> list[Message]:
-        """Afterwards every image is a data URL, so nothing further down reads a path or a URL for a client."""
-        paths, urls = self.limits.allow_image_paths, self.limits.allow_image_urls
-        if paths or urls:
-            return await asyncio.to_thread(plain_messages, messages, allow_paths=paths, allow_urls=urls)
-        return plain_messages(messages, allow_paths=False, allow_urls=False)
+        """Turn a client's images into data URLs, so that no later code reads a path or a URL for it."""
+        paths = self.limits.allow_image_paths
+        urls = self.limits.allow_image_urls
+        normalise = partial(plain_messages, messages, allow_paths=paths, allow_urls=urls)
+        return await asyncio.to_thread(normalise) if paths or urls else normalise()
 
     @contextmanager
     def admit(self, count: int) -> Iterator[None]:
@@ -65,7 +70,7 @@ class Dispatcher:
         finally:
             self.queued -= count
 
-    async def _replies(self, conversation: Conversation, call: Call, on_delta: OnDelta | None) -> list[Reply]:
+    async def _replies(self, conversation: Conversation, call: Call, on_delta: OnChoiceDelta | None) -> list[Reply]:
         with self.admit(call.n), self.metrics.seconds.time():
             task = conversation.start(call, on_delta)
             try:
@@ -117,7 +122,9 @@ class Stream(Response):
     """Unlike Starlette's, it sends no status before its first piece, and it closes its generator when cancelled."""
 
     def __init__(self, pieces: AsyncGenerator[str, None], media_type: str) -> None:
-        self.pieces, self.media_type, self.background = pieces, media_type, None
+        self.pieces = pieces
+        self.media_type = media_type
+        self.background = None
         self.init_headers({"cache-control": "no-cache"})
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -27,10 +27,12 @@ class SessionFeed(Feed):
 
     def __init__(self, group_size: int, *, compares: bool = True) -> None:
         """Unless the algorithm `compares` episodes, sessions need no group: those without one fill groups together."""
-        self.compares, self.closed = compares, False
+        self.compares = compares
+        self.closed = False
         self.passed_over: list[str] = []
         """The sessions of groups that had nothing to compare, for the owner to archive."""
-        self._size, self._slots = group_size, 0
+        self._size = group_size
+        self._slots = 0
         self._partial: dict[str | None, dict[str, Summary]] = {}
         self._touched: dict[str | None, float] = {}
         self._complete: deque[Group] = deque()
@@ -39,7 +41,8 @@ class SessionFeed(Feed):
 
     def add(self, key: str, summary: Summary) -> None:
         name = None if summary["group"] == key else summary["group"]
-        self._partial.setdefault(name, {})[key], self._touched[name] = summary, time.monotonic()
+        self._partial.setdefault(name, {})[key] = summary
+        self._touched[name] = time.monotonic()
         if len(self._partial[name]) == self._size:
             self._close_group(name)
 

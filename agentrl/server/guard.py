@@ -62,23 +62,24 @@ class Guard:
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     async def _read(self, headers: Headers, receive: Receive) -> bytes | None:
-        """None if the client left."""
-        megabytes, size, chunks = self.limits.max_body_mb, 0, []
-        while max(size, int(headers.get("content-length", 0))) <= megabytes * 2**20:
+        """The request's body, or None if the client left."""
+        megabytes = self.limits.max_body_mb
+        body = bytearray()
+        while max(len(body), int(headers.get("content-length", 0))) <= megabytes * 2**20:
             message = await receive()
             if message["type"] != "http.request":
                 return None
-            chunks.append(message.get("body", b""))
-            size += len(chunks[-1])
-            if not message.get("more_body") and size <= megabytes * 2**20:
-                return b"".join(chunks)
+            body += message.get("body", b"")
+            if not message.get("more_body") and len(body) <= megabytes * 2**20:
+                return bytes(body)
         raise ApiError(413, f"the request is larger than {megabytes:g} MB", code="request_too_large")
 
     async def _until_hangup(self, scope: Scope, body: bytes, receive: Receive, send: Send) -> None:
         async def replay() -> Message:
             return {"type": "http.request", "body": body}
 
-        work, hangup = asyncio.ensure_future(self.app(scope, replay, send)), asyncio.ensure_future(receive())
+        work = asyncio.ensure_future(self.app(scope, replay, send))
+        hangup = asyncio.ensure_future(receive())
         try:
             await asyncio.wait([work, hangup], return_when=asyncio.FIRST_COMPLETED)
         finally:

@@ -1,11 +1,11 @@
 """A socket, and uvicorn on it, as one task among the others of an event loop or on a thread."""
 
 import asyncio
-import concurrent.futures
 import contextlib
 import ipaddress
 import socket
 import threading
+from collections.abc import Awaitable, Callable
 from typing import Any, Self
 
 import uvicorn
@@ -22,8 +22,7 @@ def is_loopback(host: str) -> bool:
 
 
 class _Server(uvicorn.Server):
-    @classmethod
-    def of(cls, app: ASGIApp) -> Self:
+    def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
             app,
             log_config=None,
@@ -34,10 +33,10 @@ class _Server(uvicorn.Server):
             timeout_keep_alive=120,  # longer than clients keep theirs, or they reuse a connection as it closes
             timeout_graceful_shutdown=2,
         )
-        return cls(config)
+        super().__init__(config)
 
     def capture_signals(self) -> Any:
-        """The run handles them, since it has more to save."""
+        """Leave signals to the run, which has more to save."""
         return contextlib.nullcontext()
 
 
@@ -46,7 +45,8 @@ class Listener:
 
     def __init__(self, bound: socket.socket) -> None:
         self._socket = bound
-        self._running: tuple[_Server, asyncio.Task[None] | concurrent.futures.Future[None]] | None = None
+        self._server: _Server | None = None
+        self._wait_for_exit: Callable[[], Awaitable[None]]
         host, port = bound.getsockname()[:2]
         self.url = f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
 
@@ -63,7 +63,7 @@ class Listener:
 
     @classmethod
     def bind_guarded(cls, host: str, port: int, api_key: str | None) -> Self:
-        """For an address that the user chose."""
+        """Bind an address that the user chose. Any but a loopback address needs an API key."""
         if api_key is not None and not api_key.strip():
             raise ConfigError("the API key is empty")
         if api_key is None and not is_loopback(host):
@@ -71,25 +71,19 @@ class Listener:
         return cls.bind(host, port)
 
     def start(self, app: ASGIApp) -> None:
-        server = _Server.of(app)
-        self._running = server, asyncio.create_task(server.serve([self._socket]))
+        self._server = _Server(app)
+        task = asyncio.create_task(self._server.serve([self._socket]))
+        self._wait_for_exit = lambda: task
 
     def start_on_thread(self, app: ASGIApp) -> None:
-        server, ended = _Server.of(app), concurrent.futures.Future[None]()
-        ended.set_running_or_notify_cancel()
-
-        def main() -> None:
-            try:
-                asyncio.run(server.serve([self._socket]))
-            finally:
-                ended.set_result(None)
-
-        self._running = server, ended
-        threading.Thread(target=main, name="agentrl-listener", daemon=True).start()
+        self._server = _Server(app)
+        serving = self._server.serve([self._socket])
+        thread = threading.Thread(target=asyncio.run, args=[serving], name="agentrl-listener", daemon=True)
+        thread.start()
+        self._wait_for_exit = lambda: asyncio.to_thread(thread.join)
 
     async def aclose(self) -> None:
         with contextlib.closing(self._socket):
-            if self._running:
-                server, ended = self._running
-                server.should_exit = True
-                await asyncio.wrap_future(ended)
+            if self._server:
+                self._server.should_exit = True
+                await self._wait_for_exit()

@@ -11,19 +11,20 @@ from starlette.exceptions import HTTPException
 from starlette.responses import Response
 from starlette.types import Scope
 
-from agentrl.server.apis.anthropic_messages import MessagesRequest
-from agentrl.server.apis.chat_completions import ChatRequest
-from agentrl.server.apis.responses import ResponsesRequest
+from agentrl.server.apis.anthropic_messages import MessagesRequest, MessagesWriter
+from agentrl.server.apis.base import ModelRequest, Writer
+from agentrl.server.apis.chat_completions import ChatRequest, ChatWriter
+from agentrl.server.apis.responses import ResponsesRequest, ResponsesWriter
 from agentrl.server.conversation import Conversation, Directory
 from agentrl.server.dispatcher import Dispatcher
 from agentrl.server.errors import ApiError
 from agentrl.server.guard import Guard, refusal
 
-APIS = {
-    "/chat/completions": ChatRequest,
-    "/responses": ResponsesRequest,
-    "/messages": MessagesRequest,
-    "/v1/messages": MessagesRequest,  # Anthropic's client adds its own /v1, and should take the same base URL.
+APIS: dict[str, tuple[type[ModelRequest], type[Writer]]] = {
+    "/chat/completions": (ChatRequest, ChatWriter),
+    "/responses": (ResponsesRequest, ResponsesWriter),
+    "/messages": (MessagesRequest, MessagesWriter),
+    "/v1/messages": (MessagesRequest, MessagesWriter),  # Anthropic's client adds its own /v1 to the base URL.
 }
 
 
@@ -51,24 +52,25 @@ def build_app(
     app.add_middleware(Guard, limits=dispatcher.limits, api_key=api_key, refuse=refuse)
     started = time.time()
 
-    def add_api(path: str, kind: Any) -> None:
+    def add_api(path: str, kind: Any, writer: type[Writer]) -> None:
         @app.post("/sessions/{session}/v1" + path, name=kind.__name__)
         async def recorded(session: str, request: kind) -> Response:
-            return await dispatcher.answer(directory.find(session), request)
+            return await dispatcher.answer(directory.find(session), request, writer)
 
         if unrecorded:
 
             @app.post("/v1" + path, name=kind.__name__)
             async def plain(request: kind) -> Response:
-                return await dispatcher.answer(unrecorded(), request)
+                return await dispatcher.answer(unrecorded(), request, writer)
 
-    for path, kind in APIS.items():
-        add_api(path, kind)
+    for path, (kind, writer) in APIS.items():
+        add_api(path, kind, writer)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
         """With the fields of both OpenAI's list and Anthropic's."""
-        name, made = dispatcher.model, time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started))
+        name = dispatcher.model
+        made = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(started))
         entry = {"id": name, "object": "model", "created": int(started), "owned_by": "agentrl"}
         entry |= {"type": "model", "display_name": name, "created_at": made, "lifecycle": "active"}
         return {"object": "list", "data": [entry], "has_more": False, "first_id": name, "last_id": name}

@@ -8,17 +8,17 @@ import concurrent.futures
 import sys
 import time
 import traceback
-from collections.abc import Coroutine
-from typing import Any, TypeVar
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
-from starlette.types import ASGIApp, Message, Receive, Scope, Send
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentrl.errors import ConfigError
 from agentrl.server.conversation import PLAYING, Conversation, Directory
 from agentrl.server.errors import ApiError
 from agentrl.server.guard import refusal
-
-T = TypeVar("T")
 
 OWN_BLOCK_SECONDS = 5.0
 """How long a request waits for a loop that its own agent holds."""
@@ -29,32 +29,32 @@ BLOCKED = (
 )
 
 
+@dataclass
 class Relay:
-    def __init__(self, app: ASGIApp, directory: Directory, loop: asyncio.AbstractEventLoop, thread: int) -> None:
-        """`thread` is the one that runs `loop`."""
-        self.app, self.directory, self.loop, self.thread = app, directory, loop, thread
-        self._patient = True  # Only once: the other agents of a step would each hold the loop as long again.
+    app: ASGIApp
+    directory: Directory
+    loop: asyncio.AbstractEventLoop
+    thread: int
+    """The thread that runs `loop`."""
+    _patient: bool = True
+    """Only the first blocked request waits: the other agents of a step would each hold the loop as long again."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         here = asyncio.get_running_loop()
         claim: concurrent.futures.Future[None] = concurrent.futures.Future()
 
-        async def receive_here() -> Message:
-            return await receive()
-
-        async def send_here(message: Message) -> None:
-            await send(message)
-
         async def answer() -> None:
             if claim.set_running_or_notify_cancel():
-                await self.app(scope, lambda: _on(here, receive_here()), lambda message: _on(here, send_here(message)))
+                await self.app(scope, partial(_call_on, here, receive), partial(_call_on, here, send))
 
-        work, start = _on(self.loop, answer()), time.monotonic()
+        work = _call_on(self.loop, answer)
+        start = time.monotonic()
         conversation = self.directory.open.get(scope["path"].removeprefix("/sessions/").partition("/")[0])
         while conversation and not (claim.running() or work.done()):
             await asyncio.wait([work], timeout=0.1)
             if self._hopeless(conversation, time.monotonic() - start) and claim.cancel():
-                self._patient, conversation.failure = False, ConfigError(BLOCKED)
+                self._patient = False
+                conversation.failure = ConfigError(BLOCKED)
                 return await refusal(ApiError(400, BLOCKED, code="agent_blocks_server"), scope)(scope, receive, send)
         await work
 
@@ -69,5 +69,6 @@ class Relay:
         return any(handle._context.get(PLAYING) is conversation for handle in handles)
 
 
-def _on(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> "asyncio.Future[T]":
-    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, loop))
+def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *args: Any) -> "asyncio.Future[Any]":
+    """Run an async function on another thread's event loop."""
+    return asyncio.wrap_future(asyncio.run_coroutine_threadsafe(function(*args), loop))

@@ -4,17 +4,17 @@ import asyncio
 import json
 import secrets
 from collections.abc import AsyncGenerator, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass, replace
-from itertools import islice
 
 from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
-from agentrl.concurrency import cancel_all
 from agentrl.errors import AgentRLError
 from agentrl.messages import opening_messages
 from agentrl.rollouts.context_limit import ContextLimit
 from agentrl.rollouts.group import Job
+from agentrl.rollouts.window import as_finished
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.sampling import derive_seed
 from agentrl.server.apis.base import Json
@@ -55,25 +55,21 @@ class RolloutRoute:
         return Stream(self._lines(job, body), "application/x-ndjson")
 
     async def _lines(self, job: Job, body: NewRollouts) -> AsyncGenerator[str, None]:
-        dispatcher, seed = self.sessions.dispatcher, job.group if body.seed is None else body.seed
-        width = min(
-            len(body.tasks), max(1, min(self.worker.config.episodes_at_once, dispatcher.limits.max_queue) // job.size)
-        )
+        dispatcher = self.sessions.dispatcher
+        seed = job.group if body.seed is None else body.seed
+        episodes_at_once = min(self.worker.config.episodes_at_once, dispatcher.limits.max_queue)
+        width = min(len(body.tasks), max(1, episodes_at_once // job.size))
 
         def start(index: int) -> asyncio.Task[list[Json]]:
             sampling = replace(job.sampling, seed=derive_seed(seed, index))
             own = replace(job, group=f"{job.group}-{index}", task=body.tasks[index], sampling=sampling)
             return asyncio.create_task(self._rows(own, index))
 
-        waiting, running = iter(range(len(body.tasks))), set[asyncio.Task[list[Json]]]()
         with dispatcher.admit(width * job.size):
             yield ""  # sends the status
-            try:
-                while running := running | set(map(start, islice(waiting, width - len(running)))):
-                    done, running = await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
+            async with aclosing(as_finished(map(start, range(len(body.tasks))), width)) as batches:
+                async for done in batches:
                     yield "".join(json.dumps(row) + "\n" for task in done for row in task.result())
-            finally:
-                await cancel_all(running)
 
     async def _rows(self, job: Job, index: int) -> list[Json]:
         try:

@@ -11,6 +11,7 @@ from agentrl.errors import import_extra
 from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.context_limit import ContextFull
 from agentrl.server.conversation import PLAYING, Conversation, Directory
+from agentrl.server.limits import Limits
 from agentrl.trajectory import StopReason
 
 if TYPE_CHECKING:
@@ -34,7 +35,8 @@ class SessionHost:
 
         An episode whose last call over HTTP failed ends as it would in process, whatever its client made of the error.
         """
-        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        loop = asyncio.get_running_loop()
+        thread = threading.get_ident()
         conversation = Conversation(session, trained=trained and session.sampling.is_trainable)
 
         def publish() -> str:
@@ -44,7 +46,8 @@ class SessionHost:
                     self._directory.add(conversation)
                 return conversation.base_url(self._listener.url)
 
-        session.publish, playing = publish, PLAYING.set(conversation)
+        session.publish = publish
+        playing = PLAYING.set(conversation)
         try:
             yield
         except Exception as error:
@@ -66,10 +69,8 @@ class SessionHost:
             await listener.aclose()
 
     def _listen(self, loop: asyncio.AbstractEventLoop, thread: int, session: BaseSession) -> "Listener":
-        for module in ("agentrl.server.model_routes", "agentrl.server.listener"):
-            import_extra(module, "server")
+        import_extra("agentrl.server.model_routes", "server")
         from agentrl.server.dispatcher import Dispatcher
-        from agentrl.server.limits import Limits
         from agentrl.server.listener import Listener
         from agentrl.server.model_routes import build_app
         from agentrl.server.relay import Relay

@@ -4,21 +4,25 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated
+
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from agentrl.errors import AgentRLError
-from agentrl.messages import Message, Task
+from agentrl.messages import Message
 from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.context_limit import ContextFull
 from agentrl.rollouts.group import Group
 from agentrl.rollouts.summary import session_summary, stored_summaries
-from agentrl.server.conversation import Conversation, Directory, Memory
+from agentrl.rollouts.worker import AgentLoopWorker
+from agentrl.sampling import Sampling
+from agentrl.server.apis.base import Json
+from agentrl.server.apis.chat_completions import ChatMessage
+from agentrl.server.conversation import Conversation, Directory, new_memory
 from agentrl.server.dispatcher import Dispatcher
 from agentrl.server.errors import ApiError
 from agentrl.server.feed import SessionFeed
-from agentrl.store import Episode, Episodes
+from agentrl.store import Episode
 from agentrl.trajectory import StopReason
 
 logger = logging.getLogger(__name__)
@@ -26,26 +30,42 @@ logger = logging.getLogger(__name__)
 TIDY_SECONDS = 1.0
 ROLLOUT = "rollout-"
 """How the keys of episodes from POST /rollouts begin."""
+Reward = Annotated[float, Field(ge=-1e12, le=1e12, strict=True)]
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Purpose:
-    group: str | None
-    task: Task
+class Body(BaseModel):
+    model_config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+
+
+class SessionStart(Body):
+    group: str | None = Field(
+        default=None, min_length=1, max_length=256, validation_alias=AliasChoices("group", "group_id")
+    )
+    task: Json = Field(default_factory=dict, description="Kept with the episode.")
+
+
+class TurnReward(Body):
+    reward: Reward
+    turn: int | str = Field(default=-1, description="The id of a reply, or its index.")
+
+
+class Finish(Body):
+    reward: Reward | None = Field(default=None, description="By default, the sum of the turns' rewards.")
+    messages: list[ChatMessage] | None = Field(default=None, description="The final history.")
+    error: str | None = Field(
+        default=None, max_length=10_000, description="Why the agent failed. It counts against the policy."
+    )
+    outage: bool = Field(default=False, description="The policy was not at fault. The session is then left out.")
 
 
 class Sessions:
-    def __init__(
-        self,
-        dispatcher: Dispatcher,
-        new_session: Callable[[], BaseSession],
-        episodes: Episodes,
-        feed: SessionFeed | None = None,
-    ) -> None:
-        self.dispatcher, self.directory, self.feed = dispatcher, Directory(), feed
-        self._new_session, self._episodes = new_session, episodes
-        self._purposes: dict[str, _Purpose] = {}
-        self._shared_memory = Memory()
+    def __init__(self, dispatcher: Dispatcher, worker: AgentLoopWorker, feed: SessionFeed | None) -> None:
+        self.dispatcher = dispatcher
+        self.directory = Directory()
+        self.feed = feed
+        self._worker = worker
+        self._starts: dict[str, SessionStart] = {}
+        self._shared_memory = new_memory()
         self._to_archive: list[str] = []
         self._warned = False
         dispatcher.metrics.open_sessions.set_function(lambda: len(self.directory.open))
@@ -56,33 +76,29 @@ class Sessions:
 
     async def restore(self) -> None:
         """Take over what an earlier server left. Rows that a step took, or an evaluation made, are the trainer's."""
-        stored = await stored_summaries(self._episodes)
-        self.archive_soon(
-            [k for k, summary in stored.items() if summary.get("to_train") is False or k.startswith(ROLLOUT)]
-        )
-        pending = {
-            key: summary for key, summary in stored.items() if summary.get("to_train") and not summary.get("taken")
-        }
+        stored = await stored_summaries(self._worker.episodes)
+        self.archive_soon([key for key in stored if stored[key].get("to_train") is False or key.startswith(ROLLOUT)])
+        pending = [key for key, summary in stored.items() if summary.get("to_train") and not summary.get("taken")]
         if self.feed:
-            for key in sorted(pending, key=lambda key: pending[key]["ended"]):
-                self.feed.add(key, pending[key])
+            for key in sorted(pending, key=lambda key: stored[key]["ended"]):
+                self.feed.add(key, stored[key])
 
     def unrecorded(self) -> Conversation:
-        return Conversation(self._new_session(), memory=self._shared_memory)
+        return Conversation(self._new_session(seed=None), memory=self._shared_memory)
 
-    def create(self, group: str | None, task: Task) -> Conversation:
+    def create(self, start: SessionStart) -> Conversation:
         if len(self.directory.open) >= (limit := self.dispatcher.limits.max_sessions):
             raise ApiError(429, f"{limit} sessions are open already; finish some", code="too_many_sessions")
         feed = self.feed if self.training else None
-        if feed and feed.compares and group is None:
+        if feed and feed.compares and start.group is None:
             if not self._warned:
                 logger.warning('sessions without a "group" have none to be compared with, so they are not trained on')
-            self._warned, feed = True, None
-        session = self._new_session()
-        session.sampling = replace(session.sampling, seed=secrets.randbits(63))
+            self._warned = True
+            feed = None
+        session = self._new_session(seed=secrets.randbits(63))
         conversation = Conversation(session, trained=feed is not None, ready=feed.ready if feed else None)
         self.directory.add(conversation)
-        self._purposes[conversation.id] = _Purpose(group=group, task=task)
+        self._starts[conversation.id] = start
         return conversation
 
     def reward(self, name: str, reward: float, turn: int | str) -> None:
@@ -92,30 +108,25 @@ class Sessions:
         conversation.session.reward_turn(reward, conversation.turns[turn] if isinstance(turn, str) else turn)
         conversation.last_used = time.monotonic()
 
-    async def finish(
-        self,
-        name: str,
-        reward: float | None,
-        messages: list[Message] | None = None,
-        error: str | None = None,
-        outage: bool = False,
-    ) -> dict[str, Any]:
-        """End a session and store it. Returns the exported row."""
+    async def finish(self, name: str, body: Finish, messages: list[Message] | None) -> Episode:
+        """End a session and store it. `messages` are the body's, normalised."""
         conversation = self.directory.find(name)
-        session, failure = conversation.session, conversation.failure
-        if failure and not isinstance(failure, ContextFull):
-            error = error or str(failure)
-        if not error and outage:
+        session = conversation.session
+        error = body.error
+        if conversation.failure and not isinstance(conversation.failure, ContextFull):
+            error = error or str(conversation.failure)
+        if not error and body.outage:
             error = "the client reported an outage"
         if not error and not conversation.turns:
             error = "the session never called the model"
-        reason = StopReason.ERROR if error else StopReason.MAX_TOKENS if failure else None
-        if reason or messages is not None:
-            session.finish(reason or session.trajectory().stop_reason, messages, error)
-        return (await self._store(conversation, reward, "finished", outage)).exported()
+        if error or conversation.failure:
+            session.finish(StopReason.ERROR if error else StopReason.MAX_TOKENS, messages, error)
+        elif messages is not None:
+            session.finish(session.trajectory().stop_reason, messages, error)
+        return await self._store(conversation, body.reward, "finished", body.outage)
 
     def archive_soon(self, keys: list[str]) -> None:
-        """Archiving waits for the disk, so it is done for many at once. They are in the store's log meanwhile."""
+        """Queue episodes for `tidy`. Archiving waits for the disk, so it is done for many at once."""
         self._to_archive += keys
 
     async def keep_tidy(self) -> None:
@@ -134,43 +145,50 @@ class Sessions:
                 conversation.session.finish(StopReason.TIMEOUT, error=error)
                 await self._store(conversation, None, "expired")
         if self.feed:
-            self.feed.close_idle_groups(limits.group_timeout, {each.group for each in self._purposes.values()})
+            self.feed.close_idle_groups(limits.group_timeout, {each.group for each in self._starts.values()})
             self._to_archive += self.feed.passed_over
             self.feed.passed_over.clear()
         if keys := self._to_archive[:]:
-            await self._episodes.archive(keys)
+            await self._worker.episodes.archive(keys)
             del self._to_archive[: len(keys)]
 
     def close(self) -> None:
         for conversation in self.directory.open.values():
             conversation.close()
 
+    def _new_session(self, seed: int | None) -> BaseSession:
+        config = self._worker.config
+        sampling = Sampling(
+            temperature=config.temperature, top_p=config.top_p, max_new_tokens=config.max_new_tokens, seed=seed
+        )
+        return self._worker.new_session(sampling=sampling, max_tokens=config.max_tokens)
+
     async def _store(
         self, conversation: Conversation, reward: float | None, fate: str, outage: bool = False
     ) -> Episode:
-        key, purpose = conversation.id, self._purposes[conversation.id]
+        key = conversation.id
+        start = self._starts[key]
         conversation.close()
         trajectory = conversation.session.trajectory()
         if reward is not None:
             trajectory.reward = reward
         outage = outage or conversation.session.engine_watch.error is not None
-        summary = session_summary(conversation.session, trajectory, purpose.group or key, "sessions", outage=outage)
+        summary = session_summary(conversation.session, trajectory, start.group or key, "sessions", outage=outage)
         if conversation.trained or trajectory.reward is not None:
             # The feed applies the rule again once it has the whole group.
-            trajectory.reward = (
-                Group(episodes={key: summary | {"reward": trajectory.reward}}).counted().rewards.get(key)
-            )
+            group = Group(episodes={key: summary | {"reward": trajectory.reward}})
+            trajectory.reward = group.counted().rewards.get(key)
         summary |= {"reward": trajectory.reward, "to_train": conversation.trained, "ended": time.time()}
         self.directory.remove(key, fate)
         try:
-            await self._episodes.put(key, trajectory, purpose.task, summary)
+            await self._worker.episodes.put(key, trajectory, start.task, summary)
         except BaseException:
             self.directory.add(conversation)  # so that it can be finished again, once the disk has room
             raise
-        del self._purposes[key]
+        del self._starts[key]
         self.dispatcher.metrics.sessions.labels(trajectory.stop_reason.value).inc()
         if self.feed and conversation.trained:
             self.feed.add(key, summary)
         else:
             self.archive_soon([key])
-        return Episode(key=key, task=purpose.task, trajectory=trajectory, tags=dict(summary))
+        return Episode(key=key, task=start.task, trajectory=trajectory, tags=dict(summary))

@@ -168,6 +168,7 @@ async def test_text_is_streamed_while_the_engine_is_still_sampling(api, fails):
 
 
 async def test_previous_response_id_stays_in_its_session_and_leaves_instructions_behind(monkeypatch):
+    monkeypatch.setattr(conversation, "REMEMBERED_BYTES", 3000)
     async with serve(engine := adding()) as server:
         mine, other = await server.create(), await server.create()
         first = (await server.ask(mine, "responses", instructions="Be terse.")).json()["id"]
@@ -180,7 +181,6 @@ async def test_previous_response_id_stays_in_its_session_and_leaves_instructions
         assert await status(mine, first) == 200
         prompt = chat_format("qwen3").tokenizer.decode(engine.requests[-1].prompt)
         assert "2 + 3" in prompt and "More" in prompt and "terse" not in prompt
-        monkeypatch.setattr(conversation, "REMEMBERED_BYTES", 3000)
         assert [await status(mine, first), await status(mine, first)] == [200, 400]
 
 

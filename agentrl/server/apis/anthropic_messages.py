@@ -16,7 +16,6 @@ from agentrl.server.apis.base import (
     ModelRequest,
     Shape,
     StopString,
-    Writer,
     check_parallel,
     new_id,
 )
@@ -122,9 +121,6 @@ class MessagesRequest(ModelRequest):
             stop=self.stop_sequences or (),
         )
 
-    def writer(self, call: Call, conversation: Conversation, model: str) -> Writer:
-        return MessagesWriter(self, call, conversation, model)
-
 
 def _parts(content: str | list[Any]) -> list[Any]:
     """The text and images among the blocks."""
@@ -178,7 +174,8 @@ class MessagesWriter(BlockWriter):
         return _text_block(kind, text)
 
     def tool_call(self, call: Json) -> Json:
-        block, arguments = {"type": "tool_use", "id": call["id"], "name": call["function"]["name"]}, arguments_of(call)
+        block = {"type": "tool_use", "id": call["id"], "name": call["function"]["name"]}
+        arguments = arguments_of(call)
         self._block_event("start", content_block=block | {"input": {}})
         self._block_event("delta", delta={"type": "input_json_delta", "partial_json": json.dumps(arguments)})
         self._block_event("stop")

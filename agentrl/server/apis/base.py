@@ -5,6 +5,7 @@ import logging
 import secrets
 import time
 from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
 from functools import cache
 from typing import Annotated, Any, ClassVar, Self
 
@@ -50,7 +51,7 @@ class Function(Shape):
     strict: bool | None = Field(None, description="Accepted, since frameworks send it by default, but not enforced.")
 
     def shown(self) -> ToolSchema:
-        """One spelling for all APIs, since templates write it into the prompt."""
+        """The schema for the prompt. It is spelled alike for all APIs, so that they give the same tokens."""
         if self.strict:
             _warn_of_strict()
         given = {"name": self.name, "description": self.description, "parameters": self.parameters}
@@ -71,14 +72,10 @@ class ModelRequest(Shape, ABC):
     seed: int | None = None
 
     def sampling(self, max_new_tokens: int | None) -> Json:
-        names = ("temperature", "top_p", "top_k", "seed")
-        return {name: getattr(self, name) for name in names} | {"max_new_tokens": max_new_tokens}
+        return self.model_dump(include={"temperature", "top_p", "top_k", "seed"}) | {"max_new_tokens": max_new_tokens}
 
     @abstractmethod
     def call(self, conversation: Conversation) -> Call: ...
-
-    @abstractmethod
-    def writer(self, call: Call, conversation: Conversation, model: str) -> "Writer": ...
 
 
 def new_id(prefix: str) -> str:
@@ -95,13 +92,16 @@ def check_detail(image: object) -> None:
         raise ApiError.unsupported("detail", 'the model\'s processor sets the resolution, so send "auto"')
 
 
+@dataclass
 class Writer(ABC):
     """Writes the answer to one call: with `whole`, or as events with `begin`, `delta`, and `end` or `fail`."""
 
-    def __init__(self, request: Any, call: Call, conversation: Conversation, model: str) -> None:
-        self.request, self.call, self.conversation, self.model = request, call, conversation, model
-        self.created = int(time.time())
-        self._events: list[str] = []
+    request: Any
+    call: Call
+    conversation: Conversation
+    model: str
+    created: int = field(default_factory=lambda: int(time.time()))
+    _events: list[str] = field(default_factory=list)
 
     @abstractmethod
     def whole(self, replies: list[Reply]) -> Json: ...
@@ -119,14 +119,15 @@ class Writer(ABC):
     def fail(self, error: ApiError) -> None: ...
 
     def emit(self, data: Json | str) -> None:
-        """An event is named after its type, if it has one."""
+        """Add a server-sent event, named after its type if it has one."""
         if self.request.stream:
             name = f"event: {data['type']}\n" if isinstance(data, dict) and "type" in data else ""
             self._events.append(f"{name}data: {data if isinstance(data, str) else json.dumps(data)}\n\n")
 
     def flush(self) -> str:
-        events, self._events = self._events, []
-        return "".join(events)
+        text = "".join(self._events)
+        self._events.clear()
+        return text
 
     def logprobs(self, reply: Reply) -> list[Json]:
         """One for each sampled token, the stop token included. An endpoint gives no tokens."""
@@ -136,8 +137,8 @@ class Writer(ABC):
 
         def entry(token_id: int, logprob: float) -> Json:
             text = session.chat_format.codec.decode([token_id])
-            whole_characters = "\ufffd" not in text
-            return {"token": text, "bytes": [*text.encode()] * whole_characters, "logprob": max(logprob, -9999.0)}
+            encoded = [] if "\ufffd" in text else list(text.encode())  # The bytes of half a character are not known.
+            return {"token": text, "bytes": encoded, "logprob": max(logprob, -9999.0)}
 
         return [
             entry(token.id, token.logprob) | {"top_logprobs": [entry(*other) for other in token.alternatives]}
@@ -145,15 +146,14 @@ class Writer(ABC):
         ]
 
 
+@dataclass
 class BlockWriter(Writer):
     """For the APIs whose reply is a list of blocks. A whole reply is the last state of a stream that is not sent."""
 
-    def __init__(self, request: Any, call: Call, conversation: Conversation, model: str) -> None:
-        super().__init__(request, call, conversation, model)
-        self.blocks: list[Json] = []
-        """Those that are complete."""
-        self._kind: str | None = None
-        self._texts: list[str] = []
+    blocks: list[Json] = field(default_factory=list)
+    """Those that are complete."""
+    _kind: str | None = None
+    _texts: list[str] = field(default_factory=list)
 
     def whole(self, replies: list[Reply]) -> Json:
         for kind, key in (("reasoning", "reasoning_content"), ("content", "content")):
@@ -164,7 +164,8 @@ class BlockWriter(Writer):
     def delta(self, choice: int, kind: str, text: str) -> None:
         if kind != self._kind:
             self._close(None)
-            self._kind, self._texts = kind, []
+            self._kind = kind
+            self._texts = []
             self.open_text(kind)
         self._texts.append(text)
         self.add_text(kind, text)

@@ -88,9 +88,6 @@ class ChatRequest(ModelRequest):
             top_logprobs=self.top_logprobs or 0,
         )
 
-    def writer(self, call: Call, conversation: Conversation, model: str) -> Writer:
-        return ChatWriter(self, call, conversation, model)
-
 
 class ChatWriter(Writer):
     request: ChatRequest

@@ -1,6 +1,7 @@
 """OpenAI's Responses API."""
 
-from itertools import count
+from contextlib import suppress
+from dataclasses import dataclass
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Discriminator, Field, Tag
@@ -13,7 +14,6 @@ from agentrl.server.apis.base import (
     Function,
     Json,
     ModelRequest,
-    Writer,
     check_detail,
     check_parallel,
     new_id,
@@ -98,7 +98,11 @@ class ResponsesRequest(ModelRequest):
     def call(self, conversation: Conversation) -> Call:
         check_parallel(self.parallel_tool_calls, self.tools, "parallel_tool_calls")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
-        earlier = conversation.memory.recall(self.previous_response_id) if self.previous_response_id else []
+        earlier = conversation.memory.get(self.previous_response_id) if self.previous_response_id else []
+        if earlier is None:
+            name = self.previous_response_id
+            message = f"there is no response {name!r:.80} under this base URL; send the whole history"
+            raise ApiError(400, message, code="previous_response_not_found", param="previous_response_id")
         items = [MessageItem(role="user", content=self.input)] if isinstance(self.input, str) else self.input
         choice = self.tool_choice or "auto"
         return Call(
@@ -109,9 +113,6 @@ class ResponsesRequest(ModelRequest):
             sampling=self.sampling(self.max_output_tokens),
             top_logprobs=self.top_logprobs or 0,
         )
-
-    def writer(self, call: Call, conversation: Conversation, model: str) -> Writer:
-        return ResponsesWriter(self, call, conversation, model)
 
 
 def _messages(items: list[Any]) -> list[Message]:
@@ -144,13 +145,11 @@ def _parts(content: str | list[TextPart | ImagePart]) -> list[Any]:
     return [p.text if isinstance(p, TextPart) else {"type": "image_url", "image_url": p.image_url} for p in content]
 
 
+@dataclass
 class ResponsesWriter(BlockWriter):
     request: ResponsesRequest
-
-    def __init__(self, request: ResponsesRequest, call: Call, conversation: Conversation, model: str) -> None:
-        super().__init__(request, call, conversation, model)
-        self._numbers = count()
-        self._item_id = ""
+    _sequence_number: int = 0
+    _item_id: str = ""
 
     def begin(self) -> None:
         for event in ("created", "in_progress"):
@@ -188,14 +187,15 @@ class ResponsesWriter(BlockWriter):
 
     def conclude(self, reply: Reply) -> Json:
         if self.request.store is not False:  # Instructions do not carry over to the next response.
-            history = self.call.messages[bool(self.request.instructions) :]
-            self.conversation.memory.keep(self.call.id, [*history, reply.message])
-        reasoning = reply.message.get("reasoning_content", "")
+            history = self.call.messages[1:] if self.request.instructions else self.call.messages
+            with suppress(ValueError):  # It is larger than the whole memory.
+                self.conversation.memory[self.call.id] = [*history, reply.message]
+        reasoning_tokens = self.conversation.session.count_tokens(reply.message.get("reasoning_content", ""))
         usage = {
             "input_tokens": reply.prompt_tokens,
             "input_tokens_details": {"cached_tokens": 0, "cache_write_tokens": 0},
             "output_tokens": len(reply.tokens),
-            "output_tokens_details": {"reasoning_tokens": min(len(reply.tokens), self._length(reasoning))},
+            "output_tokens_details": {"reasoning_tokens": min(len(reply.tokens), reasoning_tokens)},
             "total_tokens": reply.prompt_tokens + len(reply.tokens),
         }
         cut = {"reason": "max_output_tokens"} if reply.finish == "length" else None
@@ -207,13 +207,10 @@ class ResponsesWriter(BlockWriter):
         failure = {"error": {"code": "server_error", "message": str(error)}}
         self._event("failed", response=self._response("failed") | failure)
 
-    def _length(self, text: str) -> int:
-        return self.conversation.session.count_tokens(text) if text else 0
-
     def _response(self, status: str) -> Json:
-        request, choice = self.request, self.call.tool_choice
-        echoed = ("instructions", "previous_response_id", "temperature", "top_p", "max_output_tokens")
-        return {name: getattr(request, name) for name in echoed} | {
+        choice = self.call.tool_choice
+        echoed = {"instructions", "previous_response_id", "temperature", "top_p", "max_output_tokens"}
+        return self.request.model_dump(include=echoed) | {
             "id": self.call.id,
             "object": "response",
             "created_at": self.created,
@@ -238,7 +235,8 @@ class ResponsesWriter(BlockWriter):
         self._event(event, item_id=self._item_id, output_index=len(self.blocks), content_index=0, **fields)
 
     def _event(self, event: str, **fields: Any) -> None:
-        self.emit({"type": f"response.{event}", "sequence_number": next(self._numbers), **fields})
+        self.emit({"type": f"response.{event}", "sequence_number": self._sequence_number, **fields})
+        self._sequence_number += 1
 
 
 def _text_part(kind: str, text: str) -> Json:

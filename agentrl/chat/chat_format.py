@@ -63,8 +63,14 @@ class ChatFormat:
         self._images = ImageCache(self._owner) if sees else None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        options = ("chat_template", "template_kwargs", "keep_reasoning", "response_format")
-        return partial(ChatFormat, **{name: getattr(self, f"_{name}") for name in options}), (self._owner,)
+        make = partial(
+            ChatFormat,
+            chat_template=self._chat_template,
+            template_kwargs=self._template_kwargs,
+            keep_reasoning=self._keep_reasoning,
+            response_format=self._response_format,
+        )
+        return make, (self._owner,)
 
     @property
     def tool_format(self) -> str:

@@ -137,7 +137,8 @@ def _recent(history: list[Message], new: list[Message]) -> list[Message]:
         return next((at for at in reversed(range(len(history))) if history[at]["role"] == role), 0)
 
     opening = next((at for at, message in enumerate(history) if message["role"] not in ("system", "developer")), 0)
-    user, reply = max(last("user"), opening), last("assistant")
+    user = max(last("user"), opening)
+    reply = last("assistant")
     if reply > user and all(message["role"] == "tool" for message in new):
         return [*history[:opening], history[user], *history[reply:]]
     return history[:opening] + history[user:]

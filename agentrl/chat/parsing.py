@@ -172,7 +172,8 @@ def _python_calls(text: str) -> list[dict[str, Any]]:
         for node in value.elts if isinstance(value, ast.List) else [value]:
             stem = ""
             if isinstance(node, ast.BinOp) and isinstance(node.op, ast.Sub):  # A name with hyphens.
-                stem, node = ast.unparse(node.left).replace(" ", "") + "-", node.right
+                stem = ast.unparse(node.left).replace(" ", "") + "-"
+                node = node.right
             if not isinstance(node, ast.Call) or node.args or not all(keyword.arg for keyword in node.keywords):
                 raise ValueError("it must be a call with keyword arguments only")
             arguments = {keyword.arg: ast.literal_eval(_JsonWords().visit(keyword.value)) for keyword in node.keywords}

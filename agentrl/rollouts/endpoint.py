@@ -82,7 +82,7 @@ class Endpoint:
         raise ConfigError(str(refusal)) from refusal
 
     async def complete(self, **request: Any) -> Completion:
-        """A failure that every episode would meet is a ConfigError, which stops the run."""
+        """Ask for one reply. A failure that every episode would meet is a ConfigError, which stops the run."""
         openai = import_extra("openai", "openai")
         request = {name: value for name, value in request.items() if name not in self.omitted}
         try:
@@ -101,7 +101,7 @@ class Endpoint:
         except (openai.OpenAIError, ValueError) as error:
             raise EngineError(f"no answer from {self.url}: {error.__cause__ or error!s:.500}") from error
         try:
-            choice, usage = answer.choices[0], answer.usage
+            choice = answer.choices[0]
             if choice.finish_reason in ("error", "abort"):
                 raise EngineError(f"{self.url} broke off its reply: finish_reason is {choice.finish_reason}")
             given = choice.message.model_dump(warnings=False)
@@ -109,8 +109,8 @@ class Endpoint:
             return Completion(
                 message=plain_message(given, allow_paths=False, allow_urls=False),
                 was_cut=choice.finish_reason == "length",
-                prompt_tokens=int(getattr(usage, "prompt_tokens", None) or 0),
-                completion_tokens=int(getattr(usage, "completion_tokens", None) or 0),
+                prompt_tokens=int(getattr(answer.usage, "prompt_tokens", None) or 0),
+                completion_tokens=int(getattr(answer.usage, "completion_tokens", None) or 0),
             )
         except (AttributeError, LookupError, TypeError, ValueError, TaskError) as error:
             raise EngineError(f"{self.url} did not answer with a chat completion: {answer!r:.300}") from error

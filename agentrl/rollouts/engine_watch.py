@@ -18,7 +18,7 @@ class EngineWatch:
 
     @property
     def error(self) -> EngineError | None:
-        """A failure that asking again has not made good. The agent may have caught it, and gone on."""
+        """An engine failure whose prompt has not been answered since. The agent may have caught it, and gone on."""
         return next(iter(self._errors.values()), None)
 
     @property

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Collection
 
 from agentrl.rollouts.group import Group
@@ -35,8 +34,7 @@ class SessionFeed(Feed):
         self._slots = 0
         self._partial: dict[str | None, dict[str, Summary]] = {}
         self._touched: dict[str | None, float] = {}
-        self._complete: deque[Group] = deque()
-        self._changed = asyncio.Event()
+        self._complete = asyncio.Queue[Group]()
         self._wanted = asyncio.Event()
 
     def add(self, key: str, summary: Summary) -> None:
@@ -62,10 +60,7 @@ class SessionFeed(Feed):
             self._wanted.clear()
 
     async def take(self, count: int) -> list[Group]:
-        while len(self._complete) < count:
-            self._changed.clear()
-            await self._changed.wait()
-        return [self._complete.popleft() for _ in range(count)]
+        return [await self._complete.get() for _ in range(count)]
 
     async def aclose(self) -> None:
         self.closed = True
@@ -81,8 +76,7 @@ class SessionFeed(Feed):
             logger.warning("group %r is not trained on: too few of its sessions have a reward", name)
             self.passed_over += group.episodes
         else:
-            self._complete.append(group)
-            self._changed.set()
+            self._complete.put_nowait(group)
             self.open(-1)
 
 

@@ -9,16 +9,7 @@ from agentrl.chat.normalise import arguments_of
 from agentrl.messages import Message
 from agentrl.rollouts.base_session import Reply
 from agentrl.rollouts.session import Session
-from agentrl.server.apis.base import (
-    BlockWriter,
-    Function,
-    Json,
-    ModelRequest,
-    Shape,
-    StopString,
-    check_parallel,
-    new_id,
-)
+from agentrl.server.apis.base import BlockWriter, Function, Json, ModelRequest, Shape, StopString, new_id
 from agentrl.server.conversation import Call, Conversation
 from agentrl.server.errors import ApiError
 
@@ -101,7 +92,7 @@ class MessagesRequest(ModelRequest):
 
     def call(self, conversation: Conversation) -> Call:
         choice = self.tool_choice or AnthropicToolChoice(type="auto")
-        check_parallel(not choice.disable_parallel_tool_use, self.tools, "disable_parallel_tool_use")
+        self.check_parallel(not choice.disable_parallel_tool_use, "disable_parallel_tool_use")
         if self.messages[-1].role == "assistant":
             raise ApiError.unsupported("a prefilled reply", "end the messages with a user turn")
         session = conversation.session

@@ -21,10 +21,6 @@ logger = logging.getLogger(__name__)
 
 Json = dict[str, Any]
 StopString = Annotated[str, Field(max_length=1000)]
-OPENAI_HINTS = (
-    *("metadata", "user", "safety_identifier", "service_tier"),
-    *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
-)
 
 
 class Shape(BaseModel):
@@ -65,6 +61,7 @@ def _warn_of_strict() -> None:
 
 class ModelRequest(Shape, ABC):
     model: str | None = Field(None, description="Any name. There is one model.")
+    tools: list[Any] | None = None
     stream: bool | None = None
     temperature: float | None = Field(None, ge=0, le=100)
     top_p: float | None = Field(None, ge=0, le=1)
@@ -74,17 +71,27 @@ class ModelRequest(Shape, ABC):
     def sampling(self, max_new_tokens: int | None) -> Json:
         return self.model_dump(include={"temperature", "top_p", "top_k", "seed"}) | {"max_new_tokens": max_new_tokens}
 
+    def check_parallel(self, allowed: bool | None, param: str) -> None:
+        if self.tools and allowed is False:
+            raise ApiError.unsupported(param, "the model cannot be held to one call, so leave it out")
+
     @abstractmethod
     def call(self, conversation: Conversation) -> Call: ...
 
 
+class OpenAIRequest(ModelRequest):
+    """What OpenAI's two APIs have in common."""
+
+    HINTS: ClassVar[tuple[str, ...]] = (
+        *("metadata", "user", "safety_identifier", "service_tier"),
+        *("prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),
+    )
+    parallel_tool_calls: bool | None = None
+    top_logprobs: int | None = Field(None, ge=0, le=20)
+
+
 def new_id(prefix: str) -> str:
     return prefix + secrets.token_hex(16)
-
-
-def check_parallel(allowed: bool | None, tools: object, param: str) -> None:
-    if tools and allowed is False:
-        raise ApiError.unsupported(param, "the model cannot be held to one call, so leave it out")
 
 
 def check_detail(image: object) -> None:

@@ -6,18 +6,7 @@ from pydantic import ConfigDict, Field, with_config
 from typing_extensions import TypedDict
 
 from agentrl.rollouts.base_session import Reply
-from agentrl.server.apis.base import (
-    OPENAI_HINTS,
-    Function,
-    Json,
-    ModelRequest,
-    Shape,
-    StopString,
-    Writer,
-    check_detail,
-    check_parallel,
-    new_id,
-)
+from agentrl.server.apis.base import Function, Json, OpenAIRequest, Shape, StopString, Writer, check_detail, new_id
 from agentrl.server.conversation import Call, Conversation
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import MAX_CHOICES
@@ -48,8 +37,8 @@ class StreamOptions(Shape):
     include_usage: bool | None = None
 
 
-class ChatRequest(ModelRequest):
-    HINTS = (*OPENAI_HINTS, "store", "prediction")
+class ChatRequest(OpenAIRequest):
+    HINTS = (*OpenAIRequest.HINTS, "store", "prediction")
     NEUTRAL = {  # noqa: RUF012 (a ClassVar of Shape)
         "frequency_penalty": [0],
         "presence_penalty": [0],
@@ -60,17 +49,15 @@ class ChatRequest(ModelRequest):
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[ChatTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | ChatToolChoice | None = None
-    parallel_tool_calls: bool | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
     stop: StopString | Annotated[list[StopString], Field(max_length=16)] | None = None
     logprobs: bool | None = None
-    top_logprobs: int | None = Field(None, ge=0, le=20)
     stream_options: StreamOptions | None = None
 
     def call(self, conversation: Conversation) -> Call:
-        check_parallel(self.parallel_tool_calls, self.tools, "parallel_tool_calls")
+        self.check_parallel(self.parallel_tool_calls, "parallel_tool_calls")
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs=true", param="top_logprobs")
         for content in (message.get("content") for message in self.messages):
@@ -132,5 +119,6 @@ class ChatWriter(Writer):
 
 
 def _usage(replies: list[Reply]) -> Json:
-    prompt, sampled = replies[0].prompt_tokens, sum(len(reply.tokens) for reply in replies)
+    prompt = replies[0].prompt_tokens
+    sampled = sum(len(reply.tokens) for reply in replies)
     return {"usage": {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}}

@@ -8,16 +8,7 @@ from pydantic import BaseModel, Discriminator, Field, Tag
 
 from agentrl.messages import Message
 from agentrl.rollouts.base_session import Reply
-from agentrl.server.apis.base import (
-    OPENAI_HINTS,
-    BlockWriter,
-    Function,
-    Json,
-    ModelRequest,
-    check_detail,
-    check_parallel,
-    new_id,
-)
+from agentrl.server.apis.base import BlockWriter, Function, Json, OpenAIRequest, check_detail, new_id
 from agentrl.server.conversation import Call, Conversation
 from agentrl.server.errors import ApiError
 
@@ -76,8 +67,8 @@ class FunctionTool(Function):
     type: Literal["function"]
 
 
-class ResponsesRequest(ModelRequest):
-    HINTS = (*OPENAI_HINTS, "stream_options")
+class ResponsesRequest(OpenAIRequest):
+    HINTS = (*OpenAIRequest.HINTS, "stream_options")
     NEUTRAL = {  # noqa: RUF012
         "background": [False],
         "reasoning": [{}],
@@ -90,13 +81,11 @@ class ResponsesRequest(ModelRequest):
     store: bool | None = None
     tools: list[FunctionTool] | None = None
     tool_choice: Literal["auto", "none", "required"] | FunctionTool | None = None
-    parallel_tool_calls: bool | None = None
     max_output_tokens: int | None = Field(None, ge=1)
     include: list[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] | None = None
-    top_logprobs: int | None = Field(None, ge=0, le=20)
 
     def call(self, conversation: Conversation) -> Call:
-        check_parallel(self.parallel_tool_calls, self.tools, "parallel_tool_calls")
+        self.check_parallel(self.parallel_tool_calls, "parallel_tool_calls")
         system = [{"role": "system", "content": self.instructions}] if self.instructions else []
         earlier = conversation.memory.get(self.previous_response_id) if self.previous_response_id else []
         if earlier is None:

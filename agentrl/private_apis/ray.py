@@ -10,7 +10,7 @@ from unittest.mock import patch
 
 import ray
 from ray._private import ray_constants, services
-from ray._raylet import AuthenticationTokenLoader, Config
+from ray._raylet import AuthenticationTokenLoader, Config  # type: ignore[attr-defined]
 
 
 def init_without_signals(**options: Any) -> None:

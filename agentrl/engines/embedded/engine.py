@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from itertools import islice
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor
@@ -55,7 +55,7 @@ class EmbeddedEngine:
 
     @classmethod
     def load(cls, model: str, *, device: str = "auto", dtype: str = "auto", cache_gb: float | None = None) -> Self:
-        def load() -> Self:
+        def load() -> Any:
             policy = Policy.load(model, pick_device(device))
             policy.cast(pick_dtype(policy.device, dtype))
             return cls(policy, cache_gb=cache_gb, compute=compute)

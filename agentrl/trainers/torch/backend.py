@@ -99,7 +99,7 @@ class TorchBackend:
         self.reload()
         policy = (self.reference if reference else None) or self.policy
         with self.lora.disabled() if reference and self.lora else nullcontext():
-            if reference and self.lora:  # its encoded pictures may come from an adapted tower
+            if reference and self.lora:  # its encoded images may come from an adapted tower
                 policy = copy.copy(policy)
                 policy.weights_changed()
             forward = partial(logprobs_by_tree, policy, token_budget=self.config.token_budget)

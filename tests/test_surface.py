@@ -1,6 +1,7 @@
 """What the package tells editors, installers and people who come from another library."""
 
 import ast
+import importlib
 import inspect
 import re
 import sys
@@ -17,9 +18,11 @@ ROOT = Path(__file__).parents[1]
 
 
 def test_type_checkers_see_the_names_that_load_lazily():
-    imports = [node for node in ast.walk(ast.parse(inspect.getsource(agentrl))) if isinstance(node, ast.ImportFrom)]
-    typed = {alias.asname: node.module for node in imports for alias in node.names if alias.asname}
-    assert typed == {name: f"agentrl.{home}" for home, names in agentrl._HOMES.items() for name in names}
+    stub = ast.parse(Path(agentrl.__file__).with_suffix(".pyi").read_text())
+    typed = {alias.asname: node.module for node in stub.body for alias in node.names if alias.asname}
+    assert len(typed) > 30 and typed.keys() <= set(dir(agentrl))
+    for name, home in typed.items():
+        assert getattr(agentrl, name) is getattr(importlib.import_module(f"agentrl.{home}"), name)
 
 
 @pytest.mark.parametrize("name", ["rewards", "store", "testing", "tools"])

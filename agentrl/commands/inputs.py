@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Self
 
 from agentrl.errors import ConfigError
-from agentrl.recipe import Recipe
+from agentrl.recipe import Recipe, importing_from
 from agentrl.rollouts.agent_loop import AgentLoop
 from agentrl.rollouts.schedule import Plan
 from agentrl.sampling import Sampling
@@ -24,9 +24,11 @@ def plan(recipe: Recipe, name: str, tasks: object, *, evaluation: bool = False) 
 
     temperature = _evaluation_temperature(recipe) if evaluation else recipe.temperature
     trained = [recipe.tasks, recipe.data] if evaluation else None
+    with importing_from(recipe.import_folders):  # a generator runs from here on
+        task_set = TaskSet.load(tasks, seed=recipe.seed, needs_prompt=needs_prompt, held_out_from=trained)
     return Plan(
         name=name,
-        tasks=TaskSet.load(tasks, seed=recipe.seed, needs_prompt=needs_prompt, held_out_from=trained),
+        tasks=task_set,
         size=recipe.eval_samples if evaluation else recipe.group_size,
         sampling=Sampling(
             temperature=temperature, top_p=recipe.top_p, max_new_tokens=recipe.max_new_tokens, seed=recipe.seed
@@ -54,6 +56,11 @@ class TrainingInputs:
     @classmethod
     def load(cls, recipe: Recipe, *, with_tasks: bool = True) -> Self:
         """An algorithm that samples nothing takes the recipe's tasks as its demonstrations, if there are no others."""
+        with importing_from(recipe.import_folders):
+            return cls._load(recipe, with_tasks)
+
+    @classmethod
+    def _load(cls, recipe: Recipe, with_tasks: bool) -> Self:
         samples = algorithm_named(recipe.algorithm).samples
         tasks = plan(recipe, "train", recipe.tasks) if samples and with_tasks else None
         spec = recipe.tasks if recipe.data is None and not samples else recipe.data

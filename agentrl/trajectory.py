@@ -33,12 +33,12 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Image:
-    """One picture after the model's processor. Episodes that show the same picture share one of these."""
+    """One image after the model's processor. Episodes that show the same image share one of these."""
 
     digest: str
-    """A hash of the picture, equal in every process."""
+    """A hash of the image, equal in every process."""
     inputs: dict[str, Tensor]
-    """What the processor gives for this picture alone, such as `pixel_values`, without the text inputs."""
+    """What the processor gives for this image alone, such as `pixel_values`, without the text inputs."""
     url: str = field(default="", repr=False)
     """The data URL that it came from, for an engine that runs its own processor. The store does not keep it here."""
 

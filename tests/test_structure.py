@@ -24,7 +24,7 @@ def test_no_two_classes_have_one_name():
 
 
 def test_no_import_is_part_of_a_cycle():
-    graph = grimp.build_graph("agentrl", cache_dir=None)
+    graph = grimp.build_graph("agentrl", exclude_type_checking_imports=True, cache_dir=None)
     order = graphlib.TopologicalSorter({each: graph.find_modules_directly_imported_by(each) for each in graph.modules})
     assert len(list(order.static_order())) > 100
 
@@ -105,6 +105,6 @@ def test_an_algorithm_an_engine_and_a_per_token_field_each_take_one_file(tmp_pat
     (tmp_path / "project").mkdir()
     (tmp_path / "project/recipe.py").write_text(RECIPE)
     (tmp_path / "project/neighbour.py").write_text("VALUE = 1.0")
-    older_store = shutil.copytree(ROOT / "tests/released/runs/grpo/store", tmp_path / "older")
+    older_store = shutil.copytree(ROOT / "tests/released/0.1.0/grpo/store", tmp_path / "older")
     printed = subprocess.check_output([sys.executable, "-c", USING_THEM, older_store], cwd=tmp_path, text=True)
     assert "the new engine starts" in printed

@@ -103,10 +103,10 @@ def run(source: str, scope: dict[str, Any]) -> bool:
 def hand_over_new_tasks(channel: int, seccomp_call: int, rules: bytes) -> None:
     """Load the filter that holds back each new thread and process, and send its listener to the limit enforcer."""
 
-    class Program(ctypes.Structure):
+    class FilterProgram(ctypes.Structure):
         _fields_ = (("length", ctypes.c_ushort), ("rules", ctypes.c_char_p))
 
-    program = ctypes.byref(Program(len(rules) // 8, rules))
+    program = ctypes.byref(FilterProgram(len(rules) // 8, rules))
     set_filter, with_listener = 1, 8
     system_call = ctypes.CDLL(None).syscall
     listener = system_call(seccomp_call, set_filter, with_listener, program)

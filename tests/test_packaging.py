@@ -21,7 +21,7 @@ USUAL = ["--constraint", ROOT / "constraints.txt"]
 PYTEST = ["pytest", "pytest-asyncio", "pytest-timeout", "hypothesis", "jsonschema", "psutil"]
 CORE_TESTS = [
     "tests/commands/test_commands.py",
-    "tests/commands/test_pictures.py",
+    "tests/commands/test_images.py",
     "tests/store/test_episodes.py",
     "tests/tasks/test_layouts.py",
     "tests/tools/test_definition.py",

@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import math
 from collections import Counter, defaultdict, deque
 from collections.abc import AsyncGenerator, Callable, Collection, Mapping
+from contextlib import aclosing
 from dataclasses import dataclass, replace
 
 from agentrl.concurrency import cancel_all
@@ -12,6 +14,7 @@ from agentrl.rollouts.failure_watch import FailureWatch
 from agentrl.rollouts.group import Group, GroupRunner, Job
 from agentrl.rollouts.outcomes import Outcome
 from agentrl.rollouts.summary import Summary
+from agentrl.rollouts.window import as_finished
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.tasks import Draw, TaskSet
 
@@ -167,20 +170,19 @@ async def one_pass(
             return Group(skipped=str(error))
         return await runner.run_group(plan.job(position, draw, stored_groups.get(plan.group_name(position), {})))
 
-    running: set[asyncio.Task[Group]] = set()
     unwatched: deque[asyncio.Task[Group]] = deque()
-    try:
-        while True:
-            while len(running) * plan.size < plan.episodes_at_once and (following := next(waiting, None)):
-                unwatched.append(asyncio.create_task(run(*following)))
-                running.add(unwatched[-1])
-            if not running:
-                return
-            for task in (await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED))[0]:
-                running.remove(task)
+
+    def launch(following: tuple[int, Callable[[], Draw]]) -> asyncio.Task[Group]:
+        unwatched.append(asyncio.create_task(run(*following)))
+        return unwatched[-1]
+
+    given: set[asyncio.Task[Group]] = set()
+    async with aclosing(as_finished(map(launch, waiting), math.ceil(plan.episodes_at_once / plan.size))) as batches:
+        async for finished in batches:
+            for task in finished:
                 yield task.result()
+            given |= finished
             # In launch order, since failures finish together, and would look like many in a row.
-            while unwatched and unwatched[0] not in running:
+            while unwatched and unwatched[0] in given:
+                given.remove(unwatched[0])
                 watch.see(unwatched.popleft().result())
-    finally:
-        await cancel_all(running)

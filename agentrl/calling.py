@@ -18,6 +18,7 @@ from collections.abc import Awaitable, Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+_IDLE_SECONDS = 60.0
 _PACKAGE = f"{Path(__file__).parent}/"
 
 
@@ -108,12 +109,22 @@ class OwnThread:
 
     def restart(self) -> None:
         self._started = True
-        threading.Thread(target=self._serve, args=[self._inbox], name="agentrl-call", daemon=True).start()
+        threading.Thread(
+            target=self._serve, args=[self._inbox, weakref.ref(self)], name="agentrl-call", daemon=True
+        ).start()
 
     @staticmethod
-    def _serve(inbox: "queue.SimpleQueue[_Job | None]") -> None:
+    def _serve(inbox: "queue.SimpleQueue[_Job | None]", owner: Callable[[], Any]) -> None:
         with contextlib.suppress(_Interrupt):
-            while (job := inbox.get()) is not None and job.run():
+            while True:
+                try:
+                    job = inbox.get(timeout=_IDLE_SECONDS)
+                except queue.Empty:
+                    with contextlib.suppress(ValueError):
+                        _idle.remove(owner())  # a lent thread that nobody needs is dropped, and so ends
+                    continue
+                if job is None or not job.run():
+                    return
                 del job  # it holds the OwnThread, which would then never be dropped
 
 

@@ -2,16 +2,18 @@
 
 import argparse
 import contextlib
+import inspect
 import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from dataclasses import Field
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentrl.concurrency import Abandoned, Terminated, run_blocking
-from agentrl.config import Config, value_type
+from agentrl.config import value_type
 from agentrl.errors import AgentRLError, ConfigError
 from agentrl.server.limits import Limits
 from agentrl.settings import Settings
@@ -95,12 +97,11 @@ def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--host", help="any but a loopback address needs an API key (127.0.0.1)")
     parser.add_argument("--api-key", help="better given as AGENTRL_API_KEY, which other users cannot see")
     parser.add_argument("--train", action="store_true", help="learn from the sessions that clients finish")
-    _add_flags(parser, Limits, "limits")
+    _add_flags(parser.add_argument_group("limits"), Limits.declared())
 
 
-def _add_flags(parser: argparse.ArgumentParser, config: type[Config], title: str, about: str | None = None) -> None:
-    group = parser.add_argument_group(title, about)
-    for spec in config.declared():
+def _add_flags(group: Any, specs: Sequence[Field[Any]]) -> None:
+    for spec in specs:
         flag = f"--{spec.name.replace('_', '-')}"
         text = spec.metadata["about"] if spec.default is None else f"{spec.metadata['about']} ({spec.default})"
         if (kind := value_type(spec)) is bool:
@@ -112,7 +113,11 @@ def _add_flags(parser: argparse.ArgumentParser, config: type[Config], title: str
 
 
 def _add_settings(parser: argparse.ArgumentParser) -> None:
-    _add_flags(parser, Settings, "settings", "Each overrides the recipe, which overrides the default shown.")
+    """List the settings part by part, from the loop to the engine, with each part's main ones first."""
+    configs = [config for part in reversed(Settings.__bases__) for config in part.__mro__]
+    order = [name for config in configs for name in inspect.get_annotations(config)]
+    group = parser.add_argument_group("settings", "Each overrides the recipe, which overrides the default shown.")
+    _add_flags(group, sorted(Settings.declared(), key=lambda spec: order.index(spec.name)))
 
 
 def build_parser() -> argparse.ArgumentParser:

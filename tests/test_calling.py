@@ -128,3 +128,10 @@ async def test_a_stuck_call_does_not_block_its_own_thread_for_good():
     release.set()
     assert isinstance(overdue, DeadlineExceeded)
     assert after == 1
+
+
+async def test_a_lent_thread_ends_when_it_has_been_idle(monkeypatch):
+    monkeypatch.setattr("agentrl.calling._IDLE_SECONDS", 0.01)
+    thread = await call(threading.current_thread)
+    await asyncio.to_thread(thread.join, 30)
+    assert not thread.is_alive() and await call(sum, [1, 2]) == 3

@@ -9,6 +9,7 @@ import agentrl
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.models import attention
 from agentrl.models.policy import Policy
+from agentrl.models.process import tuned_for
 from agentrl.models.tree_logprobs import end_to_end, logprobs_by_tree
 from agentrl.settings import Settings
 from tests.architectures import (
@@ -24,6 +25,12 @@ from tests.engines.test_embedded import play_episodes
 from tests.trainers.kit import torch_backend
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
+
+
+@pytest.fixture(autouse=True)
+def tuned_as_in_a_run():
+    with tuned_for(torch.device("cuda")):
+        yield
 
 
 @pytest.mark.parametrize("name", ARCHITECTURES)

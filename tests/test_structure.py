@@ -42,11 +42,15 @@ def test_the_architecture_names_real_files_and_a_core_that_reads_in_a_day():
 NEW_ALGORITHM = """
 from agentrl.trainers.algorithms.grpo import Grpo
 
-class Winner(Grpo):
+class Doubling(Grpo):
     def advantages(self, rewards):
-        return [float(reward == max(rewards)) for reward in rewards]
+        return [0.0] * len(rewards)
 
-ALGORITHM = Winner
+    @staticmethod
+    def policy_loss(tokens):
+        return -tokens.logprobs * (1 + tokens.columns["sampler_doubled"])
+
+ALGORITHM = Doubling
 """
 NEW_ENGINE = """
 from agentrl.engines.embedded.provider import EmbeddedProvider
@@ -64,18 +68,11 @@ NEW_FIELD = {
 USING_THEM = """
 import os, sys, agentrl
 from agentrl.store import read_episodes
-from agentrl.trainers.losses import Objective
-
-real = Objective.__call__
-def objective(self, logprobs, columns):
-    assert len(columns["sampler_doubled"]) == len(logprobs)
-    return real(self, logprobs, columns)
-Objective.__call__ = objective
 
 before = dict(os.environ), list(sys.path)
 recipe = agentrl.Recipe.load("project/recipe.py")
-run = agentrl.train(recipe, "run", algorithm="winner", engine="announcing")
-assert run.metrics[0]["computed_tokens"]
+run = agentrl.train(recipe, "run", algorithm="doubling", engine="announcing")
+assert run.metrics[0]["grad_norm"] > 0
 assert sys.path == before[1] and not [name for name in os.environ.keys() - before[0] if "CAPACITY" in name]
 [segment] = next(read_episodes("run/store")).trajectory.segments
 assert segment.sampled("doubled") == [2 * each for each in segment.sampled("ids")]
@@ -94,7 +91,7 @@ recipe = Recipe(model="toy", tasks=[{"prompt": "a"}], reward=reward, steps=1, ma
 
 def test_an_algorithm_an_engine_and_a_per_token_field_each_take_one_file(tmp_path):
     package = Path(shutil.copytree(ROOT / "agentrl", tmp_path / "agentrl"))
-    (package / "trainers/algorithms/winner.py").write_text(NEW_ALGORITHM)
+    (package / "trainers/algorithms/doubling.py").write_text(NEW_ALGORITHM)
     (package / "engines/announcing").mkdir()
     (package / "engines/announcing/provider.py").write_text(NEW_ENGINE)
     source = (package / "trajectory.py").read_text()

@@ -31,6 +31,13 @@ def test_a_package_that_the_manual_names_needs_no_import_of_its_own(name, monkey
     assert getattr(agentrl, name).__name__ == f"agentrl.{name}"
 
 
+def test_a_star_import_spares_the_users_own_names():
+    scope = {"tools": [], "tasks": []}
+    exec("from agentrl import *", scope)
+    assert scope["tools"] == scope["tasks"] == [] and scope["train"] is agentrl.train
+    assert not any(map(inspect.ismodule, scope.values()))
+
+
 def test_the_manual_lists_every_extra():
     listed = re.findall(r"^\| `([a-z-]+)` \|", (ROOT / "docs/install.md").read_text(), re.MULTILINE)
     assert sorted(listed) == sorted(metadata.metadata("agentrl").get_all("Provides-Extra"))

@@ -16,7 +16,7 @@ class Replica(Engine, Protocol):
     """An engine whose weights can change."""
 
     async def update_weights(self, weights: Any, version: int) -> None:
-        """`weights` are in whatever form this engine's pool sends: tensors, or a note of where to get them."""
+        """Take what this engine's pool sends: a mapping of tensors, or a dataclass that says where to get them."""
         ...
 
 

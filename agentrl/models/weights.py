@@ -4,12 +4,11 @@ from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import Size, Tensor
 
 from agentrl.errors import ConfigError, EngineError
-from agentrl.models.pretrained import model_skeleton
 from agentrl.private_apis.transformers import as_in_checkpoint
 
 T = TypeVar("T")
@@ -48,15 +47,16 @@ class Weights(Mapping[str, Tensor]):
 class PlainWeights(Weights):
     """The mapping that a user's backend gives."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], model: str) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], skeleton: Callable[[], Any]) -> None:
+        """`skeleton` gives the model without its weights, for their names and shapes."""
         self._given = tensors
-        self._model = model
+        self._skeleton = skeleton
 
     def tensors(self) -> Mapping[str, Tensor]:
         return self._given
 
     def send(self, receiver: Callable[[NamedTensors], T]) -> T:
-        skeleton = model_skeleton(self._model)
+        skeleton = self._skeleton()
         shapes = {name: parameter.shape for name, parameter in skeleton.named_parameters()}
         check_shapes(self, shapes)  # vLLM would only log a warning
         wanted = {name: self[name] for name in shapes}

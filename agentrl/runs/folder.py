@@ -174,8 +174,8 @@ class RunFolder:
             else:
                 self._journal_marks = record.get("journals", {})
                 saved = record["progress"]
-                if record["format"] == 1:
-                    return TrainerState.from_format_1(saved["step"], saved["cursor"], saved["metrics"])
+                if "kl_coef" not in saved:
+                    return TrainerState.from_metrics(saved["step"], saved["cursor"], saved["metrics"])
                 return TrainerState(**saved)
         return TrainerState()
 

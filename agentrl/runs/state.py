@@ -23,8 +23,8 @@ class TrainerState:
     """This step's row of metrics.jsonl. It is only for showing."""
 
     @classmethod
-    def from_format_1(cls, step: int, cursor: int, metrics: dict[str, Any]) -> Self:
-        """Format 1 kept the rest in the row of metrics."""
+    def from_metrics(cls, step: int, cursor: int, metrics: dict[str, Any]) -> Self:
+        """Rebuild the state from an older checkpoint, which kept the rest of it in the row of metrics."""
         state = cls(step=step, cursor=cursor, kl_coef=metrics.get("kl_coef"), kl=metrics.get("kl"), metrics=metrics)
         state.add_evaluation(metrics)
         return state

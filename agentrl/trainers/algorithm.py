@@ -49,6 +49,7 @@ class Algorithm:
     clip_high: ClassVar[float | None] = None
 
     @staticmethod
+    @losses.flat_at_zero_advantage
     def policy_loss(tokens: losses.Tokens) -> Tensor:
         return losses.clipped(tokens)
 

@@ -1,12 +1,13 @@
 """A backend as the loop calls it: from the event loop, with batches that are still in the store."""
 
-from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Protocol, cast
 
 from torch import Tensor
 
 from agentrl.models.hardware import ComputeThread
+from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import PlainWeights, Weights
 from agentrl.trainers.backend import Backend, CriticBackend, Loss, OffloadingBackend
 from agentrl.trainers.stored_batch import StoredBatch
@@ -28,13 +29,13 @@ class Learner(Protocol):
     def export(self, folder: Path) -> None: ...
 
 
-@dataclass(frozen=True)
 class LocalLearner:
     """Reads each batch in this process, and runs the backend on the compute thread."""
 
-    backend: Backend
-    compute: ComputeThread
-    model: str
+    def __init__(self, backend: Backend, compute: ComputeThread, model: str) -> None:
+        self.backend = backend
+        self.compute = compute
+        self._skeleton = cache(partial(model_skeleton, model))
 
     async def logprobs(self, batch: StoredBatch, reference: bool = False) -> Tensor:
         return await self.compute.run(self.backend.logprobs, await batch.segments(), reference)
@@ -47,7 +48,7 @@ class LocalLearner:
 
     async def weights(self) -> Weights:
         weights = await self.compute.run(self.backend.weights)
-        return weights if isinstance(weights, Weights) else PlainWeights(weights, self.model)
+        return weights if isinstance(weights, Weights) else PlainWeights(weights, self._skeleton)
 
     async def load(self, folder: Path) -> None:
         await self.compute.run(self.backend.load, folder)

@@ -79,7 +79,7 @@ class Trainer:
         self._mid_update = False
         with experience.timed("weights"):
             await self.engines.update_weights(await self.learner.weights(), step)
-        row |= experience.metrics | {"step_seconds": time.perf_counter() - start}
+        self.state.metrics |= experience.metrics | {"step_seconds": time.perf_counter() - start}
 
     async def restore(self) -> None:
         """Go back to the last whole checkpoint, if there is one."""
@@ -154,15 +154,14 @@ class Trainer:
         self._sample = next((episode.trajectory for episode in await self.episodes.get(list(trained)[:1])), None)
 
     def _advance(self, step: int, cursor: int, experience: Experience, row: dict[str, Any]) -> None:
-        row |= experience.metrics
         self.state = replace(
             self.state,
             step=step,
             cursor=cursor,
             kl_coef=experience.kl_coef,
-            kl=row.get("kl"),
+            kl=experience.metrics.get("kl"),
             evaluated=False,
-            metrics=row,
+            metrics=row | experience.metrics,
         )
 
     async def _evaluate_and_log(self) -> None:

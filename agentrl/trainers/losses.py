@@ -6,7 +6,7 @@ which is rounding in synchronous training, and staleness with lag or replay.
 """
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
@@ -31,6 +31,8 @@ class Tokens:
     low: float
     high: float
     """The range that the probability ratio should stay in."""
+    columns: Mapping[str, Tensor] = field(default_factory=dict)
+    """Every column of the batch, with `sampler_FIELD` for each per-token field of `Segment`."""
 
     @property
     def log_ratio(self) -> Tensor:
@@ -38,6 +40,13 @@ class Tokens:
 
 
 PolicyLoss = Callable[[Tokens], Tensor]
+_FLAT_LOSSES: list[PolicyLoss] = []
+
+
+def flat_at_zero_advantage(loss: PolicyLoss) -> PolicyLoss:
+    """Mark a policy loss that has no gradient where the advantage is 0. Such episodes then need no pass."""
+    _FLAT_LOSSES.append(loss)
+    return loss
 
 
 def clipped_surrogate(ratio: Tensor, tokens: Tokens) -> Tensor:
@@ -47,6 +56,7 @@ def clipped_surrogate(ratio: Tensor, tokens: Tokens) -> Tensor:
     return -torch.where(clipped < free, clipped, free)
 
 
+@flat_at_zero_advantage
 def clipped(tokens: Tokens) -> Tensor:
     return clipped_surrogate(tokens.log_ratio.exp(), tokens)
 
@@ -80,6 +90,10 @@ class Objective:
     importance_cap: float = 2.0
     kl_coef: float = 0.0
 
+    def is_flat_at_zero_advantage(self) -> bool:
+        """Whether episodes with no advantage have no gradient. A subclass may add terms, so it must say so itself."""
+        return type(self) is Objective and not self.kl_coef and self.policy_loss in _FLAT_LOSSES
+
     def __call__(self, logprobs: Tensor, columns: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         supplied = columns["supplied"].bool()
         losses = -logprobs
@@ -98,6 +112,7 @@ class Objective:
             sequences=columns["sequences"],
             low=self.low,
             high=self.high,
+            columns=columns,
         )
         losses = self.policy_loss(tokens)
         if getattr(losses, "shape", None) != logprobs.shape:

@@ -24,6 +24,7 @@ from agentrl.engines.vllm.pool import VllmPool
 from agentrl.engines.vllm.server import VllmServer
 from agentrl.engines.vllm.weight_updates import Adapter, NcclGroup
 from agentrl.errors import ConfigError
+from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import PlainWeights
 from tests.commands.toy import toy_recipe
 from tests.distributed.kit import until
@@ -65,7 +66,7 @@ async def subject(server, model, tmp_path):
         with closing(VllmPool(LocalReplica(engine), None, "disk", model.name, tmp_path)) as pool:
 
             async def update_weights(tensors, version):
-                await pool.update_weights(PlainWeights(tensors, model.name), version)
+                await pool.update_weights(PlainWeights(tensors, lambda: model_skeleton(model.name)), version)
 
             await update_weights(dict(variant(0).named_parameters()), 0)
             yield Subject(engine, update_weights, busy)

@@ -26,6 +26,7 @@ from agentrl.engines.vllm.weight_updates import Adapter, Checkpoint
 from agentrl.errors import ConfigError, EngineError
 from agentrl.images import plain_data_url
 from agentrl.models.hardware import ComputeThread
+from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import PlainWeights
 from agentrl.settings import Settings
 from agentrl.trainers.learner import LocalLearner
@@ -269,7 +270,7 @@ async def test_nccl_ranks_follow_the_trainer_and_a_restarted_replica_waits_for_a
 
     replicas = Replicas([await VllmEngine.connect(Client(server.url), model, "nccl") for _ in range(2)])
     transfer = VllmPool(replicas, None, "nccl", model.name, tmp_path)
-    weights = PlainWeights(dict(variant(0).named_parameters()), model.name)
+    weights = PlainWeights(dict(variant(0).named_parameters()), lambda: model_skeleton(model.name))
     for version in (0, 1):
         await transfer.update_weights(weights, version)
     replicas[1] = await VllmEngine.connect(Client(server.url), model, "nccl")

@@ -15,6 +15,7 @@ from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.server import Launch, VllmServer
 from agentrl.engines.vllm.weight_updates import NcclGroup
 from agentrl.errors import ConfigError
+from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import PlainWeights
 from agentrl.settings import Settings
 from tests.architectures import stock_model
@@ -103,7 +104,8 @@ def test_a_tied_head_is_sent_by_name_only_where_vllm_has_one(name, sent, tmp_pat
     assert model.lm_head.weight is model.model.embed_tokens.weight
     sender = pool.VllmPool(None, None, "disk", str(tmp_path), tmp_path)
     assert (
-        "lm_head.weight" in sender._pass_to(PlainWeights(dict(model.named_parameters()), str(tmp_path)), dict)
+        "lm_head.weight"
+        in sender._pass_to(PlainWeights(dict(model.named_parameters()), lambda: model_skeleton(str(tmp_path))), dict)
     ) == sent
 
 

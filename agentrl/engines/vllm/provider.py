@@ -115,7 +115,12 @@ class VllmProvider(EngineProvider):
 async def _unload_adapters(replicas: Replicas) -> None:
     """The user's own servers outlast the run."""
     with suppress(AgentRLError, TimeoutError):
-        await asyncio.wait_for(replicas.on_each(VllmEngine.aclose), OUTAGE_SECONDS)
+        await asyncio.wait_for(replicas.on_each(_close_quietly), OUTAGE_SECONDS)
+
+
+async def _close_quietly(engine: VllmEngine) -> None:
+    with suppress(AgentRLError):  # one server's failure must not cancel the unloading on the others
+        await engine.aclose()
 
 
 PROVIDER = VllmProvider

@@ -23,8 +23,7 @@ class Grpo(RewardAlgorithm):
     async def prepare(self, experience: Experience) -> None:
         with experience.timed("advantage"):
             advantages = {key: value for group in experience.groups for key, value in self._of_group(group).items()}
-            # Our own losses are flat where the advantage is 0, so those episodes need no pass.
-            if not (experience.kl_coef or self.overrides.loss):
+            if self.objective(experience.kl_coef).is_flat_at_zero_advantage():
                 experience.train_only([key for key in experience.lengths if advantages[key]])
             await experience.put("advantages", [torch.full([n], advantages[k]) for k, n in experience.lengths.items()])
         await experience.add_reference_logprobs()

@@ -3,7 +3,7 @@
 from torch import Tensor
 
 from agentrl.trainers.algorithms.grpo import Grpo
-from agentrl.trainers.losses import Tokens, clipped_surrogate
+from agentrl.trainers.losses import Tokens, clipped_surrogate, flat_at_zero_advantage
 
 
 class Gspo(Grpo):
@@ -11,6 +11,7 @@ class Gspo(Grpo):
     clip_high = 4e-4
 
     @staticmethod
+    @flat_at_zero_advantage
     def policy_loss(tokens: Tokens) -> Tensor:
         """Every token of a sequence takes the geometric mean of its ratios."""
         _, index, lengths = tokens.sequences.unique(return_inverse=True, return_counts=True)

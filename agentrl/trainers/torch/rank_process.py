@@ -56,10 +56,12 @@ class Rank:
         self._device = device
 
     def load(self, model: str, config: TorchConfig, needs: Needs) -> None:
+        if self._device.type == "cuda":
+            tune_actor(self._device)  # loading tries out the attention kernels
         sharding = Fsdp(self._device)
         policy = load_large(model, self._device, train_vision=config.train_vision)
         self._backend = TorchBackend.of(policy, config, needs, sharding)
-        tune_actor(self._device)  # only now, so that what loading has freed goes back to the system
+        tune_actor(self._device)  # on a CPU only now, so that what loading has freed goes back to the system
 
     def run(self, job: bytes, *share: Any) -> Any:
         return pickle.loads(job)(self._backend, *share)

@@ -58,9 +58,10 @@ class Journal:
             pass
         if mark is None or self.problem:
             return
-        if (lines := self._count_lines()) < mark["lines"]:
+        found = self._mark(mark["lines"])
+        if (lines := found["lines"]) < mark["lines"]:
             logger.warning("%s has lost rows: it had %d at the checkpoint, and has %d", self.path, mark["lines"], lines)
-        elif self._mark(mark["lines"]) != mark:
+        elif found != mark:
             logger.warning("%s is damaged or was edited: its rows do not match their checksum", self.path)
 
     def rewind(self, step: int) -> None:
@@ -74,17 +75,18 @@ class Journal:
         if self.path.exists():
             with _writing(self.path):
                 fsync(self.path)
-        return self._mark(self._count_lines())
+        return self._mark()
 
-    def _mark(self, lines: int) -> dict[str, Any]:
-        """Describe the first `lines` lines. The checksum leaves out the last, since resuming writes it again."""
+    def _mark(self, most: int | None = None) -> dict[str, Any]:
+        """Describe the first `most` lines, or all. The checksum leaves out the last, since resuming writes it again."""
         checksum = xxhash.xxh3_64()
-        for line in islice(self._lines(), max(0, lines - 1)):
-            checksum.update(line)
+        lines = 0
+        previous = b""
+        for line in islice(self._lines(), most):
+            checksum.update(previous)
+            previous = line
+            lines += 1
         return {"lines": lines, "checksum": checksum.hexdigest()}
-
-    def _count_lines(self) -> int:
-        return sum(1 for _ in self._lines())
 
     def _lines(self) -> Iterator[bytes]:
         """The complete lines. A last one without its newline is being written, or was torn by a crash."""

@@ -24,8 +24,16 @@ from agentrl.server.limits import MAX_CALLS_PER_SESSION, REMEMBERED_BYTES
 
 OnChoiceDelta = Callable[[int, str, str], None]
 """Gets the choice's index, "content" or "reasoning", and the text."""
-PLAYING: "ContextVar[Conversation]" = ContextVar("conversation")
-"""In a recipe, the conversation whose agent is running."""
+
+
+@dataclass(eq=False)
+class Play:
+    """One run of a recipe's agent. It has a conversation for each of its roles."""
+
+    has_ended: bool = False
+
+
+PLAYING: ContextVar[Play] = ContextVar("play")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,6 +63,7 @@ class Conversation:
     memory: FIFOCache[str, list[Message]] = field(default_factory=new_memory)
     ready: Callable[[], Awaitable[object]] | None = None
     """The first reply waits for this."""
+    play: Play = field(default_factory=Play)
 
     def __post_init__(self) -> None:
         self.id = secrets.token_hex(16)

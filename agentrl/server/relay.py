@@ -66,7 +66,7 @@ class Relay:
         # Before Python 3.12, only the stack shows another thread's context. Under uvloop, not even that does.
         frames = traceback.walk_stack(sys._current_frames()[self.thread])
         handles = (frame.f_locals["self"] for frame, _ in frames if frame.f_code is asyncio.Handle._run.__code__)
-        return any(handle._context.get(PLAYING) is conversation for handle in handles)
+        return any(handle._context.get(PLAYING) is conversation.play for handle in handles)
 
 
 def _call_on(loop: asyncio.AbstractEventLoop, function: Callable[..., Any], *args: Any) -> "asyncio.Future[Any]":

@@ -10,7 +10,7 @@ from agentrl.calling import DeadlineExceeded
 from agentrl.errors import import_extra
 from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.context_limit import ContextFull
-from agentrl.server.conversation import PLAYING, Conversation, Directory
+from agentrl.server.conversation import PLAYING, Conversation, Directory, Play
 from agentrl.server.limits import Limits
 from agentrl.trajectory import StopReason
 
@@ -31,37 +31,48 @@ class SessionHost:
 
     @contextmanager
     def expose(self, session: BaseSession, *, trained: bool = True) -> Iterator[None]:
-        """Give `session` a `base_url` until the block ends.
+        """Give `session` a `base_url` until the block ends, and one to each of its roles.
 
         An episode whose last call over HTTP failed ends as it would in process, whatever its client made of the error.
         """
         loop = asyncio.get_running_loop()
         thread = threading.get_ident()
-        conversation = Conversation(session, trained=trained and session.sampling.is_trainable)
+        play = Play()
+        conversations: dict[BaseSession, Conversation] = {}
 
-        def publish() -> str:
+        def publish(seat: BaseSession = session) -> str:
             with self._lock:
                 self._listener = self._listener or self._listen(loop, thread, session)
-                if not conversation.closed:
-                    self._directory.add(conversation)
-                return conversation.base_url(self._listener.url)
+                if seat not in conversations:
+                    is_trained = trained and seat.sampling.is_trainable
+                    conversations[seat] = Conversation(seat, trained=is_trained, play=play)
+                if not play.has_ended:
+                    self._directory.add(conversations[seat])
+                return conversations[seat].base_url(self._listener.url)
+
+        def last_failure() -> Exception | None:
+            return next((each.failure for each in conversations.values() if each.failure), None)
 
         session.publish = publish
-        playing = PLAYING.set(conversation)
+        playing = PLAYING.set(play)
         try:
             yield
         except Exception as error:
-            if conversation.failure and not isinstance(error, DeadlineExceeded):
-                raise conversation.failure from error
+            if (failure := last_failure()) and not isinstance(error, DeadlineExceeded):
+                raise failure from error
             raise
         finally:
             PLAYING.reset(playing)
-            conversation.close()
-            self._directory.remove(conversation.id)
-        if isinstance(conversation.failure, ContextFull):
+            with self._lock:
+                play.has_ended = True
+            for conversation in conversations.values():
+                conversation.close()
+                self._directory.remove(conversation.id)
+        failure = last_failure()
+        if isinstance(failure, ContextFull):
             session.finish(StopReason.MAX_TOKENS)
-        elif conversation.failure:
-            raise conversation.failure
+        elif failure:
+            raise failure
 
     async def aclose(self) -> None:
         listener, self._listener = self._listener, None

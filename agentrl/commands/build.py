@@ -25,7 +25,7 @@ from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore, ShardedStore
 from agentrl.trainers.backend import check_backend
 from agentrl.trainers.frozen.host import FrozenHost
-from agentrl.trainers.frozen.reward_model import RewardModel, RewardModelRunner
+from agentrl.trainers.frozen.reward_model import RewardModel, RewardModelRunner, Score
 from agentrl.trainers.learner import Learner, LocalLearner
 from agentrl.trainers.torch.backend import TorchBackend, load_policy
 
@@ -48,37 +48,40 @@ class TrainingRuntime(Runtime):
 @asynccontextmanager
 async def start_sampling(setup: Setup, folder: RunFolder | None) -> AsyncIterator[Runtime]:
     async with AsyncExitStack() as stack:
-        build = _Builder(setup, replace(setup.settings, ranks=0, colocate=False), folder, stack, trains=False)
+        run = _Run(setup, replace(setup.settings, ranks=0, colocate=False), folder, stack, trains=False)
         if setup.settings.endpoint:
             if setup.settings.workers:
                 raise ConfigError("episodes on an endpoint run in this process, so it takes no workers")
             connecting = Endpoint.connect(setup.recipe.model, setup.settings, setup.plans[0].sampling)
             new_session = partial(EndpointSession, await stack.enter_async_context(connecting))
-            build.place(EngineDemand())
-            await build.open_store()
-            runner = build.worker(new_session)
+            build = run.place(EngineDemand())
+            score = await build.load_reward_model()
+            episodes = await run.open_store()
+            runner = build.worker(new_session, episodes)
         else:
-            provider = await build.provider()
+            provider = await run.connect()
+            build = run.place(provider.demand(run.settings))
             replica = await build.local_replica(provider, like=None)
-            await build.open_store()
-            _, runner = await build.engines(provider, replica, learner=None)
-        yield Runtime(episodes=build.episodes, runner=build.with_reward_model(runner))
+            score = await build.load_reward_model()
+            episodes = await run.open_store()
+            _, runner = await build.engines(provider, replica, episodes, learner=None)
+        yield Runtime(episodes=episodes, runner=build.with_reward_model(runner, episodes, score))
 
 
 @asynccontextmanager
 async def start_training(setup: Setup, folder: RunFolder | None) -> AsyncIterator[TrainingRuntime]:
     async with AsyncExitStack() as stack:
-        build = _Builder(setup, setup.settings, folder, stack, trains=True)
-        provider = await build.provider()
+        run = _Run(setup, setup.settings, folder, stack, trains=True)
+        provider = await run.connect()
+        build = run.place(provider.demand(run.settings))
         learner, replica = await build.learner_and_replica(provider)
         if setup.settings.colocate:
             await learner.offload()
-        await build.open_store()
-        engines, runner = await build.engines(provider, replica, learner)
-        runner = build.with_reward_model(runner)
-        yield TrainingRuntime(
-            episodes=build.episodes, runner=runner, engines=engines, learner=learner, frozen=build.frozen
-        )
+        score = await build.load_reward_model()
+        episodes = await run.open_store()
+        engines, runner = await build.engines(provider, replica, episodes, learner)
+        runner = build.with_reward_model(runner, episodes, score)
+        yield TrainingRuntime(episodes=episodes, runner=runner, engines=engines, learner=learner, frozen=build.frozen)
 
 
 def demand_of(settings: Settings, engines: EngineDemand, *, trains: bool, own_backend: bool = False) -> Demand:
@@ -95,26 +98,24 @@ def demand_of(settings: Settings, engines: EngineDemand, *, trains: bool, own_ba
     )
 
 
-class _Builder:
-    """Starts each part on one stack, which stops them in reverse. Ray is optional, and so is imported late."""
+@dataclass(frozen=True)
+class _Run:
+    """A run that is starting. Each part goes on the stack, which stops them in reverse.
 
-    def __init__(
-        self, setup: Setup, settings: Settings, folder: RunFolder | None, stack: AsyncExitStack, *, trains: bool
-    ) -> None:
-        self.setup = setup
-        self.settings = settings
-        self.folder = folder
-        self.stack = stack
-        self.trains = trains
-        self.model = setup.recipe.model
-        self.host = SessionHost()
-        stack.push_async_callback(self.host.aclose)
+    Ray is optional, and so is imported late.
+    """
 
-    async def provider(self) -> EngineProvider:
-        """Check the engine's settings and connect to it. Then place the run."""
+    setup: Setup
+    settings: Settings
+    folder: RunFolder | None
+    stack: AsyncExitStack
+    trains: bool
+
+    async def connect(self) -> EngineProvider:
+        """Check the engine's settings and connect to it."""
         recipe = self.setup.recipe
         spec = EngineSpec(
-            model=self.model,
+            model=recipe.model,
             config=self.settings,
             processor=self.setup.processor,
             processor_kwargs=dict(recipe.processor_kwargs or {}),
@@ -123,22 +124,23 @@ class _Builder:
             lora_rank=recipe.lora_rank,
             adapter_suffices=recipe.lora_rank > 0 and not (recipe.train_vision or recipe.backend),
         )
-        provider = await self.stack.enter_async_context(aclosing(provider_named(recipe.engine)(spec)))
+        provider = await self.stack.enter_async_context(aclosing(provider_named(self.settings.engine)(spec)))
         await provider.connect()
-        self.code = ShippedCode.of((self.setup.chat_format, self.setup.programs, self.host)) if recipe.workers else None
-        self.place(provider.demand(self.settings))
         return provider
 
-    def place(self, engines: EngineDemand) -> None:
+    def place(self, engines: EngineDemand) -> "_Builder":
         """Join Ray if anything runs on it, hold the run's GPUs, and share out the cores."""
+        setup = self.setup
         settings = self.settings
-        self.demand = demand_of(settings, engines, trains=self.trains, own_backend=bool(self.setup.recipe.backend))
-        self.places = Places()
+        host = SessionHost()
+        code = ShippedCode.of((setup.chat_format, setup.programs, host)) if settings.workers else None
+        demand = demand_of(settings, engines, trains=self.trains, own_backend=bool(setup.recipe.backend))
+        places = Places()
         if settings.workers or settings.shards or settings.ranks or engines.actors:
             self.stack.enter_context(ray_cluster(settings.ray_address))
             from agentrl.cluster.reservation import cluster_layout, reserve
 
-            self.places = self.stack.enter_context(reserve(self.demand, cluster_layout(self.model, self.demand)))
+            places = self.stack.enter_context(reserve(demand, cluster_layout(setup.recipe.model, demand)))
         elif settings.ray_address:
             raise ConfigError("ray_address needs workers or shards, or ranks or vLLM: nothing else runs on Ray")
         if self.trains or engines.in_driver or settings.reward_model:
@@ -146,63 +148,90 @@ class _Builder:
         cores = self.stack.enter_context(serial_loop())
         # Only asynchronous training has the trainer and the engines at work together, each on half.
         trainer_cores = max(1, cores // 2) if self.trains and settings.max_lag else 0
-        self.engine_threads = max(1, (cores - trainer_cores) // settings.engines)
-        self.compute = self.stack.enter_context(closing(ComputeThread(trainer_cores or cores)))
-        self.frozen = FrozenHost(settings, self.compute, self.places.frozen_gpus)
+        compute = self.stack.enter_context(closing(ComputeThread(trainer_cores or cores)))
+        self.stack.push_async_callback(host.aclose)
+        return _Builder(
+            run=self,
+            places=places,
+            engine_demand=engines,
+            engine_threads=max(1, (cores - trainer_cores) // settings.engines),
+            compute=compute,
+            frozen=FrozenHost(settings, compute, places.frozen_gpus),
+            host=host,
+            code=code,
+        )
 
-    async def local_replica(self, provider: EngineProvider, like: Policy | None) -> Replica | None:
-        """Load the engine, unless it lives in actors."""
-        if self.demand.engines.actors:
-            return None
-        compute = self.compute
-        if self.settings.max_lag:  # it then samples while the trainer works
-            compute = self.stack.enter_context(closing(ComputeThread(self.engine_threads)))
-        return await provider.local_replica(compute, like)
-
-    async def learner_and_replica(self, provider: EngineProvider) -> tuple[Learner, Replica | None]:
+    async def open_store(self) -> Episodes:
+        """This ties the folder to the recipe. So it comes after every model has loaded, or a typo would be kept."""
         settings = self.settings
-        needs = self.setup.algorithm.needs()
-        if settings.ranks:
-            from agentrl.trainers.torch.rank_group import RankGroup
-            from agentrl.trainers.torch.rank_learner import RankLearner
-
-            ranks = RankGroup.start(self.places.ranks, threads=self.compute.threads or 1, loss=self.setup.recipe.loss)
-            self.stack.callback(ranks.close)
-            ranks.load_model(self.model, settings, needs)
-            replica = await self.local_replica(provider, like=None)  # while the ranks load
-            await self.compute.run(ranks.ready)
-            return RankLearner(ranks, self.compute), replica
-        if make_backend := self.setup.recipe.backend:
-            replica = await self.local_replica(provider, like=None)
-            backend = await self.compute.run(make_backend, self.model, settings)
-            check_backend(backend, needs, settings.algorithm, colocate=settings.colocate)
-        else:
-            policy = await self.compute.run(load_policy, self.model, settings, needs, provider.copies_policy)
-            replica = await self.local_replica(provider, like=policy)  # before the backend changes the policy
-            backend = await self.compute.run(TorchBackend.of, policy, settings, needs)
-        return LocalLearner(backend, self.compute, self.model), replica
-
-    async def open_store(self) -> None:
-        """Load any reward model first. Opening the store ties the folder to the recipe, which a typo must not do."""
-        settings = self.settings
-        if settings.reward_model:
-            self.reward_model = await self.stack.enter_async_context(
-                self.frozen.load(RewardModel, settings.reward_model)
-            )
         if self.folder:
             self.folder.begin()
         is_sharded = settings.workers or settings.shards or settings.ranks
         open_store = partial(ShardedStore.open, shards=settings.shards or 1) if is_sharded else LocalStore.open
         retention = int(settings.retention_gb * 1e9) if self.trains else None  # otherwise the episodes are the output
         store = await open_store(self.folder.store if self.folder else None, retention=retention)
-        self.episodes = Episodes(await self.stack.enter_async_context(store))
-        await self.episodes.drop_incomplete()
+        episodes = Episodes(await self.stack.enter_async_context(store))
+        await episodes.drop_incomplete()
+        return episodes
+
+
+@dataclass(frozen=True, kw_only=True)
+class _Builder:
+    """Starts the parts of a run that has its devices."""
+
+    run: _Run
+    places: Places
+    engine_demand: EngineDemand
+    engine_threads: int
+    compute: ComputeThread
+    frozen: FrozenHost
+    host: SessionHost
+    code: ShippedCode | None
+    """What the workers run, if there are any."""
+
+    async def local_replica(self, provider: EngineProvider, like: Policy | None) -> Replica | None:
+        """Load the engine, unless it lives in actors."""
+        if self.engine_demand.actors:
+            return None
+        compute = self.compute
+        if self.run.settings.max_lag:  # it then samples while the trainer works
+            compute = self.run.stack.enter_context(closing(ComputeThread(self.engine_threads)))
+        return await provider.local_replica(compute, like)
+
+    async def learner_and_replica(self, provider: EngineProvider) -> tuple[Learner, Replica | None]:
+        settings = self.run.settings
+        recipe = self.run.setup.recipe
+        needs = self.run.setup.algorithm.needs()
+        if settings.ranks:
+            from agentrl.trainers.torch.rank_group import RankGroup
+            from agentrl.trainers.torch.rank_learner import RankLearner
+
+            ranks = RankGroup.start(self.places.ranks, threads=self.compute.threads or 1, loss=recipe.loss)
+            self.run.stack.callback(ranks.close)
+            ranks.load_model(recipe.model, settings, needs)
+            replica = await self.local_replica(provider, like=None)  # while the ranks load
+            await self.compute.run(ranks.ready)
+            return RankLearner(ranks, self.compute), replica
+        if recipe.backend:
+            replica = await self.local_replica(provider, like=None)
+            backend = await self.compute.run(recipe.backend, recipe.model, settings)
+            check_backend(backend, needs, settings.algorithm, colocate=settings.colocate)
+        else:
+            policy = await self.compute.run(load_policy, recipe.model, settings, needs, provider.copies_policy)
+            replica = await self.local_replica(provider, like=policy)  # before the backend changes the policy
+            backend = await self.compute.run(TorchBackend.of, policy, settings, needs)
+        return LocalLearner(backend, self.compute, recipe.model), replica
+
+    async def load_reward_model(self) -> Score | None:
+        name = self.run.settings.reward_model
+        return await self.run.stack.enter_async_context(self.frozen.load(RewardModel, name)) if name else None
 
     async def engines(
-        self, provider: EngineProvider, replica: Replica | None, learner: Learner | None
+        self, provider: EngineProvider, replica: Replica | None, episodes: Episodes, learner: Learner | None
     ) -> tuple[EnginePool, GroupRunner]:
         """Start any actors. Returns the pool of engines, and what runs groups on them."""
-        path = self.folder.path.absolute() if self.folder else None
+        run = self.run
+        path = run.folder.path.absolute() if run.folder else None
         runner: GroupRunner | None = None
         replicas: Replicas
         if replica:
@@ -212,21 +241,19 @@ class _Builder:
             from agentrl.engines.ray_replicas import RayReplicas
             from agentrl.rollouts.manager import AgentLoopManager
 
-            supervisor = await self.stack.enter_async_context(aclosing(Supervisor()))
+            supervisor = await run.stack.enter_async_context(aclosing(Supervisor()))
             loaders = provider.loaders(self.places, self.engine_threads, path)
             replicas = on_ray = RayReplicas(supervisor, loaders, self.places.engines)
             if self.code:
-                workers = self.settings.workers
-                manager = AgentLoopManager(supervisor, workers, on_ray.actors, self.code, self.episodes, self.settings)
-                runner = await self.stack.enter_async_context(aclosing(manager))
+                workers = run.settings.workers
+                manager = AgentLoopManager(supervisor, workers, on_ray.actors, self.code, episodes, run.settings)
+                runner = await run.stack.enter_async_context(aclosing(manager))
             await supervisor.started()
-        pool = await self.stack.enter_async_context(provider.pool(replicas, self.compute, learner, path))
-        return pool, runner or self.worker(partial(Session, pool.engine, self.setup.chat_format))
+        pool = await run.stack.enter_async_context(provider.pool(replicas, self.compute, learner, path))
+        return pool, runner or self.worker(partial(Session, pool.engine, run.setup.chat_format), episodes)
 
-    def worker(self, new_session: NewSession) -> GroupRunner:
-        return AgentLoopWorker(new_session, self.episodes, self.setup.programs, self.settings, self.host)
+    def worker(self, new_session: NewSession, episodes: Episodes) -> GroupRunner:
+        return AgentLoopWorker(new_session, episodes, self.run.setup.programs, self.run.settings, self.host)
 
-    def with_reward_model(self, runner: GroupRunner) -> GroupRunner:
-        if not self.settings.reward_model:
-            return runner
-        return RewardModelRunner(runner, self.episodes, self.reward_model, self.settings.reference_column)
+    def with_reward_model(self, runner: GroupRunner, episodes: Episodes, score: Score | None) -> GroupRunner:
+        return RewardModelRunner(runner, episodes, score, self.run.settings.reference_column) if score else runner

@@ -3,24 +3,26 @@
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractAsyncContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from agentrl.engines.protocol import Engine
 from agentrl.models.hardware import ComputeThread
 from agentrl.models.weights import Weights
 
 T = TypeVar("T")
+Sent = TypeVar("Sent", contravariant=True)
+"""What a pool sends its replicas: a mapping of tensors, or a dataclass that says where to get them."""
 
 
-class Replica(Engine, Protocol):
+class Replica(Engine, Protocol[Sent]):
     """An engine whose weights can change."""
 
-    async def update_weights(self, weights: Any, version: int) -> None:
-        """Take what this engine's pool sends: a mapping of tensors, or a dataclass that says where to get them."""
+    async def update_weights(self, weights: Sent, version: int) -> None:
+        """Returns once it samples with them."""
         ...
 
 
-class Replicas(Protocol):
+class Replicas(Protocol[Sent]):
     """Where a run's replicas are: one in this process, or any number in Ray actors."""
 
     @property
@@ -28,7 +30,7 @@ class Replicas(Protocol):
         """For this process's own requests."""
         ...
 
-    async def update_weights(self, weights: Any, version: int) -> None:
+    async def update_weights(self, weights: Sent, version: int) -> None:
         """Returns once every replica samples with them. Versions must rise."""
         ...
 
@@ -38,10 +40,10 @@ class Replicas(Protocol):
 
 
 @dataclass(frozen=True)
-class LocalReplica:
-    engine: Replica
+class LocalReplica(Generic[Sent]):
+    engine: Replica[Sent]
 
-    async def update_weights(self, weights: Any, version: int) -> None:
+    async def update_weights(self, weights: Sent, version: int) -> None:
         await self.engine.update_weights(weights, version)
 
     async def on_each(self, job: Callable[[Any], Awaitable[T]]) -> list[T]:

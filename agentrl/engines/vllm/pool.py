@@ -17,11 +17,11 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from agentrl.concurrency import gather_or_cancel, uninterrupted
-from agentrl.engines.pool import EnginePool
+from agentrl.engines.pool import EnginePool, Replicas
 from agentrl.engines.provider import WeightSource
 from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.engine import VllmEngine
-from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, Checkpoint, NcclGroup
+from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, Checkpoint, NcclGroup, WeightUpdate
 from agentrl.errors import AgentRLError
 from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import NamedTensors, Weights
@@ -38,6 +38,7 @@ HEADLESS = ("gemma2", "gemma3n_text")
 
 @dataclass
 class VllmPool(EnginePool):
+    replicas: Replicas[WeightUpdate]
     transfer: str
     model: str
     folder: Path

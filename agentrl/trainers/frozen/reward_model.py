@@ -20,6 +20,8 @@ from agentrl.rollouts.outcomes import Outcome
 from agentrl.store import Episodes
 
 PART = "reward_model"
+Score = Callable[[Sequence[list[Message]]], Awaitable[list[float]]]
+"""A reward model that has loaded, wherever it runs: from conversations to their scores."""
 
 
 class RewardModel:
@@ -82,7 +84,7 @@ class RewardModelRunner:
 
     runner: GroupRunner
     episodes: Episodes
-    score: Callable[[Sequence[list[Message]]], Awaitable[list[float]]]
+    score: Score
     reference_column: str | None
 
     async def run_group(self, job: Job) -> Group:

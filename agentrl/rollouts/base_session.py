@@ -33,6 +33,8 @@ class TurnRequest:
     tool_choice: str | dict[str, Any]
     top_logprobs: int
     on_delta: OnDelta | None
+    on_call: Callable[[Any], None] | None
+    thinking: bool | None
     keep: bool
 
 
@@ -63,8 +65,10 @@ class BaseSession(ABC):
         self.sampling = sampling
         self.max_tokens = max_tokens
         self.group_seed = group_seed
-        self.publish: Callable[[], str] | None = None
-        """Set by whatever can serve this session over HTTP. It does so, and returns the URL."""
+        self.trained = True
+        """False for a seat that was taken with `train=False`."""
+        self.publish: Callable[[BaseSession], str] | None = None
+        """Set by whatever can serve this episode over HTTP. It serves one of its seats, and returns the URL."""
         self.engine_watch = EngineWatch()
         self._counters: Counter[str] = Counter()
         self._history = History()
@@ -99,10 +103,13 @@ class BaseSession(ABC):
         tool_choice: str | dict[str, Any] = "auto",
         top_logprobs: int = 0,
         on_delta: OnDelta | None = None,
+        on_call: Callable[[Any], None] | None = None,
+        thinking: bool | None = None,
         keep: bool = True,
     ) -> Reply:
         """Like `chat`, with OpenAI's other options. `on_delta(kind, text)` gets content and reasoning as they come.
 
+        `on_call` gets each tool call as it comes. `thinking` overrides what the recipe's `template_kwargs` say.
         With `keep=False`, the reply is trained on only if a later call or `finish` quotes it, or it is rewarded.
         """
         number = next(self._call_numbers)
@@ -118,6 +125,8 @@ class BaseSession(ABC):
             tool_choice=tool_choice,
             top_logprobs=top_logprobs,
             on_delta=on_delta,
+            on_call=on_call,
+            thinking=thinking,
             keep=keep,
         )
         return await self._answer(request)
@@ -152,7 +161,7 @@ class BaseSession(ABC):
         """Where an OpenAI client reaches this session. Never None, for which a client would call OpenAI itself."""
         if self.publish is None:
             raise ConfigError("this session is not served over HTTP; run the agent through a recipe")
-        return self.publish()
+        return self.publish(self)
 
     @property
     def counters(self) -> Counter[str]:

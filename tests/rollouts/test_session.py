@@ -418,5 +418,5 @@ def test_only_a_served_session_has_a_base_url():
     session = scripted("qwen2_5")
     with pytest.raises(ConfigError, match="not served"):
         _ = session.base_url
-    session.publish = lambda: "http://127.0.0.1:1/v1"
+    session.publish = lambda seat: "http://127.0.0.1:1/v1"
     assert session.base_url == "http://127.0.0.1:1/v1"

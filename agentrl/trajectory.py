@@ -133,6 +133,10 @@ class Trajectory:
     counters: dict[str, int] = field(default_factory=dict)
     """Events such as `tool_calls`, `tool_errors` and `forks`. Training logs the mean of each."""
     error: str | None = None
+    role: str | None = None
+    """The seat that this is the record of, if the agent took it with `session.role`."""
+    untrained: dict[str, list[Message]] = field(default_factory=dict)
+    """The conversations of the episode's untrained seats, such as a simulated user's, by role."""
 
     def read_by(self, tokenizer: Any) -> Self:
         """Let a notebook show the tokens as text. The tokenizer is no field: it is not stored, copied or pickled."""

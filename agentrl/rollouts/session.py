@@ -30,6 +30,11 @@ class Session(BaseSession):
         self.chat_format = chat_format
         self._tokens: dict[TurnRecord, TurnTokens] = {}
 
+    def _sibling(self, sampling: Sampling) -> "Session":
+        return Session(
+            self.engine, self.chat_format, sampling=sampling, max_tokens=self.max_tokens, group_seed=self.group_seed
+        )
+
     async def _answer(self, request: TurnRequest) -> Reply:
         chat = self.chat_format
         parser = chat.parser(with_calls=bool(request.tools))

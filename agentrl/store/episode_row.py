@@ -37,6 +37,8 @@ class Episode:
             "error": trajectory.error,
             "counters": trajectory.counters,
         }
+        if trajectory.untrained:
+            row["untrained"] = trajectory.untrained
         if "rewards" in self.tags:
             row["rewards"] = self.tags["rewards"]
         segments = [{"ids": s.ids, "mask": s.mask, "logprobs": plain(s.logprobs)} for s in trajectory.segments]
@@ -56,7 +58,8 @@ class Episode:
         return row | {name: value for name, value in extras.items() if name not in row}
 
     def _labels(self) -> dict[str, Any]:
-        return {"id": self.key} | {name: self.tags.get(name) for name in ("group", "step", "task_id")}
+        labels = {"id": self.key} | {name: self.tags.get(name) for name in ("group", "step", "task_id")}
+        return labels | {"role": self.trajectory.role} if self.trajectory.role else labels
 
 
 def prompt_of(messages: list[Message], turns: int) -> str:

@@ -60,16 +60,22 @@ class Token(NamedTuple):
     version: int
     """The version of the weights that sampled it."""
     alternatives: tuple[tuple[int, float], ...] = ()
+    allowed: bytes = b""
+    """The tokens that it was drawn from, over which `logprob` is normalised. See `models/allowed.py`."""
 
 
-def _per_token(dtype: str, filler: float) -> Any:
+BYTES = "bytes"
+"""The type of a per-token field that holds an array or a ragged value. Equal values are stored once."""
+
+
+def _per_token(dtype: str, filler: float | bytes) -> Any:
     """Declare a list with a value for each token: how it is stored, and what it holds where no token was sampled."""
-    return field(default_factory=list, metadata={"dtype": dtype, "filler": filler})
+    return field(default_factory=list, repr=dtype != BYTES, metadata={"dtype": dtype, "filler": filler})
 
 
 @dataclass(kw_only=True)
 class Segment:
-    """One token sequence. The store keeps every per-token field, and a batch has a column for each."""
+    """One token sequence. The store keeps every per-token field, and a batch has a column for each numeric one."""
 
     ids: list[int] = _per_token("int32", 0)
     mask: list[int] = _per_token("int8", 0)
@@ -79,7 +85,14 @@ class Segment:
     """The policy version that sampled each token."""
     temperatures: list[float] = _per_token("float64", 1.0)
     """The temperature that each logprob was taken at."""
+    allowed: list[bytes] = _per_token(BYTES, b"")
+    """The tokens that `top_p`, `top_k` and a grammar left to choose from. Empty where they left all."""
     images: list[PlacedImage] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        for name, declared in PER_TOKEN.items():
+            if declared["dtype"] == BYTES and not vars(self)[name]:
+                vars(self)[name] = [b""] * len(self.ids)
 
     def add_given(self, ids: Sequence[int]) -> Self:
         """Append tokens that the model only reads."""
@@ -93,7 +106,8 @@ class Segment:
         self.logprobs += [token.logprob for token in tokens]
         self.versions += [token.version for token in tokens]
         self.temperatures += [temperature] * len(tokens)
-        return self
+        self.allowed += [token.allowed for token in tokens]
+        return self.fill()
 
     def fill(self) -> Self:
         """Bring every per-token field to the length of `ids`, with its filler."""

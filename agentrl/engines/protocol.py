@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal, Protocol, Self
 
+from agentrl.engines.grammar import Grammar
 from agentrl.errors import EngineError
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.trajectory import PlacedImage, Token
@@ -28,6 +29,8 @@ class Request:
     """How many of the likeliest alternatives to report beside each token."""
     streamed: bool = True
     """If not, nobody is reading along, and tokens may reach `on_token` up to a second late."""
+    grammar: Grammar | None = None
+    """The session makes it from the schemas and the choice of tool, so an engine reads neither."""
 
     def check(self, vocabulary: int, context: int | None, placeholders: Sequence[int]) -> None:
         """Refuse a bad request, before it can spoil a batch or kill a server."""
@@ -56,7 +59,9 @@ class Request:
         # With the old seed, the rest would repeat the random draws of the beginning.
         seed = None if self.sampling.seed is None else derive_seed(self.sampling.seed, len(tokens))
         sampling = replace(self.sampling, max_new_tokens=self.sampling.max_new_tokens - len(tokens), seed=seed)
-        return replace(self, prompt=[*self.prompt, *(token.id for token in tokens)], sampling=sampling)
+        ids = [token.id for token in tokens]
+        grammar = self.grammar and replace(self.grammar, begun=[*self.grammar.begun, *ids])
+        return replace(self, prompt=[*self.prompt, *ids], sampling=sampling, grammar=grammar)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,22 +2,44 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
+
+from agentrl.models.allowed import bitmap_of
 
 CHUNK_ELEMENTS = 2**19
 """Small enough for a CPU's cache."""
 
 
-def log_distribution(logits: Tensor, temperatures: Tensor, banned_ids: Sequence[int]) -> Tensor:
-    """`[row, vocabulary]` in float32, at each row's temperature."""
-    scaled = logits.to(torch.float32, copy=True).div_(temperatures[:, None])
+def log_distribution(
+    logits: Tensor, temperatures: Tensor, banned_ids: Sequence[int], allowed: Sequence[bytes] = ()
+) -> Tensor:
+    """`[row, vocabulary]` in float32, at each row's temperature and over its `allowed` tokens."""
+    if any(allowed):
+        scaled = _penalties(allowed, logits.shape[1], logits.device).addcdiv_(logits, temperatures[:, None])
+    else:
+        scaled = logits.to(torch.float32, copy=True).div_(temperatures[:, None])
     if banned_ids:
         scaled[:, list(banned_ids)] = -torch.inf
     return scaled.log_softmax(-1)
+
+
+def _penalties(allowed: Sequence[bytes], vocabulary: int, device: torch.device) -> Tensor:
+    """0 for each allowed token, and minus infinity for the others. Only bitmaps travel to the device."""
+    bitmaps = torch.from_numpy(np.stack([bitmap_of(each, vocabulary) for each in allowed])).to(device)
+    eights = _penalties_by_byte(device).index_select(0, bitmaps.flatten().int())
+    return eights.view(len(allowed), -1)[:, :vocabulary]
+
+
+@cache
+def _penalties_by_byte(device: torch.device) -> Tensor:
+    bits = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
+    return torch.from_numpy(np.where(bits, 0, -np.inf).astype(np.float32)).to(device)
 
 
 def probabilities(logprobs: Tensor) -> Tensor:
@@ -26,13 +48,18 @@ def probabilities(logprobs: Tensor) -> Tensor:
 
 
 def target_logprobs(
-    logits: Tensor, temperatures: Tensor, banned_ids: Sequence[int], rows: Tensor, targets: Tensor
+    logits: Tensor,
+    temperatures: Tensor,
+    banned_ids: Sequence[int],
+    rows: Tensor,
+    targets: Tensor,
+    allowed: Sequence[bytes] = (),
 ) -> tuple[Tensor, Tensor]:
     """The logprob of each (row, target) pair, and that row's entropy. `rows` is sorted, and may repeat.
 
     Only a chunk of the distribution exists at a time, and the backward pass overwrites `logits` with their gradient.
     """
-    return _TargetLogprobs.apply(logits, temperatures, banned_ids, rows, targets)
+    return _TargetLogprobs.apply(logits, temperatures, banned_ids, rows, targets, allowed)
 
 
 def projected_logprobs(
@@ -43,12 +70,13 @@ def projected_logprobs(
     banned_ids: Sequence[int],
     rows: Tensor,
     targets: Tensor,
+    allowed: Sequence[bytes] = (),
 ) -> tuple[Tensor, Tensor]:
     """The same for logits too many to keep. They are made `at_once` rows at a time, and again in the backward pass."""
 
     def part(states: Tensor, chunk: slice, pairs: slice) -> tuple[Tensor, Tensor]:
         own = rows[pairs] - chunk.start
-        return target_logprobs(project(states), temperatures[chunk], banned_ids, own, targets[pairs])
+        return target_logprobs(project(states), temperatures[chunk], banned_ids, own, targets[pairs], allowed[chunk])
 
     chunks = zip(hidden.split(at_once), _ranges(len(hidden), at_once, rows), strict=True)
     logprobs, entropy = zip(*(checkpoint(part, x, *ranges, use_reentrant=False) for x, ranges in chunks), strict=True)
@@ -69,16 +97,23 @@ def _ranges(count: int, size: int, rows: Tensor) -> list[tuple[slice, slice]]:
 class _TargetLogprobs(torch.autograd.Function):
     @staticmethod
     def forward(
-        ctx: Any, logits: Tensor, temperatures: Tensor, banned_ids: Sequence[int], rows: Tensor, targets: Tensor
+        ctx: Any,
+        logits: Tensor,
+        temperatures: Tensor,
+        banned_ids: Sequence[int],
+        rows: Tensor,
+        targets: Tensor,
+        allowed: Sequence[bytes],
     ) -> tuple[Tensor, Tensor]:
         logprobs = temperatures.new_empty(len(rows))
         entropy = torch.empty_like(temperatures)
         for chunk, pairs in _chunks(logits, rows):
-            distribution = log_distribution(logits[chunk], temperatures[chunk], banned_ids)
+            distribution = log_distribution(logits[chunk], temperatures[chunk], banned_ids, allowed[chunk])
             logprobs[pairs] = distribution[rows[pairs] - chunk.start, targets[pairs]]
             entropy[chunk] = -probabilities(distribution).mul_(distribution).nansum(-1)
         ctx.save_for_backward(logits, temperatures, rows, targets)
         ctx.banned_ids = banned_ids
+        ctx.allowed = allowed
         entropy = entropy[rows]
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
@@ -89,7 +124,8 @@ class _TargetLogprobs(torch.autograd.Function):
         weights = gradients[0] / temperatures[rows]
         row_weights = torch.zeros_like(temperatures).index_add_(0, rows, weights)
         for chunk, pairs in _chunks(logits, rows):
-            gradient = probabilities(log_distribution(logits[chunk], temperatures[chunk], ctx.banned_ids))
+            distribution = log_distribution(logits[chunk], temperatures[chunk], ctx.banned_ids, ctx.allowed[chunk])
+            gradient = probabilities(distribution)
             gradient *= -row_weights[chunk, None]
             logits[chunk] = gradient.index_put_((rows[pairs] - chunk.start, targets[pairs]), weights[pairs], True)
-        return logits.detach(), None, None, None, None
+        return logits.detach(), None, None, None, None, None

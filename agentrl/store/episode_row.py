@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from itertools import accumulate, chain, pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -10,6 +11,7 @@ import numpy as np
 from agentrl.messages import Message, Task, text_of
 from agentrl.store.cells import Cell, Cells, Tags, bytes_cell, view
 from agentrl.store.json_codec import Encoder, decode, plain
+from agentrl.store.token_fields import from_buffer, to_array
 from agentrl.trajectory import PER_TOKEN, Image, PlacedImage, Segment, StopReason, Trajectory, Turn
 
 EPISODES, PIXELS, BLOBS = "episodes", "pixels", "blobs"
@@ -90,9 +92,8 @@ class EpisodeRow:
         }
         cells["layout"] = _json_cell(layout)
         for name, declared in PER_TOKEN.items():
-            dtype = declared["dtype"]
-            values = np.concatenate([np.empty(0, dtype), *(np.array(getattr(s, name), dtype) for s in segments)])
-            cells[name] = (dtype, values.shape, True), values.view(np.uint8), 0, values.nbytes
+            values = to_array([*chain(*(vars(segment)[name] for segment in segments))], declared["dtype"])
+            cells[name] = (values.dtype.name, values.shape, True), values.view(np.uint8), 0, values.nbytes
         return cls(cells)
 
     def shared_keys(self, partition: str) -> dict[str, str]:
@@ -108,10 +109,9 @@ class EpisodeRow:
         ]
         stored = self._layout["lengths"]
         for name, lengths in stored.items():
-            values = np.frombuffer(view(self.cells[name]), PER_TOKEN[name]["dtype"])
-            for segment, length in zip(segments, lengths, strict=True):
-                setattr(segment, name, values[:length].tolist())
-                values = values[length:]
+            values = from_buffer(view(self.cells[name]), PER_TOKEN[name]["dtype"], sum(lengths))
+            for segment, (start, end) in zip(segments, pairwise(accumulate(lengths, initial=0)), strict=True):
+                vars(segment)[name] = values[start:end]
         # A row that was stored before a field was declared gets its filler.
         return segments if stored.keys() == PER_TOKEN.keys() else [segment.fill() for segment in segments]
 

@@ -11,7 +11,9 @@ from torch import Tensor
 from agentrl.rollouts.group import Group
 from agentrl.store import Episodes
 from agentrl.trainers.backend import Batch
-from agentrl.trajectory import PER_TOKEN, Segment
+from agentrl.trajectory import BYTES, PER_TOKEN, Segment
+
+_COLUMNS = [name for name, declared in PER_TOKEN.items() if declared["dtype"] != BYTES and name not in ("ids", "mask")]
 
 
 def sampler_logprobs(segments: Sequence[Segment]) -> Tensor:
@@ -67,13 +69,13 @@ class StoredBatch:
         return [*chain(*stored), *(row.segment for row in self.rows if row.segment)]
 
     async def read(self) -> Batch:
-        """The batch with its tokens and columns. Each per-token field of a segment is the column `sampler_FIELD`."""
+        """The batch with its tokens and columns. Each numeric per-token field is the column `sampler_FIELD`."""
         assert self.episodes
         segments = await self.segments()
         supplied = [row for row in self.rows if row.segment]
         zeros = torch.zeros(sum(row.tokens for row in supplied))
         columns = {name: torch.cat([*await self.episodes.column(self._keys, name), zeros]) for name in self.columns}
-        columns |= {f"sampler_{name}": _sampled(segments, name) for name in PER_TOKEN if name not in ("ids", "mask")}
+        columns |= {f"sampler_{name}": _sampled(segments, name) for name in _COLUMNS}
         sizes = torch.tensor([sum(segment.mask) for segment in segments], dtype=torch.long)
         columns["sequences"] = torch.arange(len(segments)).repeat_interleave(sizes)
         columns["supplied"] = columns["sequences"] >= len(segments) - len(supplied)

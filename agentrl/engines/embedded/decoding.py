@@ -7,6 +7,7 @@ from typing import Any, Protocol, Self
 import numpy as np
 from torch import Tensor
 
+from agentrl.engines.grammar import Matcher
 from agentrl.engines.protocol import Request
 from agentrl.models.policy import Policy
 from agentrl.models.tree import Span, node_keys
@@ -20,6 +21,8 @@ class Decoding:
     keys: list[int]
     positions: np.ndarray
     random: random.Random
+    matcher: Matcher | None = None
+    """Where the reply stands in its grammar, if it has one."""
     state: Any = None
     """What the decoder holds for it."""
 
@@ -34,11 +37,14 @@ class Decoding:
             keys=node_keys(ids, request.images),
             positions=np.hstack([positions, np.tile(to_come, (len(positions), 1))]),
             random=random.Random(request.sampling.seed),
+            matcher=request.grammar.matcher() if request.grammar else None,
         )
 
     def append(self, token: int) -> None:
         self.ids.append(token)
         self.keys.append(token)
+        if self.matcher:
+            self.matcher.advance(token)
 
     def span(self, path: np.ndarray, start: int) -> Span:
         return Span(ids=self.ids, images=self.request.images, positions=self.positions, path=path, start=start)

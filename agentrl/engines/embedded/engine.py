@@ -141,6 +141,8 @@ class EmbeddedEngine:
         caller = self._callers.get(sequence)
         if caller is None or caller.result.done():
             return
+        if sequence.matcher and sequence.matcher.error:
+            raise sequence.matcher.error
         if not math.isfinite(token.logprob):
             raise EngineError("the model's logits are not finite")
         caller.tokens.append(token)

@@ -66,8 +66,8 @@ async def store(folder: Path, rows: int = 1024, tokens: int = 8192) -> None:
     print(f"shard: {seconds / rows * 1e3:.2f} ms to put and get a row of {tokens} tokens")
 
 
-async def client(model: str, replies: int = 64) -> None:
-    """Recorded events, one a token, each in a write of its own, from a server on another thread."""
+async def client(model: str, replies: int = 256) -> None:
+    """Recorded tokens, as many in an event as each request asks for, from a server on another thread."""
     started, stop = asyncio.get_running_loop().create_future(), []
 
     async def serve() -> None:

@@ -28,7 +28,7 @@ class VllmConfig(VllmLaunchConfig):
 
     vllm_urls: str | None = setting(None, "running vLLM servers to use, with commas between them", free=True)
     weight_transfer: str = setting(
-        "auto", "to vLLM; auto is lora with lora_rank, else disk", choices=("auto", "disk", "lora", "nccl"), free=True
+        "auto", "to vLLM; auto is the fastest that works", choices=("auto", "disk", "lora", "nccl", "ipc"), free=True
     )
 
     @property
@@ -57,7 +57,7 @@ class EngineConfig(VllmConfig, ClusterConfig, DeviceConfig):
             )
         if self.colocate and self.weight_transfer == "nccl":
             raise ConfigError(
-                "NCCL cannot send to the GPU that it sends from: with colocate, use weight_transfer disk or lora"
+                "NCCL cannot send to the GPU that it sends from: with colocate, use weight_transfer ipc, disk or lora"
             )
 
     def _check_running_servers(self) -> None:
@@ -69,5 +69,7 @@ class EngineConfig(VllmConfig, ClusterConfig, DeviceConfig):
             raise ConfigError(f"vllm_urls needs distinct http or https URLs, not {self.vllm_urls!r:.200}")
         if len(urls) > 1 and not self.workers:
             raise ConfigError("several vllm_urls need workers: without them there is one engine")
-        if self.weight_transfer == "nccl":
-            raise ConfigError("weight_transfer='nccl' is for servers that agentrl starts, not for vllm_urls")
+        if self.weight_transfer in ("nccl", "ipc"):
+            raise ConfigError(
+                f"weight_transfer={self.weight_transfer!r} is for servers that agentrl starts, not for vllm_urls"
+            )

@@ -2,11 +2,17 @@
 
 import torch
 from torch import Tensor
+from torch.multiprocessing.reductions import reduce_tensor
 
 # The public `torch.nested.nested_tensor_from_jagged` is this call, plus a stray warning on stderr.
 from torch.nested._internal.nested_tensor import nested_view_from_values_offsets as nested_view_from_values_offsets
 from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map as tree_map
+
+
+def cuda_ipc_handle(tensor: Tensor) -> tuple[object, ...]:
+    """What another process on this GPU needs to map the tensor's memory."""
+    return reduce_tensor(tensor)[1]
 
 
 def onednn_takes_bfloat16() -> bool:

@@ -1,10 +1,11 @@
 """The real vLLM that `make test-vllm` installs."""
 
+import asyncio
 import os
 import re
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
-import httpx
 import psutil
 
 from agentrl.engines.vllm.server import Launch
@@ -18,11 +19,27 @@ def launch(model, **options):
 
 
 async def requests_held(client):
-    async with httpx.AsyncClient(trust_env=False) as http:
-        text = (await http.get(f"{client.url}/metrics")).text
+    text = await client.text("/metrics")
     counts = re.findall(r"^vllm:num_requests_(?:running|waiting)\{.* (\S+)$", text, re.MULTILINE)
     assert len(counts) == 2
     return sum(map(float, counts))
+
+
+@asynccontextmanager
+async def on_a_port(client):
+    """The URL of a loopback port that leads to a started server's socket, as if the user had started it."""
+
+    async def copy(reader, writer):
+        with closing(writer), suppress(ConnectionError):
+            while data := await reader.read(2**16):
+                writer.write(data)
+
+    async def forward(reader, writer):
+        from_server, to_server = await asyncio.open_unix_connection(client.socket)
+        await asyncio.gather(copy(reader, to_server), copy(from_server, writer))
+
+    with closing(await asyncio.start_server(forward, "127.0.0.1", 0)) as relay:
+        yield f"http://127.0.0.1:{relay.sockets[0].getsockname()[1]}"
 
 
 def family(pid):

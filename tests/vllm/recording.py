@@ -4,6 +4,7 @@ import asyncio
 import json
 import tempfile
 from collections import defaultdict, deque
+from collections.abc import Callable
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -49,7 +50,8 @@ async def record(client, model, folder):
         "/wake_up": {},
     }
     exchanges = {}
-    async with httpx.AsyncClient(base_url=client.url, trust_env=False, timeout=120) as http:
+    transport = httpx.AsyncHTTPTransport(uds=client.socket)
+    async with httpx.AsyncClient(base_url=client.url, transport=transport, timeout=120) as http:
         for name, body in asked.items():
             method, path = "GET" if body is None else "POST", name if name.startswith("/") else GENERATE
             reply = await http.request(method, path, json=body, headers={"Authorization": f"Bearer {client.key}"})
@@ -81,6 +83,13 @@ def assert_same(found, expected):
     assert leaves(joined(found)) == pytest.approx(leaves(joined(expected)), abs=1e-3)
 
 
+def as_one(events):
+    choices = [event["choices"][0] for event in events]
+    ids = [each for choice in choices for each in choice["token_ids"]]
+    entries = [each for choice in choices for each in choice["logprobs"]["content"]]
+    return events[0] | {"choices": [choices[-1] | {"token_ids": ids, "logprobs": {"content": entries}}]}
+
+
 @dataclass
 class Playback:
     """Answers each route as recorded. The reply goes on from wherever the prompt has got to."""
@@ -91,12 +100,13 @@ class Playback:
     calls: list = field(default_factory=list)
     """The path and body of each request."""
     faults: dict = field(default_factory=lambda: defaultdict(deque))
-    """What to do instead, once each, by the exchange's name: a status; or a number of events, and then "hang", "drop"
-    or an event."""
+    """What to do instead, once each, by the exchange's name: a status; "hang"; or a number of events, and then
+    "hang", "drop" or an event."""
     down: bool = False
     open_replies: int = 0
     pause: float = 0
     """Seconds between two events."""
+    metrics: Callable[[], str] = lambda: "vllm:generation_tokens_total 7.0"
 
     @classmethod
     @asynccontextmanager
@@ -124,6 +134,10 @@ class Playback:
     async def _answer(self, name, body, reader, writer):
         exchange = self.exchanges.get(name, {"status": 404, "reply": {"detail": "Not Found"}})
         fault = self.faults[name].popleft() if self.faults[name] else None
+        if fault == "hang":
+            return await reader.read()
+        if name == "/metrics":
+            return writer.write(f"HTTP/1.1 200 \r\n\r\n{self.metrics()}".encode())
         if isinstance(fault, int):
             exchange = self.exchanges["refusal"] | {"status": fault}
         elif name == "/update_weight_version":
@@ -136,8 +150,10 @@ class Playback:
             return send(f"HTTP/1.1 {exchange['status']} \r\ncontent-type: application/json\r\n\r\n", exchange["reply"])
         count, then = fault or (None, None)
         writer.write(b"HTTP/1.1 200 \r\ncontent-type: text/event-stream\r\n\r\n")
-        for event in exchange["reply"][len(body["token_ids"]) - len(ASKED.prompt) :][:count]:
-            send("data: ", event, "\n\n")
+        events = exchange["reply"][len(body["token_ids"]) - len(ASKED.prompt) :][:count]
+        interval = body["sampling_params"].get("stream_interval", 1)
+        for first in range(0, len(events), interval):
+            send("data: ", as_one(events[first : first + interval]), "\n\n")
             await asyncio.sleep(self.pause)
         if then == "hang":
             self.open_replies += 1

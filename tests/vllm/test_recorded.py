@@ -1,10 +1,12 @@
 """The engine on replies that a real vLLM gave, with faults put between them."""
 
+import asyncio
 import base64
 import io
 import math
 from contextlib import closing
 from dataclasses import replace
+from itertools import count
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -12,11 +14,12 @@ import PIL.Image
 import pytest
 import torch
 
+from agentrl.cluster.placement import Places
 from agentrl.engines.pool import LocalReplica
 from agentrl.engines.protocol import EngineUnavailable
 from agentrl.engines.provider import EngineSpec
 from agentrl.engines.vllm import engine as engine_module
-from agentrl.engines.vllm import nccl
+from agentrl.engines.vllm import hangs, ipc, nccl, pool
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model_facts import ModelFacts
@@ -248,6 +251,16 @@ async def test_images_go_unexpanded_with_the_ban_and_another_expansion_is_refuse
         await engine.generate(asked)
 
 
+class Replicas(list):
+    async def on_each(self, job):
+        return [await job(engine) for engine in self]
+
+    async def update_weights(self, shipment, version):
+        self.shipment = shipment
+        for engine in self:
+            await engine.update_weights(shipment, version)
+
+
 async def test_nccl_ranks_follow_the_trainer_and_a_restarted_replica_waits_for_a_new_group(
     server, model, tmp_path, monkeypatch
 ):
@@ -259,15 +272,6 @@ async def test_nccl_ranks_follow_the_trainer_and_a_restarted_replica_waits_for_a
     routes = ["init_weight_transfer_engine", "shutdown_weight_transfer_engine", "update_weights"]
     server.exchanges |= {f"/{route}": OK for route in [*routes, "start_weight_update", "finish_weight_update"]}
 
-    class Replicas(list):
-        async def on_each(self, job):
-            return [await job(engine) for engine in self]
-
-        async def update_weights(self, shipment, version):
-            self.shipment = shipment
-            for engine in self:
-                await engine.update_weights(shipment, version)
-
     replicas = Replicas([await VllmEngine.connect(Client(server.url), model, "nccl") for _ in range(2)])
     transfer = VllmPool(replicas, None, "nccl", model.name, tmp_path)
     weights = PlainWeights(dict(variant(0).named_parameters()), lambda: model_skeleton(model.name))
@@ -275,8 +279,8 @@ async def test_nccl_ranks_follow_the_trainer_and_a_restarted_replica_waits_for_a
         await transfer.update_weights(weights, version)
     replicas[1] = await VllmEngine.connect(Client(server.url), model, "nccl")
     await replicas[1].update_weights(replicas.shipment, 1)
-    with pytest.raises(EngineUnavailable, match="only with the next step"):
-        await replicas[1].generate(ASKED)
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(replicas[1].generate(ASKED), 0.1)
     await transfer.update_weights(weights, 2)
     assert (await replicas[1].generate(ASKED)).tokens[0].version == 2
 
@@ -285,3 +289,69 @@ async def test_nccl_ranks_follow_the_trainer_and_a_restarted_replica_waits_for_a
     assert len(server.bodies(f"/{routes[1]}")) == 1 and sent[0][0] == sent[1][0] != sent[2][0]
     assert [body["update_info"]["names"] for body in server.bodies("/update_weights")] == [sent[0][1]] * 6
     assert set(sent[0][1]) == {*weights, "lm_head.weight"}
+
+
+async def test_ipc_sends_while_replies_wait_and_a_restarted_server_gets_the_weights_from_disk(
+    server, model, tmp_path, monkeypatch
+):
+    """There is no CUDA here. The handles are replaced, and what surrounds them is real."""
+    monkeypatch.setattr(pool, "RESTART_POLL_SECONDS", 0.01)
+    monkeypatch.setattr(ipc, "send", lambda client, tensors: server.calls.append(("sent", dict(tensors))))
+    replicas = Replicas([await VllmEngine.connect(Client(server.url), model, "ipc")])
+    weights = PlainWeights(dict(variant(0).named_parameters()), lambda: model_skeleton(model.name))
+    with closing(ComputeThread(1)) as compute:
+        transfer = VllmPool(replicas, compute, "ipc", model.name, tmp_path)
+        server.calls.clear()
+        await transfer.update_weights(weights, 3)
+        called = [name for name, _ in server.calls]
+        assert called[:2] == ["/pause?mode=keep", "sent"] and called[-3:] == UPDATE[-3:]
+        assert (await replicas[0].generate(ASKED)).tokens[0].version == 3 and not server.bodies("/collective_rpc")
+
+        replicas[0] = await VllmEngine.connect(Client(server.url), model, "ipc")
+        await replicas[0].update_weights(replicas.shipment, 3)
+        trainer = SimpleNamespace(weights=lambda: asyncio.sleep(0, weights))
+        watch = asyncio.create_task(transfer.serve_restarted(trainer))
+        assert (await replicas[0].generate(ASKED)).tokens[0].version == 3
+        watch.cancel()
+    assert len(server.bodies("/collective_rpc")) == 1
+
+
+@pytest.mark.parametrize(
+    ("settings", "on_gpus", "transfer"),
+    [
+        ({}, True, "nccl"),
+        ({"colocate": True}, True, "ipc"),
+        ({"colocate": True, "tensor_parallel": 2}, True, "disk"),
+        ({"vllm_python": "sh"}, True, "disk"),
+        ({"weight_transfer": "disk"}, True, "disk"),
+        ({}, False, "disk"),
+    ],
+)
+def test_weights_take_the_fastest_way_that_works(model, monkeypatch, settings, on_gpus, transfer):
+    monkeypatch.setattr("agentrl.engines.vllm.server.find_spec", lambda name: True)
+    monkeypatch.setattr(nccl, "own_address", lambda: "127.0.0.1")
+    given = {"processor": None, "processor_kwargs": {}, "max_tokens": 64, "lora_rank": 0, "adapter_suffices": False}
+    provider = VllmProvider(
+        EngineSpec(model=model.name, config=Settings(engine="vllm", **settings), trains=True, **given)
+    )
+    [loader] = provider.loaders(Places(engines=[{}], engine_gpus=[None], on_gpus=on_gpus), 1, None)
+    assert provider.transfer == loader.args[0].transfer == transfer
+
+
+@pytest.mark.parametrize("state", ["frozen", "silent", "reading a long prompt"])
+async def test_a_server_that_hangs_is_given_up_and_a_busy_one_is_not(server, model, monkeypatch, state):
+    monkeypatch.setattr(hangs, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(hangs, "HANG_SECONDS", 0.1)
+    engine = await VllmEngine.connect(Client(server.url, pass_seconds=0), model)
+    server.faults["reply"].append((2, "hang"))
+    if state == "silent":
+        server.faults["/metrics"].extend(["hang"] * 100)
+    if state == "reading a long prompt":
+        usage = count()
+        server.metrics = lambda: f'vllm:kv_cache_usage_perc{{engine="0"}} {next(usage)}e-6'
+        monkeypatch.setattr(hangs, "HANG_SECONDS", 0.3)
+        with pytest.raises(TimeoutError):
+            await asyncio.wait_for(engine.generate(ASKED), 0.8)
+    else:
+        with pytest.raises(EngineUnavailable, match="hangs"):
+            await engine.generate(ASKED)

@@ -61,9 +61,10 @@ async def test_a_server_that_cannot_start_shows_its_first_error(tmp_path):
 def test_a_server_is_private_whatever_flags_and_variables_are_given(monkeypatch):
     monkeypatch.setenv("VLLM_HOST_IP", "10.0.0.1")
     launch = Launch(model="m", python="sh", args="--ho 10.0.0.1 --max-logprobs 5", transfer="lora", lora_rank=9)
-    command, variables = launch.command(1234), launch.environment("secret")
+    command, variables = launch.command("/private/api"), launch.environment("secret")
     assert command.index("--max-logprobs") < command.index("--ho") < command.index("--host")
     assert command[command.index("--host") + 1] == variables["VLLM_HOST_IP"] == "127.0.0.1"
+    assert command[command.index("--uds") + 1] == "/private/api"
     assert command[command.index("--max-lora-rank") + 1] == "16"
     assert variables["VLLM_NO_USAGE_STATS"] == "1" and "secret" not in command
 

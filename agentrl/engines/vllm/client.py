@@ -27,6 +27,10 @@ class Refused(EngineError):
 class Client:
     url: str
     key: str | None = field(default=None, repr=False)
+    socket: str | None = None
+    """A Unix socket to connect to, in place of the URL's host."""
+    pass_seconds: float = SILENCE_SECONDS
+    """How long the server may need for one forward pass, during which it shows no progress."""
 
     def __post_init__(self) -> None:
         try:
@@ -40,6 +44,11 @@ class Client:
 
     async def get(self, path: str) -> Any:
         return await self._call("GET", path, None)
+
+    async def text(self, path: str) -> str:
+        async with self._open("GET", path, None) as response:
+            await response.aread()
+        return response.text
 
     async def post(self, path: str, body: Any = None) -> Any:
         return await self._call("POST", path, body)
@@ -64,9 +73,10 @@ class Client:
         """A connection for each request: httpx's pool slows down with the square of its size."""
         headers = {"Connection": "close"} | ({"Authorization": f"Bearer {self.key}"} if self.key else {})
         timeout = httpx.Timeout(SILENCE_SECONDS, connect=CONNECT_SECONDS)
+        transport = httpx.AsyncHTTPTransport(verify=_certificates(), uds=self.socket)
         try:
             async with (
-                httpx.AsyncClient(verify=_certificates(), trust_env=False, timeout=timeout) as http,
+                httpx.AsyncClient(transport=transport, trust_env=False, timeout=timeout) as http,
                 http.stream(method, self.url + path, json=body, headers=headers) as response,
             ):
                 if not response.is_success:

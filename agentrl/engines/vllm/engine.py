@@ -6,7 +6,6 @@ tokens in a new one. So a token's version is known as it arrives, whereas vLLM w
 
 import asyncio
 import logging
-import math
 import secrets
 import time
 from collections.abc import Awaitable, Callable
@@ -18,9 +17,10 @@ from agentrl.concurrency import cancel_all
 from agentrl.engines.protocol import EngineUnavailable, Generation, Request, Token
 from agentrl.engines.vllm import probes
 from agentrl.engines.vllm.client import Client, Refused
+from agentrl.engines.vllm.hangs import HANG_SECONDS, until_hung
 from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.token_api import GENERATE, read_tokens, request_body
-from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, NcclGroup, WeightUpdate
+from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, HandedOver, NcclGroup, WeightUpdate, reaches
 from agentrl.errors import ConfigError, EngineError
 
 logger = logging.getLogger(__name__)
@@ -32,6 +32,8 @@ OUTAGE_SECONDS = 10
 PROBE_SECONDS = 120
 MAX_REQUESTS = 768
 """Each holds a file descriptor. The others wait their turn."""
+MOST_TOKENS_AN_EVENT = 32
+"""An event costs as much to read as dozens of tokens, so a busy server is asked to send several in each."""
 UNTOUCHED = "default"
 """vLLM's label for the weights that it started with."""
 REPLACED, ADAPTED = "agentrl-weights", "agentrl-adapter"
@@ -60,6 +62,9 @@ class VllmEngine:
         self._control = asyncio.Condition()
         """No request is sent while this is held."""
         self._asleep = False
+        self._awaits_weights = False
+        self._hang_watch: asyncio.Task[None] | None = None
+        self._heard = False
 
     @classmethod
     async def connect(cls, client: Client, model: ModelFacts, transfer: str | None = None) -> Self:
@@ -115,16 +120,32 @@ class VllmEngine:
             self._loaded = False
             self.version = version
             self._label = f"{ADAPTED if isinstance(update, Adapter) else REPLACED}-{self._id}-{version}"
-            if isinstance(update, Broadcast) and self._id not in update.group.offsets:
-                reason = "vLLM has restarted, and by NCCL it gets weights only with the next step; resume the run"
-                self._outage = EngineUnavailable(reason), math.inf
+            self._awaits_weights = not reaches(update, self._id)
+            if self._awaits_weights:
                 return
+            self._control.notify_all()
             try:
                 await self._load()
             except EngineError as error:
                 if first or isinstance(error, Refused):
                     raise ConfigError(f"{error}. {_advice(update)}") from error
                 self._lose(error)
+
+    async def awaits_weights(self) -> bool:
+        return self._awaits_weights
+
+    async def catch_up(self, update: WeightUpdate, version: int) -> None:
+        """Load these weights, if the last update missed this engine."""
+        if self._awaits_weights:
+            await self.update_weights(update, version)
+
+    async def hand_over(self) -> tuple[str, Client]:
+        """Pause, so that the trainer can send weights itself. Returns this engine's id and its server's address."""
+        async with self._control:
+            self._awaits_weights = True
+            await cancel_all(list(self._streams))
+            await self._vital(self._pause())
+        return self._id, self._client
 
     async def sleep(self) -> None:
         """Free the GPU: the weights go to host memory, and the cache is dropped. Replies wait for `wake`."""
@@ -145,15 +166,17 @@ class VllmEngine:
         return self._id, (await self._vital(self._client.get("/get_world_size")))["world_size"]
 
     async def aclose(self) -> None:
-        await cancel_all(list(self._streams))
+        await cancel_all([*self._streams, *filter(None, [self._hang_watch])])
         with suppress(EngineError, TimeoutError):
             await asyncio.wait_for(self._serve_as(self._base_name), OUTAGE_SECONDS)
 
     async def _attempt(self, request: Request, take: Callable[[Token], None]) -> None:
         """Returns when the reply is finished, or an update has closed the request."""
         async with self._control:
-            await self._control.wait_for(lambda: not self._asleep)
+            await self._control.wait_for(lambda: not (self._asleep or self._awaits_weights))
             self._check_outage()
+            if not self._hang_watch or self._hang_watch.done():
+                self._hang_watch = asyncio.create_task(self._watch_for_hang())
             if self._outage or not self._streams:  # no open connection vouches for it being the same process
                 await self._confirm_weights()
             stream = asyncio.create_task(self._stream(request, take))
@@ -174,8 +197,11 @@ class VllmEngine:
         tokens: list[Token] = []
         build = partial(request_body, request, self._model, self._name)
         body = await asyncio.to_thread(build) if request.images else build()
+        if (interval := min(len(self._streams) // 2, MOST_TOKENS_AN_EVENT)) > 1:
+            body["sampling_params"]["stream_interval"] = interval
         async with aclosing(self._client.events(GENERATE, body)) as events:
             async for event in events:
+                self._heard = True
                 if request.images and not tokens and event.get("prompt_token_ids") != list(request.prompt):
                     raise ConfigError(
                         f"vLLM at {url} expands an image to other tokens than the model's processor does here. Give it "
@@ -191,8 +217,20 @@ class VllmEngine:
                             return
         raise EngineUnavailable(f"vLLM at {url} ended a reply without finishing it")
 
+    async def _watch_for_hang(self) -> None:
+        """Give the server up if it hangs. Its requests are closed, and so go to another replica."""
+
+        def is_quiet() -> bool:
+            heard = self._heard
+            self._heard = False
+            return bool(self._streams) and not heard
+
+        sign = await until_hung(self._client, is_quiet)
+        self._lose(EngineUnavailable(f"vLLM at {self._client.url} hangs: {sign}"))
+        await cancel_all(list(self._streams))
+
     async def _confirm_weights(self) -> None:
-        held = self._label and await probes.weights_label(self._client)
+        held = self._label and await self._promptly(probes.weights_label(self._client))
         if not self._loaded or (held == UNTOUCHED and self._update):
             await self._load()
         elif held != self._label:
@@ -208,7 +246,7 @@ class VllmEngine:
         assert update is not None
         self._loaded = False
         await cancel_all(list(self._streams))
-        await client.post("/pause?mode=keep")
+        await self._pause()
         # The label goes first, so that a server which is left half loaded does not pass for untouched.
         await client.post("/update_weight_version", {"new_version": label})
         if isinstance(update, Broadcast) and update.group != self._group:
@@ -230,6 +268,19 @@ class VllmEngine:
         if previous not in (name, self._base_name):
             with suppress(Refused):  # a server that has restarted no longer has it
                 await self._client.post("/v1/unload_lora_adapter", {"lora_name": previous})
+
+    async def _pause(self) -> None:
+        await self._promptly(self._client.post("/pause?mode=keep"))
+
+    async def _promptly(self, call: Awaitable[Any]) -> Any:
+        """Await a call that takes at most one forward pass. If it takes longer, the server hangs."""
+        seconds = HANG_SECONDS + self._client.pass_seconds
+        try:
+            return await asyncio.wait_for(call, seconds)
+        except TimeoutError as error:
+            hang = EngineUnavailable(f"vLLM at {self._client.url} hangs: it has answered nothing for {seconds:.0f} s")
+            self._lose(hang)
+            raise hang from error
 
     async def _vital(self, call: Awaitable[Any]) -> Any:
         """Await a call whose failure means the server is lost. If agentrl started it, it is restarted."""
@@ -258,7 +309,7 @@ class VllmEngine:
         return False
 
     def _lose(self, error: EngineError) -> None:
-        is_news = not self._outage or self._outage[1] == math.inf
+        is_news = not self._outage
         self._outage = error, time.monotonic() + OUTAGE_SECONDS
         if is_news:
             self.on_lost(error)
@@ -268,7 +319,7 @@ class VllmEngine:
 
 
 def _advice(update: WeightUpdate) -> str:
-    if isinstance(update, Broadcast):
+    if isinstance(update, Broadcast | HandedOver):
         return "Try --weight-transfer disk"
     advice = f"The server must see {update.folder} at that path"
     if isinstance(update, Adapter):

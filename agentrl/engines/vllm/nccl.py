@@ -1,11 +1,13 @@
 """The trainer's end of vLLM's NCCL transfer. These functions run where the weights are."""
 
+import socket
 import threading
 from typing import Any
 
 import torch
 
-from agentrl.engines.vllm.server import LOOPBACK, free_port
+from agentrl.engines.vllm.packing import as_bytes, contents, packs
+from agentrl.engines.vllm.server import LOOPBACK
 from agentrl.engines.vllm.weight_updates import NcclGroup
 from agentrl.errors import AgentRLError, import_extra
 from agentrl.models.process import default_variables
@@ -27,9 +29,9 @@ def own_address() -> str:
 def describe(tensors: NamedTensors) -> tuple[str, int, dict[str, list[Any]]]:
     """An address at which the servers can meet this process, and what they are to expect."""
     host = own_address()
-    rows = [(name, str(tensor.dtype).removeprefix("torch."), list(tensor.shape)) for name, tensor in tensors]
-    columns = map(list, zip(*rows, strict=True))
-    return host, free_port(host), dict(zip(("names", "dtype_names", "shapes"), columns, strict=True))
+    with socket.create_server((host, 0)) as listener:
+        free_port = listener.getsockname()[1]
+    return host, free_port, contents(tensors)
 
 
 def broadcast(group: NcclGroup, tensors: NamedTensors) -> None:
@@ -44,8 +46,8 @@ def broadcast(group: NcclGroup, tensors: NamedTensors) -> None:
     watchdog = threading.Timer(SEND_SECONDS, communicator.destroy)
     watchdog.start()
     try:
-        for _, tensor in tensors:
-            communicator.broadcast(tensor.to(communicator.device).contiguous(), src=0, stream=stream)
+        for pack in packs(tensors):
+            communicator.broadcast(as_bytes(pack, communicator.device), src=0, stream=stream)
         stream.synchronize()
     finally:
         watchdog.cancel()

@@ -1,4 +1,4 @@
-"""The pool of vLLM servers, and how it gets the trainer's weights: by a folder, as an adapter, or by NCCL."""
+"""The pool of vLLM servers, and how it gets the trainer's weights: by a folder, as an adapter, by NCCL or by IPC."""
 
 import asyncio
 import secrets
@@ -19,10 +19,10 @@ from torch import Tensor
 from agentrl.concurrency import gather_or_cancel, uninterrupted
 from agentrl.engines.pool import EnginePool, Replicas
 from agentrl.engines.provider import WeightSource
-from agentrl.engines.vllm import nccl
+from agentrl.engines.vllm import ipc, nccl
 from agentrl.engines.vllm.engine import VllmEngine
-from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, Checkpoint, NcclGroup, WeightUpdate
-from agentrl.errors import AgentRLError
+from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, Checkpoint, HandedOver, NcclGroup, WeightUpdate
+from agentrl.errors import AgentRLError, EngineError
 from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import NamedTensors, Weights
 from agentrl.private_apis.transformers import as_in_checkpoint
@@ -32,6 +32,7 @@ T = TypeVar("T")
 SHARD_BYTES = 2 * 10**9
 """Writing holds this much in host memory."""
 PREFIX = "agentrl-weights-"
+RESTART_POLL_SECONDS = 2
 HEADLESS = ("gemma2", "gemma3n_text")
 """vLLM builds these without an output projection, and dies if it is sent one."""
 
@@ -47,23 +48,40 @@ class VllmPool(EnginePool):
     _current: Path | None = None
     _broadcast: Broadcast | None = None
     _members: list[tuple[str, int]] = field(default_factory=list)
+    _trainer_free: asyncio.Lock = field(default_factory=asyncio.Lock)
 
     @asynccontextmanager
     async def trainer_turn(self) -> AsyncIterator[None]:
         """Colocated servers sleep meanwhile. After an error they stay asleep, since the run is ending."""
-        if self.colocated_with:
-            await self.replicas.on_each(VllmEngine.sleep)
-        yield
-        if self.colocated_with:
-            await self.colocated_with.offload()
-            await self.replicas.on_each(VllmEngine.wake)
+        async with self._trainer_free:
+            if self.colocated_with:
+                await self.replicas.on_each(VllmEngine.sleep)
+            yield
+            if self.colocated_with:
+                await self.colocated_with.offload()
+                await self.replicas.on_each(VllmEngine.wake)
+
+    async def serve_restarted(self, trainer: WeightSource) -> None:
+        """Until cancelled, write the weights to disk for any server that restarted after the last transfer."""
+        while True:
+            await asyncio.sleep(RESTART_POLL_SECONDS)
+            if not any(await self.replicas.on_each(VllmEngine.awaits_weights)):
+                continue
+            async with self._trainer_free:
+                if any(await self.replicas.on_each(VllmEngine.awaits_weights)):  # a transfer may just have ended
+                    update = await self.compute.run(self._write, await trainer.weights(), self.version)
+                    await self.replicas.on_each(partial(VllmEngine.catch_up, update=update, version=self.version))
+                    self._sweep(keep=None)
 
     async def _send(self, weights: Weights, version: int) -> None:
-        if self.transfer == "nccl":
-            await self._by_nccl(weights, version)
-        else:
-            update = await uninterrupted(asyncio.to_thread(self._write, weights, version))
-            await self.replicas.update_weights(update, version)
+        async with self._trainer_free:
+            if self.transfer == "nccl":
+                await self._by_nccl(weights, version)
+            elif self.transfer == "ipc":
+                await self._by_ipc(weights, version)
+            else:
+                update = await uninterrupted(asyncio.to_thread(self._write, weights, version))
+                await self.replicas.update_weights(update, version)
 
     def close(self) -> None:
         nccl.close()
@@ -99,6 +117,14 @@ class VllmPool(EnginePool):
             self._members = members
         sending = asyncio.to_thread(self._pass_to, weights, partial(nccl.broadcast, self._broadcast.group))
         await gather_or_cancel([self.replicas.update_weights(self._broadcast, version), sending])
+
+    async def _by_ipc(self, weights: Weights, version: int) -> None:
+        [(engine, client)] = await self.replicas.on_each(VllmEngine.hand_over)
+        try:
+            await uninterrupted(asyncio.to_thread(self._pass_to, weights, partial(ipc.send, client)))
+        except EngineError as error:
+            raise AgentRLError(f"{error}. Try --weight-transfer disk") from error
+        await self.replicas.update_weights(HandedOver(engine), version)
 
     def _pass_to(self, weights: Weights, function: Callable[[NamedTensors], T]) -> T:
         """Run `function` where the weights are, on every name that vLLM must be sent."""

@@ -1,6 +1,7 @@
 """Starting vLLM servers for a run, or connecting to the user's own."""
 
 import asyncio
+import logging
 import os
 import shutil
 import tempfile
@@ -11,6 +12,7 @@ from functools import partial
 from pathlib import Path
 
 from agentrl.cluster.placement import EngineDemand, Places
+from agentrl.concurrency import cancel_all
 from agentrl.engines.config import EngineConfig
 from agentrl.engines.pool import EnginePool, Replicas
 from agentrl.engines.provider import EngineProvider, EngineSpec, Loader, WeightSource
@@ -23,7 +25,11 @@ from agentrl.engines.vllm.server import LOOPBACK, Launch, start_replica
 from agentrl.errors import AgentRLError, ConfigError
 from agentrl.models.hardware import ComputeThread
 from agentrl.models.policy import Policy
-from agentrl.models.pretrained import portable_name
+from agentrl.models.pretrained import model_skeleton, portable_name
+
+logger = logging.getLogger(__name__)
+
+SLOW_CORE_FLOPS = 1e10
 
 
 class VllmProvider(EngineProvider):
@@ -55,10 +61,21 @@ class VllmProvider(EngineProvider):
     def loaders(self, places: Places, threads: int, folder: Path | None) -> list[Loader]:
         if self.launch is None:
             return [partial(VllmEngine.connect, client, self.model, self.transfer) for client in self._clients]
-        if self.transfer == "nccl" and not places.on_gpus:
-            raise ConfigError("weight_transfer='nccl' needs GPUs; use disk")
+        on_one_gpu = self.spec.config.colocate and len(places.engines) * self.launch.tensor_parallel == 1
+        on_one_gpu &= len(places.ranks) <= 1
+        if self.transfer == "disk" and self.spec.config.weight_transfer == "auto" and places.on_gpus:
+            if on_one_gpu:
+                self.transfer = "ipc"
+            elif not self.spec.config.colocate and not self.launch.python:  # the trainer's end is vLLM's code too
+                self.transfer = "nccl"
+        if self.transfer in ("nccl", "ipc") and not places.on_gpus:
+            raise ConfigError(f"weight_transfer={self.transfer!r} needs GPUs; use disk")
+        if self.transfer == "ipc" and not on_one_gpu:
+            raise ConfigError("weight_transfer='ipc' needs colocate, with the trainer and one server on one GPU")
         between_nodes = self.transfer == "nccl" and nccl.own_address() != LOOPBACK
-        launch = replace(self.launch, threads=0 if places.on_gpus else threads, nccl_between_nodes=between_nodes)
+        launch = replace(self.launch, transfer=self.transfer, nccl_between_nodes=between_nodes)
+        if not places.on_gpus:
+            launch = replace(launch, threads=threads, pass_seconds=self._cpu_pass_seconds(threads))
         return [
             partial(start_replica, replace(launch, gpus=ids, log=folder and folder / f"vllm-{number}.log"), self.model)
             for number, ids in enumerate(places.engine_gpus)
@@ -83,11 +100,20 @@ class VllmProvider(EngineProvider):
             stack.enter_context(closing(pool))
             # This replaces the weights of an earlier run, and shows that the transfer works.
             await pool.update_weights(await trainer.weights(), 0)
+            if self.transfer in ("nccl", "ipc"):
+                watch = asyncio.create_task(pool.serve_restarted(trainer))
+                watch.add_done_callback(_report_failure)
+                stack.push_async_callback(cancel_all, [watch])
             yield pool
 
     async def aclose(self) -> None:
         for engine in self._connected:
             await engine.aclose()
+
+    def _cpu_pass_seconds(self, threads: int) -> float:
+        """On a CPU, a server takes a whole context in one pass."""
+        parameters = model_skeleton(self.model.name).num_parameters()
+        return 2 * parameters * (self.model.context or 0) / (threads * SLOW_CORE_FLOPS)
 
     def _checked_launch(self) -> Launch:
         config = self.spec.config
@@ -110,6 +136,11 @@ class VllmProvider(EngineProvider):
         if self.transfer == "nccl":  # the trainer's end is vLLM's code too
             replace(launch, python=None).check()
         return launch
+
+
+def _report_failure(watch: asyncio.Task[None]) -> None:
+    if not watch.cancelled():
+        logger.error("a restarted vLLM gets no weights before the next step: %s", watch.exception())
 
 
 async def _unload_adapters(replicas: Replicas) -> None:

@@ -1,4 +1,4 @@
-"""Starting a vLLM server on loopback, as a process that cannot outlive its owner."""
+"""Starting a vLLM server that only this user can reach, as a process that cannot outlive its owner."""
 
 import asyncio
 import json
@@ -7,7 +7,6 @@ import re
 import secrets
 import shlex
 import shutil
-import socket
 import sys
 import tempfile
 import time
@@ -33,10 +32,10 @@ LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 OURS = ("--host", "--port", "--uds", "--api-key", "--model", "--config", "--logprobs-mode", "--tensor-parallel-size")
 
 # The guard waits on a pipe, which closes when the server's owner dies, however that happens. It then ends the server's
-# process group. SIGTERM comes first, so that shared memory is given back.
+# process group. SIGTERM comes first, so that shared memory is given back. $0 is the folder of its sockets.
 _GUARDED = f"""
 exec 3<&0 </dev/null
-(trap '' TERM; read -r _ <&3; kill 0; sleep {STOP_SECONDS}; kill -9 0) &
+(trap '' TERM; read -r _ <&3; kill 0; sleep {STOP_SECONDS}; rm -rf "$0"; kill -9 0) &
 exec "$@" 3<&-
 """
 
@@ -53,6 +52,8 @@ class Launch:
     gpus: str | None = None
     """Their ids, unless Ray has assigned them."""
     tensor_parallel: int = 1
+    pass_seconds: float = 0
+    """How long a forward pass may take, beyond what any server is allowed before it counts as hung."""
     cache_gb: float | None = None
     transfer: str | None = None
     nccl_between_nodes: bool = False
@@ -80,7 +81,7 @@ class Launch:
         if taken := [flag for flag in flags if flag in (*OURS, "-tp")]:
             raise ConfigError(f"vllm_args cannot hold {taken[0]}, which agentrl decides")
 
-    def command(self, port: int) -> list[str]:
+    def command(self, socket: str) -> list[str]:
         """The server's command line. The user's flags override the defaults, but not the fixed ones."""
         on_cpu = bool(self.threads)
         cache_gb = self.cache_gb or (2 if on_cpu else None)
@@ -97,7 +98,7 @@ class Launch:
             "--mm-processor-kwargs": self.processor_kwargs and json.dumps(self.processor_kwargs),
             "--enable-lora": self.transfer == "lora",
             "--max-lora-rank": self.transfer == "lora" and min(r for r in LORA_RANKS if r >= self.lora_rank),
-            "--weight-transfer-config": self.transfer == "nccl" and '{"backend": "nccl"}',
+            "--weight-transfer-config": self.transfer in ("nccl", "ipc") and json.dumps({"backend": self.transfer}),
             "--enable-sleep-mode": self.colocated and not on_cpu,
             # An offloaded trainer keeps its CUDA context, and gathers a layer at a time to send it.
             "--gpu-memory-utilization": self.colocated and not on_cpu and 0.8,
@@ -106,7 +107,8 @@ class Launch:
         fixed = {
             "--model": self.model,
             "--host": LOOPBACK,
-            "--port": port,
+            # Its API key does not guard the routes that change weights, but the socket's folder does.
+            "--uds": socket,
             "--allowed-origins": "[]",
             "--tensor-parallel-size": self.tensor_parallel,
             "--distributed-executor-backend": self.tensor_parallel > 1 and "mp",
@@ -127,6 +129,8 @@ class Launch:
         variables["PATH"] = os.pathsep.join([*os.get_exec_path(), str(beside)])
         if self.transfer == "lora":
             variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
+        if self.transfer == "ipc":
+            variables["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # it takes IPC handles only as pickles
         if not self.nccl_between_nodes:
             variables["NCCL_SOCKET_IFNAME"] = "lo"
         if self.gpus is not None:
@@ -142,11 +146,6 @@ def _words(flags: Mapping[str, object]) -> list[str]:
     return [word for pair in pairs for word in pair]
 
 
-def free_port(host: str) -> int:
-    with socket.create_server((host, 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @dataclass(frozen=True)
 class VllmServer:
     address: Client
@@ -158,15 +157,18 @@ class VllmServer:
     @asynccontextmanager
     async def start(cls, launch: Launch) -> AsyncIterator[Self]:
         launch.check()
-        port = free_port(LOOPBACK)
         key = secrets.token_hex(16)
-        with launch.log.open("a+b") if launch.log and launch.log.parent.is_dir() else tempfile.TemporaryFile() as log:
+        with (
+            launch.log.open("a+b") if launch.log and launch.log.parent.is_dir() else tempfile.TemporaryFile() as log,
+            tempfile.TemporaryDirectory(prefix="vllm-", ignore_cleanup_errors=True) as private,
+        ):
+            socket = f"{private}/api"
             log_start = log.tell()
-            command = ["sh", "-c", _GUARDED, "vllm", *launch.command(port)]
-            variables = launch.environment(key)
+            command = ["sh", "-c", _GUARDED, private, *launch.command(socket)]
+            variables = launch.environment(key) | {"VLLM_RPC_BASE_PATH": private}
             process = Popen(command, env=variables, stdin=PIPE, stdout=log, stderr=STDOUT, start_new_session=True)
             try:
-                server = cls(Client(f"http://{LOOPBACK}:{port}", key), process, log, log_start)
+                server = cls(Client("http://localhost", key, socket, launch.pass_seconds), process, log, log_start)
                 await server._listening()
                 yield server
             finally:

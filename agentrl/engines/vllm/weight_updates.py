@@ -7,6 +7,9 @@ from typing import Any
 from agentrl.engines.vllm.client import Client
 from agentrl.errors import ConfigError
 
+PACK_BYTES = 2**28
+"""Tensors travel in buffers of about this size."""
+
 
 @dataclass(frozen=True)
 class Checkpoint:
@@ -41,7 +44,8 @@ class NcclGroup:
     """The first rank of each engine, by its id. An engine that has restarted since has another id."""
 
     def init_info(self, engine: str) -> dict[str, Any]:
-        return self.rendezvous | {"rank_offset": self.offsets[engine], "packed": False}
+        packing = {"packed": True, "packed_buffer_size_bytes": PACK_BYTES}
+        return self.rendezvous | {"rank_offset": self.offsets[engine]} | packing
 
     @property
     def rendezvous(self) -> dict[str, Any]:
@@ -67,7 +71,24 @@ class Broadcast:
         await client.post("/finish_weight_update")
 
 
-WeightUpdate = Checkpoint | Adapter | Broadcast
+@dataclass(frozen=True)
+class HandedOver:
+    """Tensors that the trainer has just given to one engine's server, by IPC."""
+
+    engine: str
+
+    async def load(self, client: Client, label: str) -> None:
+        """They are there already."""
+
+
+WeightUpdate = Checkpoint | Adapter | Broadcast | HandedOver
+
+
+def reaches(update: WeightUpdate, engine: str) -> bool:
+    """Files can be read by anyone. What goes from memory to memory misses an engine that has restarted since."""
+    if isinstance(update, Broadcast):
+        return engine in update.group.offsets
+    return update.engine == engine if isinstance(update, HandedOver) else True
 
 
 def _visible(folder: Path) -> str:

@@ -231,7 +231,7 @@ async def test_vllms_own_receivers_unpack_what_is_sent(monkeypatch, tmp_path):
 async def test_many_replies_at_once_come_in_few_events_and_are_exact(subject, monkeypatch):
     events = []
     monkeypatch.setattr(engine_module, "read_tokens", lambda *given: events.append(1) or read_tokens(*given))
-    asked = [request([3 + number], tokens=70) for number in range(64)]
+    asked = [request([3 + number % 8, 3 + number // 8], tokens=70) for number in range(64)]
     replies = await asyncio.gather(*map(subject.engine.generate, asked))
     for each, reply in zip(asked, replies, strict=True):
         assert_exact(each, reply, {0: variant(0)})

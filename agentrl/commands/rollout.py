@@ -15,7 +15,7 @@ from agentrl.recipe import Recipe
 from agentrl.rollouts.group import Group
 from agentrl.rollouts.report import held_out_summary, require_a_result, summarize
 from agentrl.rollouts.schedule import Plan, by_group, launch_order, one_pass
-from agentrl.rollouts.summary import Summary, stored_summaries
+from agentrl.rollouts.summary import Summary, stored_summaries, whole_episodes
 from agentrl.runs.display import Display
 from agentrl.store import Episodes, read_episodes
 from agentrl.store.archive import repair_archives
@@ -25,7 +25,10 @@ Out = str | PathLike[str] | None
 
 
 def rollout(recipe: Recipe, out: Out = None, **overrides: Any) -> list[Trajectory]:
-    """`group_size` episodes of each task, in task order. With `out` they are stored too, and the pass can resume."""
+    """`group_size` episodes of each task, in task order. With `out` they are stored too, and the pass can resume.
+
+    An episode with several trained seats gives a trajectory for each.
+    """
     return run_blocking(arollout(recipe, out, **overrides))
 
 
@@ -103,7 +106,7 @@ async def _finished_groups(
             archived[episode.key] = cast(Summary, episode.tags)
             if found is not None:
                 found[episode.key] = episode.trajectory
-    finished = {name: tags for name, tags in by_group(archived).items() if len(tags) == size}
+    finished = {name: tags for name, tags in by_group(archived).items() if len(whole_episodes(tags)) == size}
     if survivors := {key for key, tags in archived.items() if tags["group"] not in finished}:
         for episode in read_episodes(store):
             if episode.key in survivors:

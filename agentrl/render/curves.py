@@ -77,7 +77,8 @@ def curves_html(runs: Mapping[str, Rows], *, everything: bool = False, link: Lin
 
     names = dict.fromkeys(name for rows in runs.values() for row in rows for name in row)
     stages = [name for name in names if name.startswith("seconds/")]
-    charts = dict(CHARTS)
+    by_role = [name for name in sorted(names) if name.startswith(("role/", "eval_role/"))]
+    charts = CHARTS | {name: name for name in by_role}
     if everything:
         charts |= {name: name for name in sorted(names.keys() - {"step", *stages, *CHARTS.values()})}
     figures = []

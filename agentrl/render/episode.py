@@ -54,6 +54,7 @@ def episode_html(
         trajectory,
         _facts(trajectory, values),
         [_message(message) for message in trajectory.messages],
+        {str(role): [_message(message) for message in said] for role, said in trajectory.untrained.items()},
         given,
         segments,
         colour if colour == "logprob" or (colour == "advantage" and values) else "mask",
@@ -79,7 +80,8 @@ def group_html(members: Mapping[str, tuple[Trajectory, Sequence[float]]], links:
 
 
 def _facts(trajectory: Trajectory, advantages: Sequence[float]) -> dict[str, Any]:
-    facts: dict[str, Any] = {"reward": trajectory.reward, "stop": trajectory.stop_reason.value}
+    facts: dict[str, Any] = {"role": str(trajectory.role)} if trajectory.role else {}
+    facts |= {"reward": trajectory.reward, "stop": trajectory.stop_reason.value}
     if advantages:
         facts["advantage" if len(set(advantages)) == 1 else "mean advantage"] = sum(advantages) / len(advantages)
     if trajectory.turns:

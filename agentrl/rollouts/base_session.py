@@ -17,6 +17,8 @@ from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema
 from agentrl.rollouts.context_limit import ContextLimit
 from agentrl.rollouts.engine_watch import EngineWatch
+from agentrl.rollouts.outcomes import FAILURES
+from agentrl.rollouts.roles import checked_role
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.trajectory import Segment, StopReason, Token, Trajectory, Turn
 
@@ -65,6 +67,12 @@ class BaseSession(ABC):
         self.sampling = sampling
         self.max_tokens = max_tokens
         self.group_seed = group_seed
+        self.role_name: str | None = None
+        """None for the session that an agent is given."""
+        self.seats: dict[str, BaseSession] = {}
+        """The episode's named seats, in the order that they were taken. All of its sessions share this dict."""
+        self.in_training = False
+        """Whether the episode is played for training, and not for a rollout or an evaluation."""
         self.trained = True
         """False for a seat that was taken with `train=False`."""
         self.publish: Callable[[BaseSession], str] | None = None
@@ -86,8 +94,32 @@ class BaseSession(ABC):
         """Get the model's reply, and record it with `_add_turn`."""
 
     @abstractmethod
+    def _sibling(self, sampling: Sampling) -> "BaseSession":
+        """Make an empty session on the same model."""
+
+    @abstractmethod
     def trajectory(self) -> Trajectory:
         """The record so far. It shares nothing that the session will change."""
+
+    def role(self, name: str | int, train: bool = True) -> "BaseSession":
+        """Get the session of one seat of this episode, which has its own conversation, reward and `base_url`.
+
+        The same name gives the same seat. With `train=False`, the model still answers, but learns nothing from it.
+        """
+        name = checked_role(name)
+        if name not in self.seats:
+            seed = self.sampling.seed
+            seat = self._sibling(replace(self.sampling, seed=None if seed is None else derive_seed(seed, "role", name)))
+            seat.role_name = name
+            seat.in_training = self.in_training
+            seat.trained = bool(train)
+            seat.seats = self.seats
+            seat.publish = self.publish
+            seat.engine_watch = self.engine_watch
+            self.seats.setdefault(name, seat)  # another of the agent's threads may have come first
+        if self.seats[name].trained != bool(train):
+            raise ConfigError(f"the role {name!r} was taken with train={not train}; give the same `train` each time")
+        return self.seats[name]
 
     async def chat(self, messages: Iterable[Any], tools: Iterable[Any] | None = None) -> Message:
         """Get the model's next message. It is trained on: the agent has seen it, so it had a part in the outcome."""
@@ -114,6 +146,8 @@ class BaseSession(ABC):
         """
         number = next(self._call_numbers)
         sampling = sampling or self.sampling
+        if self.in_training and self.trained:
+            sampling = sampling.for_training(self.sampling)
         seed = self.sampling.seed if sampling.seed is None else sampling.seed
         stops = [stop] if isinstance(stop, str) else stop or ()
         request = TurnRequest(
@@ -143,7 +177,13 @@ class BaseSession(ABC):
         list(self._turns.values())[turn].keep = False
 
     def finish(self, stop_reason: StopReason, messages: Iterable[Any] | None = None, error: str | None = None) -> None:
-        """Record how the episode ended. `messages` is the final history, with whatever followed the last reply."""
+        """Record how the episode ended. `messages` is the final history, with whatever followed the last reply.
+
+        On the session that the agent was given, a failure is also that of every seat.
+        """
+        if self.role_name is None and stop_reason in FAILURES:
+            for seat in list(self.seats.values()):
+                seat.finish(stop_reason, error=error)
         self._ending.stop_reason = StopReason(stop_reason)
         self._ending.error = error
         if messages is not None:
@@ -224,17 +264,24 @@ class BaseSession(ABC):
 
     def _trajectory_of(self, segments: list[Segment], turns: list[Turn]) -> Trajectory:
         kept = self._kept_turns()
-        messages = self._ending.messages
-        if messages is None:
-            messages = [node.message for node in (kept[-1].reply.path() if kept else self._latest_prompt)]
+        untrained = {name: seat for name, seat in list(self.seats.items()) if not seat.trained and seat is not self}
         rewards = [turn.reward for turn in turns if turn.reward is not None]
         was_cut = bool(kept) and kept[-1].was_cut
         return Trajectory(
-            messages=snapshot(messages),
+            messages=self._messages(),
             segments=segments,
             turns=turns,
             stop_reason=self._ending.stop_reason or (StopReason.MAX_NEW_TOKENS if was_cut else StopReason.DONE),
             reward=sum(rewards) if rewards and math.isfinite(sum(rewards)) else None,
             counters=dict(self.counters),
             error=self._ending.error,
+            role=self.role_name,
+            untrained={name: seat._messages() for name, seat in untrained.items()},
         )
+
+    def _messages(self) -> list[Message]:
+        """A copy of the conversation as the agent last saw it."""
+        if self._ending.messages is not None:
+            return snapshot(self._ending.messages)
+        kept = self._kept_turns()
+        return snapshot([node.message for node in (kept[-1].reply.path() if kept else self._latest_prompt)])

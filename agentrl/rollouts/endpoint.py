@@ -140,6 +140,11 @@ class EndpointSession(BaseSession):
     def model_name(self) -> str:
         return self._endpoint.model
 
+    def _sibling(self, sampling: Sampling) -> "EndpointSession":
+        return EndpointSession(
+            self._endpoint, sampling=sampling, max_tokens=self.max_tokens, group_seed=self.group_seed
+        )
+
     async def _answer(self, request: TurnRequest) -> Reply:
         if request.top_logprobs:
             raise ConfigError("an episode on an endpoint has no tokens, and so no top_logprobs")

@@ -4,6 +4,7 @@ import logging
 
 from agentrl.errors import AgentRLError
 from agentrl.rollouts.group import Group
+from agentrl.rollouts.outcomes import Outcome
 
 logger = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class FailureWatch:
         elif group.skipped:
             self._skipped += 1
         elif group.rewards:
-            self._errors += len(group.rewards)
+            self._errors += group.size - group.count(Outcome.LEFT_OUT)
         else:
             self._left_out += 1
         if self._errors >= (MAX_LATER_ERRORS if self.has_run else MAX_FIRST_ERRORS):

@@ -1,12 +1,14 @@
 """The unit of rollout work: several episodes of one task. Only these small records pass through the driver."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Protocol, Self
 
 from agentrl.messages import Task
 from agentrl.rollouts.outcomes import COSTLY_STEPS, UNPLAYED_TURNS, Outcome, counted_rewards
-from agentrl.rollouts.summary import Summary, stored_outcome
+from agentrl.rollouts.roles import Role
+from agentrl.rollouts.summary import Summary, by_episode, stored_outcome
 from agentrl.sampling import Sampling
 
 
@@ -33,7 +35,7 @@ class Job:
 @dataclass(frozen=True, kw_only=True)
 class Group:
     episodes: dict[str, Summary] = field(default_factory=dict)
-    """By key."""
+    """By key. An episode with several trained seats has an entry for each."""
     skipped: str | None = None
     """Why the task could not be started at all."""
     reward_seconds: float = 0.0
@@ -45,6 +47,23 @@ class Group:
         """Several groups as one, for ranking episodes across tasks."""
         return cls(episodes={key: summary for group in groups for key, summary in group.episodes.items()})
 
+    def by_role(self) -> dict[Role, "Group"]:
+        """Split it into the sets whose rewards are compared: a seat only competes with the same seat."""
+        parts: defaultdict[Role, dict[str, Summary]] = defaultdict(dict)
+        for key, summary in self.episodes.items():
+            parts[summary.get("role")][key] = summary
+        return {role: Group(episodes=episodes) for role, episodes in parts.items()}
+
+    def count(self, *outcomes: Outcome) -> int:
+        """Count the episodes in which some seat has one of these outcomes."""
+        matching = (key for key, outcome in self.outcomes.items() if outcome in outcomes)
+        return len(by_episode({key: self.episodes[key] for key in matching}))
+
+    @property
+    def size(self) -> int:
+        """How many episodes it has, whatever their seats."""
+        return len(by_episode(self.episodes))
+
     @property
     def rewards(self) -> dict[str, float]:
         """The rewards by key. Episodes that were left out have none."""
@@ -52,15 +71,16 @@ class Group:
 
     @property
     def rewards_differ(self) -> bool:
-        return len(set(self.rewards.values())) > 1
+        return any(len(set(seats.rewards.values())) > 1 for seats in self.by_role().values())
 
     @property
     def outcomes(self) -> dict[str, Outcome]:
         """Each episode's outcome. Once any shows that steps cost, every unplayed turn has avoided a cost."""
         outcomes = {key: stored_outcome(summary) for key, summary in self.episodes.items()}
-        if any(self._counter(COSTLY_STEPS).values()):
-            stalled = (key for key, turns in self._counter(UNPLAYED_TURNS).items() if turns)
-            outcomes |= {key: Outcome.CUT_SHORT for key in stalled if outcomes[key] == Outcome.FINISHED}
+        for seats in self.by_role().values():
+            if any(seats._counter(COSTLY_STEPS).values()):
+                stalled = (key for key, turns in seats._counter(UNPLAYED_TURNS).items() if turns)
+                outcomes |= {key: Outcome.CUT_SHORT for key in stalled if outcomes[key] == Outcome.FINISHED}
         return outcomes
 
     @property
@@ -79,8 +99,12 @@ class Group:
         return "\n".join(filter(None, [self.problem, self.traceback])).rstrip()
 
     def counted_rewards(self, earned: Mapping[str, float | None]) -> dict[str, float]:
-        """Apply the rule for outcomes to some rewards of these episodes."""
-        return counted_rewards(earned, self.outcomes, self._counter(UNPLAYED_TURNS))
+        """Apply the rule for outcomes to some rewards of these episodes, within each role."""
+        counted: dict[str, float] = {}
+        for seats in self.by_role().values():
+            own = {key: earned[key] for key in seats.episodes if key in earned}
+            counted |= counted_rewards(own, seats.outcomes, seats._counter(UNPLAYED_TURNS))
+        return {key: counted[key] for key in earned if key in counted}
 
     def counted(self) -> Self:
         """This group with the rule for outcomes applied to its rewards."""

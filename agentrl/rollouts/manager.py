@@ -17,7 +17,7 @@ from agentrl.concurrency import cancel_all
 from agentrl.engines.ray_replicas import RemoteEngine
 from agentrl.rollouts.config import EpisodeConfig
 from agentrl.rollouts.group import Group, GroupRunner, Job
-from agentrl.rollouts.summary import stored_summaries
+from agentrl.rollouts.summary import stored_group
 from agentrl.store import Episodes
 
 CLOSE_SECONDS = 10
@@ -91,7 +91,7 @@ class AgentLoopManager:
         engine = least_loaded(self.engines)
 
         async def attempt(number: int) -> Group:
-            stored = await stored_summaries(self._episodes, job.keys) if number else job.stored
+            stored = await stored_group(self._episodes, job.group) if number else job.stored
             pickled = cloudpickle.dumps(replace(job, stored=stored))  # Ray's pickler does not know what goes by value
             call = worker.handle.run_group.remote(pickled, self.engines.index(engine))
             with cancelling(call):

@@ -15,7 +15,7 @@ UNPLAYED_TURNS = "unplayed_turns"
 COSTLY_STEPS = "costly_steps"
 """A counter: the moves that had a negative reward and did not end the episode."""
 
-_FAILURES = (StopReason.ERROR, StopReason.TIMEOUT, StopReason.MAX_TOKENS)
+FAILURES = (StopReason.ERROR, StopReason.TIMEOUT, StopReason.MAX_TOKENS)
 
 
 class Outcome(StrEnum):
@@ -33,7 +33,7 @@ def outcome_of(trajectory: Trajectory, *, outage: bool = False, reward_failed: b
     """Classify an episode. `trajectory.reward` is what it has earned so far."""
     if outage or not trajectory.turns:
         return Outcome.LEFT_OUT
-    if reward_failed or trajectory.stop_reason in _FAILURES:
+    if reward_failed or trajectory.stop_reason in FAILURES:
         return Outcome.FAILED
     # An episode that used all of its turns, some on tools, and gained by it was not stalling, unless steps cost.
     gained = trajectory.stop_reason == StopReason.MAX_TURNS and (trajectory.reward or 0.0) > 0

@@ -3,35 +3,38 @@
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from agentrl.errors import AgentRLError
 from agentrl.rollouts.group import Group
 from agentrl.rollouts.outcomes import Outcome
+from agentrl.rollouts.summary import by_episode
 
 Z_95 = 1.96
 COUNTS = ("episodes", "failed_episodes", "left_out_episodes", "skipped_tasks", "tokens", "sampled_tokens")
 
 
 def summarize(groups: Sequence[Group]) -> dict[str, Any]:
-    """The metrics of some groups. `reward` is None if no episode has one."""
+    """The metrics of some groups. `reward` is None if no episode has one. An episode's seats add up its counts."""
     totals = Counter(dict.fromkeys(COUNTS, 0))
     per_episode = Counter(tool_errors=0)
     for group in groups:
-        outcomes = Counter(group.outcomes.values())
         totals["skipped_tasks"] += group.skipped is not None
-        totals["failed_episodes"] += outcomes[Outcome.FAILED] + outcomes[Outcome.LEFT_OUT]
-        totals["left_out_episodes"] += outcomes[Outcome.LEFT_OUT]
+        totals["failed_episodes"] += group.count(Outcome.FAILED, Outcome.LEFT_OUT)
+        totals["left_out_episodes"] += group.count(Outcome.LEFT_OUT)
+        totals["episodes"] += group.size
         for summary in group.episodes.values():
-            totals.update(episodes=1, tokens=summary["tokens"], sampled_tokens=summary["sampled_tokens"])
-            per_episode.update(summary["counters"] | {"turns": summary["turns"], f"stop/{summary['stop_reason']}": 1})
+            totals.update(tokens=summary["tokens"], sampled_tokens=summary["sampled_tokens"])
+            per_episode.update(summary["counters"] | {"turns": summary["turns"]})
+        for seats in by_episode(group.episodes).values():
+            per_episode.update({f"stop/{summary['stop_reason']}": 1 for summary in seats.values()})
     means = {name: count / max(totals["episodes"], 1) for name, count in per_episode.items()}
     return {"reward": None} | means | totals | _mean_rewards(groups)
 
 
 def _mean_rewards(groups: Sequence[Group]) -> dict[str, float]:
-    """In all, by source and by reward function. A function that a failure kept from scoring counts as 0."""
+    """In all, by source, role and reward function. A function that a failure kept from scoring counts as 0."""
     counted = [group.episodes[key] for group in groups for key in group.rewards]
     functions = defaultdict[str, set[str]](set)
     for summary in counted:
@@ -40,6 +43,8 @@ def _mean_rewards(groups: Sequence[Group]) -> dict[str, float]:
     for summary in counted:
         values["reward"].append(summary["reward"])
         values[f"source/{summary['source']}/reward"].append(summary["reward"])
+        if "role" in summary:
+            values[f"role/{summary['role']}/reward"].append(summary["reward"])
         for name in sorted(functions[summary["source"]]):
             values[f"reward/{name}"].append(summary.get("rewards", {}).get(name, 0.0))
     return {name: statistics.fmean(each) for name, each in values.items()}
@@ -67,9 +72,9 @@ def held_out_summary(groups: Sequence[Group], pass_reward: float, lowest: float 
     means, passes, unfinished = [], [], []
     for group in groups:
         if group.rewards:
-            finished = [reward for key, reward in group.rewards.items() if outcomes[key] == Outcome.FINISHED]
+            finished = [key for key in group.rewards if outcomes[key] == Outcome.FINISHED]
             means.append(statistics.fmean(group.rewards.values()))
-            passes.append((len(group.rewards), sum(reward >= pass_reward for reward in finished)))
+            passes += [_passes(seats, outcomes, pass_reward) for seats in group.by_role().values() if seats.rewards]
             unfinished.append(1 - len(finished) / len(group.rewards))
         elif group.skipped:
             means.append(min(0.0, lowest or 0.0))
@@ -83,10 +88,16 @@ def held_out_summary(groups: Sequence[Group], pass_reward: float, lowest: float 
     gaps = metrics["left_out_tasks"]
     metrics["reward_low"], _ = confidence_interval(means + [min(0.0, *means)] * gaps)
     _, metrics["reward_high"] = confidence_interval(means + [max(pass_reward, *means)] * gaps)
-    samples = max(len(group.episodes) for group in groups)
+    samples = max(group.size for group in groups)
     for k in sorted({samples, *(2**power for power in range(samples.bit_length()))}):
         metrics[f"pass@{k}"] = statistics.fmean(pass_at(min(k, count), count, passed) for count, passed in passes)
     return metrics
+
+
+def _passes(seats: Group, outcomes: Mapping[str, Outcome], pass_reward: float) -> tuple[int, int]:
+    """How many samples one role has of a task, and how many of them pass."""
+    rewards = seats.rewards
+    return len(rewards), sum(outcomes[key] == Outcome.FINISHED and rewards[key] >= pass_reward for key in rewards)
 
 
 def require_a_result(groups: Sequence[Group]) -> None:

@@ -52,9 +52,10 @@ class Plan:
         )
 
 
-def launch_order(key: str) -> list[int]:
-    """Sorts the keys of one plan by position, then by episode."""
-    return [int(number) for number in key.rpartition("-")[2].split("/")]
+def launch_order(key: str) -> tuple[int, int, list[str]]:
+    """Sorts the keys of one plan by position, then by episode, then by role."""
+    group, index, *role = key.split("/")
+    return int(group.rpartition("-")[2]), int(index), role
 
 
 def by_group(summaries: Mapping[str, Summary]) -> dict[str, dict[str, Summary]]:
@@ -142,7 +143,7 @@ class TaskFeed(Feed):
         except BaseException:
             self.episodes["cancelled"] += job.size
             raise
-        finished = sum(outcome in (Outcome.FINISHED, Outcome.CUT_SHORT) for outcome in group.outcomes.values())
+        finished = group.size - group.count(Outcome.FAILED, Outcome.LEFT_OUT)
         self.episodes.update(finished=finished, failed=job.size - finished)
         return group
 

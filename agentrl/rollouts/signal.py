@@ -11,8 +11,7 @@ def count_informative(groups: Sequence[Group], *, compares_episodes: bool) -> in
     """The groups whose rewards differ. With a critic as the baseline, rewards only need to differ across the groups."""
     if compares_episodes:
         return sum(group.rewards_differ for group in groups)
-    rewards = {reward for group in groups for reward in group.rewards.values()}
-    return sum(bool(group.rewards) for group in groups) if len(rewards) > 1 else 0
+    return sum(bool(group.rewards) for group in groups) if Group.joined(groups).rewards_differ else 0
 
 
 def likely_cause(groups: Sequence[Group], pass_reward: float) -> str:

@@ -1,6 +1,10 @@
-"""What the driver knows of an episode without reading it. The store keeps it as the episode's tags."""
+"""What the driver knows of an episode without reading it. The store keeps it as the episode's tags.
 
-from collections.abc import Iterable
+An episode with several trained seats has a row and a summary for each, under the key `group/index/role`.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
 from typing import NotRequired, TypedDict, cast
 
 from agentrl.rollouts.base_session import BaseSession
@@ -30,7 +34,12 @@ class Summary(TypedDict):
     offered_tools: NotRequired[bool]
     called_tools: NotRequired[bool]
 
+    role: NotRequired[str]
+    """Only for a named seat."""
+
     # The worker adds these.
+    seats: NotRequired[int]
+    """How many rows its episode has, if that is more than one."""
     task_id: NotRequired[str | None]
     env_reward: NotRequired[float]
     """What the agent or env gave."""
@@ -52,7 +61,7 @@ class Summary(TypedDict):
 
 def summary_of(trajectory: Trajectory, group: str, source: str) -> Summary:
     versions = [version for segment in trajectory.segments for version in segment.sampled("versions")]
-    return Summary(
+    summary = Summary(
         group=group,
         source=source,
         stop_reason=trajectory.stop_reason.value,
@@ -64,6 +73,7 @@ def summary_of(trajectory: Trajectory, group: str, source: str) -> Summary:
         version=min(versions, default=None),
         counters=dict(trajectory.counters),
     )
+    return summary | {"role": trajectory.role} if trajectory.role else summary
 
 
 def session_summary(session: BaseSession, trajectory: Trajectory, group: str, source: str, *, outage: bool) -> Summary:
@@ -81,6 +91,32 @@ def stored_outcome(summary: Summary) -> Outcome:
     if "outcome" in summary:
         return Outcome(summary["outcome"])
     return Outcome.LEFT_OUT if summary.get("error") else Outcome.FINISHED
+
+
+def seat_key(episode: str, role: str | None) -> str:
+    return episode if role is None else f"{episode}/{role}"
+
+
+def by_episode(summaries: Mapping[str, Summary]) -> dict[str, dict[str, Summary]]:
+    """Collect the seats of each episode under its key."""
+    episodes: defaultdict[str, dict[str, Summary]] = defaultdict(dict)
+    for key, summary in summaries.items():
+        episodes[key.removesuffix(f"/{summary['role']}") if "role" in summary else key][key] = summary
+    return dict(episodes)
+
+
+def whole_episodes(summaries: Mapping[str, Summary]) -> dict[str, dict[str, Summary]]:
+    """Like `by_episode`, without the episodes that a crash has left with only some of their seats."""
+    return {
+        episode: seats
+        for episode, seats in by_episode(summaries).items()
+        if all(summary.get("seats", 1) == len(seats) for summary in seats.values())
+    }
+
+
+async def stored_group(episodes: Episodes, group: str) -> dict[str, Summary]:
+    """The summaries that the store has of one group. This reads all tags, since the keys of seats are not known."""
+    return {key: summary for key, summary in (await stored_summaries(episodes)).items() if summary["group"] == group}
 
 
 async def stored_summaries(episodes: Episodes, keys: Iterable[str] | None = None) -> dict[str, Summary]:

@@ -2,33 +2,31 @@
 
 import asyncio
 import copy
-import math
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Any, Protocol, SupportsFloat
+from typing import Any, Protocol
 
-from agentrl.calling import DeadlineExceeded, call, describe, is_async, traceback_of
+from agentrl.calling import DeadlineExceeded, call, is_async, traceback_of
 from agentrl.concurrency import Closable, gather_or_cancel
 from agentrl.errors import ConfigError, EngineError, TaskError
 from agentrl.messages import Task
-from agentrl.outages import is_outage, pauses
+from agentrl.outages import pauses
 from agentrl.rewards import Rewards
+from agentrl.rollouts.attempt import Attempt
 from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.config import EpisodeConfig
 from agentrl.rollouts.context_limit import ContextFull
-from agentrl.rollouts.engine_watch import EngineWatch
 from agentrl.rollouts.group import Group, Job
 from agentrl.rollouts.outcomes import Outcome, outcome_of
-from agentrl.rollouts.summary import Summary, session_summary, stored_outcome
+from agentrl.rollouts.summary import Summary, by_episode, seat_key, stored_outcome, whole_episodes
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.store import Episodes
 from agentrl.trajectory import StopReason, Trajectory
 
 Agent = Callable[[BaseSession, Task], Any]
 
-NEVER_CALLED = "the agent never called the model"
 CLEANUP_SECONDS = 5
 HANG_SHARE = 0.25
 """A timeout is the engine's fault if it left a request without a token for this share of the episode's time."""
@@ -47,16 +45,6 @@ class Program:
         await self.rewards.aclose()
         if isinstance(self.agent, Closable):
             await self.agent.aclose()
-
-
-@dataclass(frozen=True, kw_only=True)
-class Attempt:
-    """One try at an episode."""
-
-    trajectory: Trajectory
-    summary: Summary
-    error: Exception | None
-    outage: bool
 
 
 class Host(Protocol):
@@ -81,9 +69,12 @@ class AgentLoopWorker:
 
     async def run_group(self, job: Job) -> Group:
         """Run the episodes that are not stored yet, and score the group. One that fails stops no other."""
-        summaries = {key: stored for key, stored in job.stored.items() if not _runs_again(stored)}
-        if len(summaries) == job.size and all(stored.get("reward") is not None for stored in summaries.values()):
-            return Group(episodes={key: summaries[key] for key in job.keys})
+        kept = _kept_episodes(job)
+        summaries = {key: summary for seats in kept.values() for key, summary in seats.items()}
+        if len(kept) == job.size and all(stored.get("reward") is not None for stored in summaries.values()):
+            return Group(episodes=summaries)
+        if stale := job.stored.keys() - summaries.keys():  # played again, an episode may take other seats
+            await self.episodes.delete(stale)
         trajectories = {}
         if summaries:
             # The reward tag would hide what the env gave, which scoring adds in again.
@@ -91,17 +82,19 @@ class AgentLoopWorker:
                 trajectories[episode.key] = replace(episode.trajectory, reward=episode.tags.get("env_reward"))
         attempts: list[Attempt] = []
 
-        async def run_and_store(key: str, index: int) -> None:
+        async def run_and_store(episode: str, index: int) -> None:
             attempt = await self._outlast_outages(job, index)
             attempts.append(attempt)
-            trajectories[key] = attempt.trajectory
-            summaries[key] = attempt.summary
-            await self.episodes.put(key, attempt.trajectory, job.task, attempt.summary)
+            for trajectory, summary in zip(attempt.trajectories, attempt.summaries, strict=True):
+                key = seat_key(episode, trajectory.role)
+                trajectories[key] = trajectory
+                summaries[key] = summary
+                await self.episodes.put(key, trajectory, job.task, summary)
 
-        await gather_or_cancel([run_and_store(key, i) for i, key in enumerate(job.keys) if key not in summaries])
+        await gather_or_cancel([run_and_store(key, i) for i, key in enumerate(job.keys) if key not in kept])
         refusals = [each.error for each in attempts if isinstance(each.error, TaskError) and not each.trajectory.turns]
         if len(refusals) == job.size:
-            await self.episodes.delete(job.keys)
+            await self.episodes.delete(summaries)
             return Group(skipped=str(refusals[0]))
         group = await self._score(job, trajectories, summaries)
         await self.episodes.tag(group.episodes, group.episodes.values())
@@ -116,7 +109,7 @@ class AgentLoopWorker:
                 break
             await asyncio.sleep(pause)
             attempt = await self.run_episode(job, index)
-            attempt.trajectory.counters["retries"] = attempt.summary["counters"]["retries"] = retry
+            attempt.trajectory.counters["retries"] = attempt.summaries[0]["counters"]["retries"] = retry
         return attempt
 
     async def run_episode(self, job: Job, index: int) -> Attempt:
@@ -125,36 +118,17 @@ class AgentLoopWorker:
             max_tokens=self.config.max_tokens,
             group_seed=derive_seed(job.sampling.seed) % 2**31,  # numpy's legacy seeding takes no more
         )
-        reward, error = await self._run_agent(job, session)
-        error = session.engine_watch.error or error  # whatever the agent made of it
-        if error:
-            session.finish(StopReason.ERROR, error=describe(error))
-        trajectory = session.trajectory()
-        if reward is not None:
-            trajectory.reward = reward
-        # Only an env or an engine can have been too slow before the first reply.
-        too_slow = trajectory.stop_reason == StopReason.TIMEOUT and not trajectory.turns
-        outage = _is_outage(error, session.engine_watch) if error else too_slow
-        if not trajectory.turns and not trajectory.error:
-            trajectory.error = "the episode timed out before the first reply" if outage else NEVER_CALLED
-            trajectory.stop_reason = StopReason.TIMEOUT if outage else StopReason.ERROR
-        if trajectory.stop_reason == StopReason.ERROR and not trajectory.error:
-            trajectory.error = "the agent ended the episode with an error"
-        summary = session_summary(session, trajectory, job.group, job.source, outage=outage) | {"task_id": job.task_id}
-        if trajectory.reward is not None and math.isfinite(trajectory.reward):
-            summary["env_reward"] = trajectory.reward
-        return Attempt(trajectory=trajectory, summary=summary, error=error, outage=outage)
+        session.in_training = job.trained
+        returned, error = await self._run_agent(job, session)
+        return Attempt.of(job, session, returned, error)
 
-    async def _run_agent(self, job: Job, session: BaseSession) -> tuple[float | None, Exception | None]:
-        """The reward that the agent returned, or the error that it raised."""
+    async def _run_agent(self, job: Job, session: BaseSession) -> tuple[Any, Exception | None]:
+        """What the agent returned, or the error that it raised."""
         agent = self.programs[job.program].agent
         timeout = self.config.episode_timeout
         try:
             with self.host.expose(session, trained=job.trained) if self.host else nullcontext():
-                given = await _play(agent, session, copy.deepcopy(job.task), timeout)
-            if given is not None and not isinstance(given, SupportsFloat):
-                raise ConfigError(f"an agent returns the episode's reward or None, not {given!r:.80}")
-            return None if given is None else float(given), None
+                return await _play(agent, session, copy.deepcopy(job.task), timeout), None
         except DeadlineExceeded:
             if (silence := session.engine_watch.longest_silence) > HANG_SHARE * timeout:
                 return None, EngineError(f"the engine gave no token for {silence:.1f} s, and the episode timed out")
@@ -168,12 +142,26 @@ class AgentLoopWorker:
         return None, None
 
     async def _score(self, job: Job, trajectories: dict[str, Trajectory], summaries: dict[str, Summary]) -> Group:
-        program = self.programs[job.program]
+        """Score each role apart, so that a reward that sees a group compares like with like."""
         start = time.perf_counter()
-        episodes = {key: summaries[key] | {"reward": summaries[key].get("env_reward")} for key in job.keys}
-        if not program.needs_reward and all(trajectory.reward is None for trajectory in trajectories.values()):
-            return Group(episodes=episodes)
-        keys = [key for key in job.keys if _can_be_scored(trajectories[key], program)]
+        episodes = by_episode(summaries)
+        in_order = [key for episode in job.keys for key in sorted(episodes[episode])]
+        unscored = {key: summaries[key] | {"reward": summaries[key].get("env_reward")} for key in in_order}
+        roles = Group(episodes=unscored).by_role().values()
+        scored = await gather_or_cancel(self._score_role(job, trajectories, seats) for seats in roles)
+        joined = Group.joined(scored).episodes
+        return Group(
+            episodes={key: joined[key] for key in in_order},
+            reward_seconds=time.perf_counter() - start,
+            traceback=next((each.traceback for each in scored if each.traceback), None),
+        )
+
+    async def _score_role(self, job: Job, trajectories: dict[str, Trajectory], seats: Group) -> Group:
+        program = self.programs[job.program]
+        episodes = seats.episodes
+        if not program.needs_reward and all(trajectories[key].reward is None for key in episodes):
+            return seats
+        keys = [key for key in episodes if _can_be_scored(trajectories[key], program)]
         scores = await program.rewards.score([trajectories[key] for key in keys], job.task, self.config.retries)
         bad_task = all(score.bad_task for score in scores)  # if only some say so, their replies made the difference
         for key, score in zip(keys, scores, strict=True):
@@ -182,16 +170,19 @@ class AgentLoopWorker:
             outage = (score.outage or bad_task) and outcome_of(scored) != Outcome.FAILED
             outcome = outcome_of(scored, outage=outage, reward_failed=score.error is not None)
             episodes[key] |= {"rewards": score.parts, "error": score.error, "outcome": outcome.value}
-            episodes[key]["reward"] = summaries[key].get("env_reward") if score.error else score.total
+            episodes[key]["reward"] = episodes[key].get("env_reward") if score.error else score.total
         traceback = next((score.traceback for score in scores if score.traceback), None)
-        return Group(episodes=episodes, reward_seconds=time.perf_counter() - start, traceback=traceback).counted()
+        return Group(episodes=episodes, traceback=traceback).counted()
 
 
-def _is_outage(error: Exception, watch: EngineWatch) -> bool:
-    """If the agent's own deadline ended a request, the engine is at fault only if no token had come."""
-    if watch.unanswered_tokens is not None and "Timeout" in type(error).__name__:
-        return watch.unanswered_tokens == 0
-    return is_outage(error)
+def _kept_episodes(job: Job) -> dict[str, dict[str, Summary]]:
+    """The stored episodes that need not be played again, in order, each with its seats."""
+    whole = whole_episodes(job.stored)
+    return {
+        key: dict(sorted(whole[key].items()))
+        for key in job.keys
+        if key in whole and not any(map(_runs_again, whole[key].values()))
+    }
 
 
 def _runs_again(stored: Summary) -> bool:

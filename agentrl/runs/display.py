@@ -13,6 +13,7 @@ from markupsafe import Markup
 from rich.console import Console, RenderableType
 from rich.console import Group as Stack
 from rich.live import Live
+from rich.markup import escape
 from rich.panel import Panel
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedColumn, TimeRemainingColumn
 from rich.text import Text
@@ -115,6 +116,7 @@ class Display(logging.Handler):
         self._held_out += _points([row], "eval_reward")
         self._advance(row["step"], _points([row], "reward"), sample)
         figures = [f"{name} {row[name]:{form}}" for name, form in HEADLINE.items() if row.get(name) is not None]
+        figures += [f"{name} {value:.3f}" for name, value in row.items() if name.startswith("role/")]
         problems = [f"{name} {row[name]:g}" for name in PROBLEMS if row.get(name)]
         self._latest = [*figures, *problems]
         if not self._output or problems:
@@ -156,7 +158,8 @@ class Display(logging.Handler):
             parts.append(Text.assemble("reward ", (bars, "green"), f" {min(rewards):.2f} to {max(rewards):.2f}"))
         if sample := self._sample:
             lines = [_one_line(message) for message in sample.messages[-SAMPLE_MESSAGES:]]
-            title = f"an episode: reward {sample.reward}, {sample.stop_reason}"
+            seat = f"the seat {escape(sample.role)}" if sample.role else "an episode"
+            title = f"{seat}: reward {sample.reward}, {sample.stop_reason}"
             parts.append(Panel(Stack(*lines), title=title, title_align="left"))
         return Stack(*parts)
 

@@ -18,7 +18,7 @@ from agentrl.store.repair import lost_end, summary
 from agentrl.store.table import Change, Table, TableRow
 from agentrl.trajectory import Image
 
-LISTED = ("group", "step", "taken", "ended", "reward", "stop_reason", "turns", "tokens", "sampled_tokens")
+LISTED = ("group", "role", "step", "taken", "ended", "reward", "stop_reason", "turns", "tokens", "sampled_tokens")
 """The tags that stay in memory, beside `tool_errors`."""
 _PREVIEW_WINDOWS = (2**19, 2**21, 2**23, 2**25)
 _PREVIEW_EPISODES = 64

@@ -13,7 +13,7 @@ from agentrl.store.log import writing_to
 from agentrl.store.repair import summary
 
 _ROW_GROUP_BYTES = 8 * 2**20
-_JSON_COLUMNS = ("task", "messages", "counters", "rewards")
+_JSON_COLUMNS = ("task", "messages", "counters", "rewards", "untrained")
 """Their keys differ from row to row, and a Parquet struct would pad each row with the keys of the others."""
 
 
@@ -53,7 +53,7 @@ def _write_parquet(rows: Iterable[dict[str, Any]], path: Path) -> int:
     import pyarrow.parquet as pq
 
     segment = pa.struct({"ids": pa.list_(pa.int32()), "mask": pa.list_(pa.int8()), "logprobs": pa.list_(pa.float64())})
-    texts = ("id", "group", "task_id", "stop_reason", "error")
+    texts = ("id", "group", "task_id", "role", "stop_reason", "error")
     others = {"step": pa.int64(), "reward": pa.float64(), "segments": pa.list_(segment)}
     schema = pa.schema(dict.fromkeys(texts + _JSON_COLUMNS, pa.string()) | others)
     count = size = 0
@@ -61,7 +61,7 @@ def _write_parquet(rows: Iterable[dict[str, Any]], path: Path) -> int:
     with path.open("wb") as file, pq.ParquetWriter(file, schema) as writer:
         for row in rows:
             row |= {name: json.dumps(row[name]) for name in _JSON_COLUMNS if name in row}
-            row |= {name: row[name].encode(errors="backslashreplace") for name in texts if row[name]}
+            row |= {name: row[name].encode(errors="backslashreplace") for name in texts if row.get(name)}
             group.append(pa.RecordBatch.from_pylist([row], schema))
             count += 1
             size += group[-1].nbytes

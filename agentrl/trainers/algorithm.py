@@ -68,7 +68,9 @@ class Algorithm:
 
     def keeps(self, group: Group) -> bool:
         """Whether to train on a group. If not, the step takes another."""
-        return self.overrides.keep_group is None or self.overrides.keep_group(list(group.rewards.values()))
+        keep = self.overrides.keep_group
+        by_role = (list(seats.rewards.values()) for seats in group.by_role().values())
+        return keep is None or any(keep(rewards) for rewards in by_role if rewards)
 
     async def prepare(self, experience: Experience) -> None:
         """Add the columns that the loss reads: `advantages`, and any others."""

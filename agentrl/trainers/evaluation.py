@@ -105,4 +105,5 @@ class Evaluator:
 def _completion(episode: Episode, step: int) -> dict[str, Any]:
     row = episode.exported()
     kept = {name: row[name] for name in ("id", "reward", "stop_reason", "counters", "messages")}
+    kept |= {name: row[name] for name in ("role", "untrained") if name in row}
     return {"step": step, "answer": episode.trajectory.final_answer, "turns": episode.trajectory.num_turns} | kept

@@ -28,7 +28,7 @@ class HeldOut:
         for row, start, size in self._journal.located_rows():
             key = f"step-{row['step']}/{row.get('id')}"
             entries[key] = Entry(key, file, start, size)
-            entries[key].note(row | {"group": key.rpartition("/")[0]})
+            entries[key].note(row | {"group": "/".join(key.split("/")[:2])})
             yield
         self.entries = entries
         self.problems = [self._journal.problem] if self._journal.problem else []
@@ -45,5 +45,7 @@ class HeldOut:
             stop_reason=StopReason(row["stop_reason"]),
             reward=row["reward"],
             counters=row.get("counters", {}),
+            role=row.get("role"),
+            untrained=row.get("untrained", {}),
         )
         return Episode(key=key, task={}, trajectory=trajectory, tags=entry.tags), []

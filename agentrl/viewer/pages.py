@@ -78,6 +78,9 @@ class Page:
             largest=max(map(abs, rewards), default=0) or 1,
             matches=len(entries),
             total=len(self._listing.source.entries),
+            roles=sorted(
+                {entry.tags["role"] for entry in self._listing.source.entries.values() if "role" in entry.tags}
+            ),
             preview=bool(preview),
             page=page,
             pages=pages,
@@ -103,10 +106,13 @@ class Page:
         entries = [entry for entry in await self._listing.select(Query()) if entry.tags.get("group") == name]
         if not entries:
             raise ApiError(404, f"{self._run.name} has no group {name!r:.80}")
-        loaded = {entry.key: self._load(entry.key) for entry in Query(sort="-reward").sorted(entries)}
+        ranked = sorted(Query(sort="-reward").sorted(entries), key=lambda entry: entry.tags.get("role", ""))
+        loaded = {entry.key: self._load(entry.key) for entry in ranked}
         members = {key: (episode.trajectory, advantages) for key, (episode, advantages) in loaded.items()}
         body = render.group_html(members, {key: self._filtered("episode", id=key) for key in members})
-        return self._html("group", name=name, body=body, size=len(members), step=entries[0].tags.get("step"))
+        has_roles = len({entry.tags.get("role") for entry in entries}) > 1
+        step = entries[0].tags.get("step")
+        return self._html("group", name=name, body=body, size=len(members), has_roles=has_roles, step=step)
 
     def problem(self, message: str) -> str:
         return self._html("problem", message=message)

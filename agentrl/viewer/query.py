@@ -31,6 +31,7 @@ class Query:
 
     step: str = ""
     reward: str = ""
+    role: str = ""
     stop: str = ""
     errors: str = ""
     text: str = ""
@@ -50,6 +51,8 @@ class Query:
         for name, value in (("step", self.step), ("reward", self.reward)):
             if value:
                 entries = _within(entries, name, value)
+        if self.role:
+            entries = [entry for entry in entries if entry.tags.get("role", "").strip() == self.role]
         if self.stop:
             entries = [entry for entry in entries if entry.tags.get("stop_reason") == self.stop]
         if self.errors:
@@ -71,8 +74,9 @@ def newest_first(entries: Iterable[Entry]) -> list[Entry]:
     def age(entry: Entry) -> tuple[Any, ...]:
         tags = entry.tags
         group = tags.get("group", "")
+        episode = entry.key.removesuffix(f"/{tags.get('role')}")
         step = tags.get("taken", tags.get("step"))
-        return math.inf if step is None else step, tags.get("ended", 0), len(group), group, -len(entry.key)
+        return math.inf if step is None else step, tags.get("ended", 0), len(group), group, -len(episode)
 
     return sorted(sorted(entries, key=lambda entry: entry.key), key=age, reverse=True)
 

@@ -234,7 +234,7 @@ async def test_exports_agree_in_both_formats(logged, tmp_path):
     assert (b["step"], b["reward"], "rewards" in b) == (None, None, False)
     for row, line in zip(pyarrow.parquet.read_table(tmp_path / "e.parquet").to_pylist(), (a, b), strict=True):
         row |= {name: json.loads(row[name] or "null") for name in ("task", "messages", "counters", "rewards")}
-        assert row == {"rewards": None} | line | {"error": "bad \\ud800"}
+        assert row == dict.fromkeys(["rewards", "role", "untrained"]) | line | {"error": "bad \\ud800"}
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".parquet"])

@@ -16,13 +16,14 @@ class Grpo(RewardAlgorithm):
     compares_episodes = True
 
     def advantages(self, rewards: Sequence[float]) -> list[float]:
-        """From the rewards of one group."""
+        """From the rewards of one group, or of one role in it."""
         spread = statistics.stdev(rewards) if len(rewards) > 1 else 0.0
         return [advantage / (spread + 1e-4) for advantage in centred(rewards)]
 
     async def prepare(self, experience: Experience) -> None:
         with experience.timed("advantage"):
-            advantages = {key: value for group in experience.groups for key, value in self._of_group(group).items()}
+            compared = [seats for group in experience.groups for seats in group.by_role().values() if seats.rewards]
+            advantages = {key: value for seats in compared for key, value in self._of_group(seats).items()}
             if self.objective(experience.kl_coef).is_flat_at_zero_advantage():
                 experience.train_only([key for key in experience.lengths if advantages[key]])
             await experience.put("advantages", [torch.full([n], advantages[k]) for k, n in experience.lengths.items()])

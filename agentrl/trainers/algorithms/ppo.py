@@ -52,9 +52,7 @@ class Ppo(RewardAlgorithm):
         with experience.timed("advantage"):
             advantages = await self._advantages(experience)
             await experience.put("returns", advantages + values.cpu())
-            if self.config.whiten and len(advantages) > 1:
-                advantages = (advantages - advantages.mean()) / (advantages.std() + 1e-8)
-            await experience.put("advantages", advantages)
+            await experience.put("advantages", _whitened(advantages, experience) if self.config.whiten else advantages)
 
     async def _advantages(self, experience: Experience) -> Tensor:
         episodes = await experience.episodes.get(experience.lengths)
@@ -82,6 +80,19 @@ class Ppo(RewardAlgorithm):
         for key, counted in step.counted_rewards(totals).items():
             rewards[key][-1] += counted - totals[key]
         return list(rewards.values())
+
+
+def _whitened(advantages: Tensor, experience: Experience) -> Tensor:
+    """Each token's standard score among the tokens of its role."""
+    lengths = torch.tensor(list(experience.lengths.values()), dtype=torch.long)
+    whitened = advantages.clone()
+    for seats in Group.joined(experience.groups).by_role().values():
+        is_in_role = torch.tensor([key in seats.episodes for key in experience.lengths], dtype=torch.bool)
+        tokens = is_in_role.repeat_interleave(lengths)
+        own = advantages[tokens]
+        if len(own) > 1:
+            whitened[tokens] = (own - own.mean()) / (own.std() + 1e-8)
+    return whitened
 
 
 def sampling_order(trajectory: Trajectory) -> Tensor:

@@ -54,7 +54,7 @@ def main(model: str = "HuggingFaceTB/SmolLM2-135M-Instruct", ranks: str = "2") -
         timed(
             "gather for an engine", lambda: asyncio.run(learner.weights()).send(lambda tensors: sum(1 for _ in tensors))
         )
-        timed("save", lambda: learner.save(Path(folder)))
+        timed("save", lambda: learner.start_save(Path(folder))())
         timed("load", lambda: asyncio.run(learner.load(Path(folder))))
         timed("offload", lambda: asyncio.run(learner.offload()))
         timed("reload", lambda: group.run(lambda backend: backend.reload()))

@@ -28,6 +28,7 @@ from agentrl.trainers.frozen.host import FrozenHost
 from agentrl.trainers.frozen.reward_model import RewardModel, RewardModelRunner, Score
 from agentrl.trainers.learner import Learner, LocalLearner
 from agentrl.trainers.torch.backend import TorchBackend, load_policy
+from agentrl.trainers.torch.local_learner import TorchLearner
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,11 +217,11 @@ class _Builder:
             replica = await self.local_replica(provider, like=None)
             backend = await self.compute.run(recipe.backend, recipe.model, settings)
             check_backend(backend, needs, settings.algorithm, colocate=settings.colocate)
-        else:
-            policy = await self.compute.run(load_policy, recipe.model, settings, needs, provider.copies_policy)
-            replica = await self.local_replica(provider, like=policy)  # before the backend changes the policy
-            backend = await self.compute.run(TorchBackend.of, policy, settings, needs)
-        return LocalLearner(backend, self.compute, recipe.model), replica
+            return LocalLearner(backend, self.compute, recipe.model), replica
+        policy = await self.compute.run(load_policy, recipe.model, settings, needs, provider.copies_policy)
+        replica = await self.local_replica(provider, like=policy)  # before the backend changes the policy
+        backend = await self.compute.run(TorchBackend.of, policy, settings, needs)
+        return TorchLearner(backend, self.compute, recipe.model), replica
 
     async def load_reward_model(self) -> Score | None:
         name = self.run.settings.reward_model

@@ -133,6 +133,7 @@ class RunFolder:
         self._best_record(verify)
 
     def save_checkpoint(self, state: TrainerState, save: Callable[[Path], None], keep: int) -> None:
+        """`save` fills a draft. Until it is called, the metrics must stay as they are."""
         marks = {journal.path.name: journal.sync() for journal in (self.metrics, self.completions)}
         with publishing(self.checkpoint(state.step)) as draft:
             draft.mkdir(parents=True)

@@ -1,12 +1,18 @@
 """When a run is saved, and how it goes back to its last whole checkpoint."""
 
+import asyncio
+import copy
 import logging
 import time
 from collections import Counter
 from collections.abc import Mapping
+from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
 from typing import Any
 
+from agentrl.concurrency import uninterrupted
 from agentrl.errors import ConfigError
 from agentrl.rollouts.summary import stored_summaries
 from agentrl.runs.config import OutputConfig
@@ -31,18 +37,46 @@ class Checkpoints:
     replay_steps: int
     _saved_step: int = field(default=0, init=False)
     _saved_at: float = field(default_factory=time.monotonic, init=False)
+    _writing: asyncio.Task[None] | None = field(default=None, init=False)
 
     def is_due(self, step: int) -> bool:
         return step % self.config.checkpoint_every == 0 or time.monotonic() - self._saved_at > CHECKPOINT_SECONDS
 
-    async def save(self, state: TrainerState) -> None:
+    async def start(self, state: TrainerState) -> None:
+        """Begin a checkpoint. Training may go on as soon as this returns, while the files are written."""
+        await self.wait()
         if state.step == self._saved_step:
             return
         await self.episodes.store.sync()
-        keep = self.config.keep_checkpoints
-        await self.learner.compute.run(self.folder.save_checkpoint, state, self.learner.save, keep)
-        self._saved_step = state.step
         self._saved_at = time.monotonic()
+        begun: Future[None] = Future()
+        self._writing = asyncio.create_task(self._write(copy.deepcopy(state), begun))
+        await asyncio.wait([self._writing, asyncio.wrap_future(begun)], return_when=asyncio.FIRST_COMPLETED)
+
+    async def save(self, state: TrainerState) -> None:
+        await self.start(state)
+        await self.wait()
+
+    async def wait(self) -> None:
+        """Wait for the checkpoint that is being written, and raise its error."""
+        writing = self._writing
+        self._writing = None
+        if writing:
+            await uninterrupted(writing)
+
+    async def raise_failure(self) -> None:
+        """Raise the error of a checkpoint that could not be written, without waiting for one."""
+        if self._writing and self._writing.done():
+            await self.wait()
+
+    async def _write(self, state: TrainerState, begun: Future[None]) -> None:
+        def save(draft: Path) -> None:
+            finish = self.learner.compute.call(partial(self.learner.start_save, draft))
+            begun.set_result(None)
+            finish()
+
+        await asyncio.to_thread(self.folder.save_checkpoint, state, save, self.config.keep_checkpoints)
+        self._saved_step = state.step
         await self._archive()
 
     async def rewind(self, steps: int) -> TrainerState:

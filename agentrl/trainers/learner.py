@@ -1,5 +1,6 @@
 """A backend as the loop calls it: from the event loop, with batches that are still in the store."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Protocol, cast
@@ -14,7 +15,7 @@ from agentrl.trainers.stored_batch import StoredBatch
 
 
 class Learner(Protocol):
-    """The methods are those of `Backend`. `save` and `export` block, and are called on the compute thread."""
+    """The methods are those of `Backend`. `start_save` and `export` block, and run on the compute thread."""
 
     @property
     def compute(self) -> ComputeThread: ...
@@ -25,8 +26,11 @@ class Learner(Protocol):
     async def weights(self) -> Weights: ...
     async def load(self, folder: Path) -> None: ...
     async def offload(self) -> None: ...
-    def save(self, folder: Path) -> None: ...
     def export(self, folder: Path) -> None: ...
+
+    def start_save(self, folder: Path) -> Callable[[], None]:
+        """Save the present state while training goes on. What it returns waits for the files, on any thread."""
+        ...
 
 
 class LocalLearner:
@@ -56,8 +60,9 @@ class LocalLearner:
     async def offload(self) -> None:
         await self.compute.run(cast(OffloadingBackend, self.backend).offload)
 
-    def save(self, folder: Path) -> None:
+    def start_save(self, folder: Path) -> Callable[[], None]:
         self.backend.save(folder)
+        return lambda: None
 
     def export(self, folder: Path) -> None:
         self.backend.export(folder)

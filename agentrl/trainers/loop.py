@@ -61,8 +61,10 @@ class Trainer:
             await self.guards.after_step(self.state.step, taken, self.state.metrics["logprob_gap"])
             if self.state.step + config.max_lag < config.steps:
                 feed.open(config.groups_per_step)
-            if self.checkpoints.is_due(self.state.step) or self.state.step == config.steps:
-                await uninterrupted(self.checkpoints.save(self.state))
+            await self.checkpoints.raise_failure()
+            if self.checkpoints.is_due(self.state.step):
+                await uninterrupted(self.checkpoints.start(self.state))
+        await uninterrupted(self.checkpoints.save(self.state))
 
     async def _step(self, taken: list[Group], kept: list[Group], cursor: int, start: float) -> None:
         step = self.state.step + 1
@@ -105,6 +107,7 @@ class Trainer:
     async def _stop(self, feed: Feed) -> None:
         await feed.aclose()
         self._log()
+        await self.checkpoints.wait()
         if not self._mid_update:  # the weights would be those of no step
             await self.checkpoints.save(self.state)
 

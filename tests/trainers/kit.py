@@ -31,7 +31,10 @@ class RankBackend:
 
         self.ranks, self.learner = ranks, RankLearner(ranks, ComputeThread())
         self.run, self.ready, self.close = ranks.run, ranks.ready, ranks.close
-        self.save, self.export = self.learner.save, self.learner.export
+        self.export = self.learner.export
+
+    def save(self, folder):
+        self.learner.start_save(folder)()
 
     def load_model(self, model, settings):
         self.ranks.load_model(str(model), settings, algorithm_of(settings).needs())

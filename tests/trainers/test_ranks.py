@@ -100,7 +100,7 @@ def batch_of(segments):
 
 
 def own_gradients(backend):
-    working = backend._working()
+    working = backend.optimizer.working
     return {n: m.grad for n, m in backend.masters.items() if m.grad is not None and backend.sharding.owns(working[n])}
 
 
@@ -290,7 +290,7 @@ def test_files_that_the_driver_cannot_see_are_an_error(tmp_path):
 
 
 def held_bytes(backend):
-    state = [value for each in backend.optimizer.state.values() for value in each.values()]
+    state = [value for each in backend.optimizer.adamw.state.values() for value in each.values()]
     parts = [backend.sharding.part(p) for trunk in backend._trunks() for p in trunk.model.parameters()]
     storages = [tensor.untyped_storage() for tensor in (*parts, *backend.masters.values(), *state)]
     return sum(storage.nbytes() for storage in storages if storage.resizable())

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -20,13 +20,13 @@ from agentrl.models.hardware import pick_device, pick_dtype
 from agentrl.models.layerwise_loading import load_frozen
 from agentrl.models.policy import Policy
 from agentrl.models.tree_logprobs import TreeLogprobs, end_to_end, logprobs_by_tree
-from agentrl.runs.backend_state import read_state, write_state
 from agentrl.trainers.backend import Batch, Loss, Needs
 from agentrl.trainers.torch import layers
 from agentrl.trainers.torch.config import TorchConfig
 from agentrl.trainers.torch.export import TorchWeights, TrainedModel
 from agentrl.trainers.torch.lora import Lora
 from agentrl.trainers.torch.offload import Offload
+from agentrl.trainers.torch.optimizer import MasterOptimizer
 from agentrl.trainers.torch.sharding import Sharding
 from agentrl.trajectory import Segment
 
@@ -46,8 +46,7 @@ class TorchBackend:
     value_head: torch.nn.Linear | None = None
     critic: Policy | None = None
     """The value head's own trunk, unless it sits on the policy's."""
-    masters: dict[str, Tensor] = field(default_factory=dict)
-    """Of each trained parameter, the part that this rank holds."""
+    optimizer: MasterOptimizer = field(init=False)
     _offload: Offload = field(default_factory=Offload)
 
     @classmethod
@@ -70,10 +69,7 @@ class TorchBackend:
             backend.lora = Lora(policy.model, config.lora_rank, config.lora_alpha, config.seed)
         for trunk in backend._trunks():
             sharding.distribute(trunk, dtype)
-        for name, parameter in backend._working().items():
-            backend.masters[name] = sharding.part(parameter)
-            if not sharding.is_sharded(parameter):
-                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, backend.masters[name]))
+        backend.optimizer = MasterOptimizer(backend._parameter_groups(), config, sharding, backend._offload)
         for trunk in backend._trunks():
             sharding.compute_in(trunk, dtype)
         for trunk in filter(None, (policy, backend.critic)):
@@ -83,14 +79,9 @@ class TorchBackend:
                 layers.compile_layers(trunk.model)
         return backend
 
-    @cached_property
-    def optimizer(self) -> torch.optim.AdamW:
-        own = [master for name, master in self.masters.items() if not name.startswith(CRITIC)]
-        groups = [{"params": own, "peak": self.config.learning_rate}]
-        if self.needs.critic:
-            critics = [master for name, master in self.masters.items() if name.startswith(CRITIC)]
-            groups.append({"params": critics, "peak": self.needs.critic.critic_learning_rate})
-        return torch.optim.AdamW(groups, weight_decay=self.config.weight_decay, fused=True)
+    @property
+    def masters(self) -> dict[str, Tensor]:
+        return self.optimizer.masters
 
     @torch.no_grad()
     def logprobs(self, segments: Sequence[Segment], reference: bool = False) -> Tensor:
@@ -117,50 +108,29 @@ class TorchBackend:
         metrics = self._accumulate(batch, loss)
         if not metrics["computed_tokens"]:
             return {"loss": 0.0, "grad_norm": 0.0, "computed_tokens": 0}
-        working = self._working()
-        self.sharding.sum_gradients((working[name], master) for name, master in self.masters.items())
-        owned = {master for name, master in self.masters.items() if self.sharding.owns(working[name])}
-        # Clipped apart, so that a critic's large early gradients do not silence the policy's.
-        norms = [self._clip(group["params"], owned) for group in self.optimizer.param_groups]
+        norms = self.optimizer.clip()
         finite = all(map(math.isfinite, [*norms, metrics["loss"]]))
         if finite:
-            for group in self.optimizer.param_groups:
-                group["lr"] = group["peak"] * batch.schedule
-            self.optimizer.step()
-            self._refresh_working_copy()
+            self.optimizer.step(batch.schedule)
+            self._weights_changed()
         return metrics | {"grad_norm": norms[0], "skipped_updates": int(not finite)}
 
     @property
     def trained_model(self) -> TrainedModel:
-        masters = {parameter: self.masters[name] for name, parameter in self._working().items()}
+        masters = {parameter: self.masters[name] for name, parameter in self.optimizer.working.items()}
         return TrainedModel(self.policy.model, self.dtype, masters, self.lora, self.sharding, self._offload)
 
     def weights(self) -> TorchWeights:
         return TorchWeights(lambda job: job(self.trained_model))
 
     def save(self, folder: Path) -> None:
-        sharding = self.sharding
-        tensors: dict[str, Tensor] = {}
-        for name, parameter in self._working().items():
-            parts = {"weight": self.masters[name], **self.optimizer.state.get(self.masters[name], {})}
-            if sharding.owns(parameter):
-                tensors |= {f"{part}/{name}": self._offload.readable(value) for part, value in parts.items()}
-        write_state(folder, sharding.rank, sharding.size, tensors, self._first_rows())
+        self.optimizer.start_save(folder)
+        self.optimizer.finish_save()
 
     def load(self, folder: Path) -> None:
-        def target(part: str, name: str, is_scalar: bool) -> Tensor:
-            master = self.masters[name]
-            if part == "weight":
-                return master
-            state = self.optimizer.state[master]
-            if part not in state:
-                state[part] = master.new_zeros(() if is_scalar else master.shape)
-            return state[part]
-
         self.reload()
-        self.optimizer.state.clear()
-        read_state(folder, self._first_rows(), target)
-        self._refresh_working_copy()
+        self.optimizer.load(folder)
+        self._weights_changed()
 
     def export(self, folder: Path) -> None:
         if self.lora and self.config.export == "adapter":
@@ -171,9 +141,13 @@ class TorchBackend:
     def offload(self) -> None:
         """Free the device for an engine. Saving and exporting still work, and whatever computes reloads first."""
         self.optimizer.zero_grad()
-        parameters = [self.sharding.part(p) for trunk in self._trunks() for p in trunk.model.parameters()]
-        state = [value for each in self.optimizer.state.values() for value in each.values()]
-        self._offload.store([*parameters, *self.masters.values(), *state])
+        self.optimizer.wait_for_writer()
+        parameters = [parameter for trunk in self._trunks() for parameter in trunk.model.parameters()]
+        trained = set(self.optimizer.working.values())
+        self._offload.store(
+            changing=[*(self.sharding.part(p) for p in parameters if p in trained), *self.optimizer.on_device()],
+            frozen=[self.sharding.part(p) for p in parameters if p not in trained],
+        )
 
     def reload(self) -> None:
         self._offload.restore()
@@ -200,17 +174,8 @@ class TorchBackend:
         means = {name: total / sizes[name] for name, total in totals.items() if sizes[name]}
         return means | {"computed_tokens": sizes["computed_tokens"]}
 
-    def _clip(self, masters: list[Tensor], owned: set[Tensor]) -> float:
-        own = torch.nn.utils.get_total_norm([m.grad for m in masters if m in owned and m.grad is not None])
-        norm = math.sqrt(self.sharding.total({"square": own.item() ** 2})["square"])
-        torch.nn.utils.clip_grads_with_norm_(masters, self.config.max_grad_norm, torch.tensor(norm))
-        return norm
-
     def _trunks(self) -> list[Policy]:
         return [trunk for trunk in (self.policy, self.critic, self.reference) if trunk]
-
-    def _first_rows(self) -> dict[str, int]:
-        return {name: self.sharding.first_row(parameter) for name, parameter in self._working().items()}
 
     def _trees_with_values(self, segments: Sequence[Segment]) -> Iterator[TreeLogprobs]:
         budget = self.config.token_budget
@@ -224,16 +189,18 @@ class TorchBackend:
         )
         return (replace(own, values=critic.values) for own, critic in trees)
 
-    def _working(self) -> dict[str, Tensor]:
-        critic = self.critic.trained_parameters() if self.critic else {}
-        critic |= dict(self.value_head.named_parameters("value_head")) if self.value_head else {}
-        return {**self.policy.trained_parameters(), **{CRITIC + name: parameter for name, parameter in critic.items()}}
+    def _parameter_groups(self) -> list[tuple[dict[str, Tensor], float]]:
+        """The critic is apart, so that its large early gradients do not silence the policy's when they are clipped."""
+        groups: list[tuple[dict[str, Tensor], float]] = [
+            ({**self.policy.trained_parameters()}, self.config.learning_rate)
+        ]
+        if self.needs.critic and self.value_head:
+            critic = self.critic.trained_parameters() if self.critic else {}
+            critic |= dict(self.value_head.named_parameters("value_head"))
+            groups.append(({CRITIC + name: p for name, p in critic.items()}, self.needs.critic.critic_learning_rate))
+        return groups
 
-    @torch.no_grad()
-    def _refresh_working_copy(self) -> None:
-        for name, parameter in self._working().items():
-            if parameter.dtype != torch.float32:
-                parameter.copy_(self.masters[name])
+    def _weights_changed(self) -> None:
         for trunk in filter(None, (self.policy, self.critic)):
             trunk.weights_changed()
 
@@ -245,17 +212,3 @@ def load_policy(model: str, config: TorchConfig, needs: Needs, engine_copies_it:
     if config.lora_rank and not (engine_copies_it or trains_a_copy):
         return load_frozen(model, device, pick_dtype(device, config.dtype), train_vision=config.train_vision)
     return Policy.load(model, device, train_vision=config.train_vision)
-
-
-def _move_gradient(master: Tensor, parameter: Tensor) -> None:
-    """Micro-batches add up in float32, and each working gradient is freed as soon as it exists."""
-    gradient = parameter.grad
-    parameter.grad = None
-    assert gradient is not None
-    if master.grad is None:
-        master.grad = gradient.float()
-    elif gradient.is_cpu and gradient.ndim > 1:  # adding converts to a temporary, which should fit the cache
-        for total, part in zip(master.grad.split(512), gradient.split(512), strict=True):
-            total.add_(part)
-    else:
-        master.grad.add_(gradient)

@@ -15,5 +15,6 @@ class TorchConfig(OptimizerConfig, DeviceConfig, SeedConfig):
     lora_alpha: float = setting(32.0, "an adapter is scaled by this over its rank", above=0, needs="lora_rank")
     export: str = setting("merged", "the final model", choices=("merged", "adapter"), needs="lora_rank", free=True)
     freeze_layers: int = setting(0, "keep this many of the lowest layers, and the embeddings, as they are", at_least=0)
-    activation_checkpointing: bool = setting(False, "recompute activations, to save memory", free=True)
+    activation_checkpointing: bool | None = setting(None, "recompute activations; by default if needed", free=True)
+    offload_optimizer: bool | None = setting(None, "keep the optimizer on the host; by default if needed", free=True)
     compile: bool = setting(False, "run the trainer's layers through torch.compile", free=True)

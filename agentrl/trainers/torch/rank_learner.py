@@ -1,5 +1,6 @@
 """The torch backend on several ranks. The driver shares out keys, and puts the answers back in order."""
 
+import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -19,6 +20,8 @@ from agentrl.trainers.torch import balance, rank_process
 from agentrl.trainers.torch.backend import TorchBackend
 from agentrl.trainers.torch.export import TorchWeights
 from agentrl.trainers.torch.rank_group import RankGroup
+
+SAVE_POLL_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
@@ -52,9 +55,17 @@ class RankLearner:
     async def offload(self) -> None:
         await self.compute.run(self.ranks.run, TorchBackend.offload)
 
-    def save(self, folder: Path) -> None:
-        self.ranks.run(partial(TorchBackend.save, folder=folder.absolute()))
-        _check_shared(folder, all(path.exists() for path in state_files(folder, self.ranks.size)))
+    def start_save(self, folder: Path) -> Callable[[], None]:
+        def finish() -> None:
+            # A rank runs one job at a time, so it is asked, and not made to wait for its writer.
+            while any(self.ranks.run(lambda backend: backend.optimizer.is_saving())):
+                time.sleep(SAVE_POLL_SECONDS)
+            self.ranks.run(lambda backend: backend.optimizer.finish_save())
+            _check_shared(folder, all(path.exists() for path in state_files(folder, self.ranks.size)))
+
+        absolute = folder.absolute()
+        self.ranks.run(lambda backend: backend.optimizer.start_save(absolute))
+        return finish
 
     def export(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)  # if a rank made it, NFS could go on saying that it is not here

@@ -1,0 +1,144 @@
+"""Float32 master weights and their AdamW, on the device or on the host."""
+
+import math
+from collections.abc import Mapping
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import partial
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from agentrl.runs.backend_state import read_state, write_state
+from agentrl.trainers.torch.config import TorchConfig
+from agentrl.trainers.torch.offload import Offload
+from agentrl.trainers.torch.sharding import Sharding
+
+
+class MasterOptimizer:
+    """Gradients always add up on the device. With `offload_optimizer`, each goes to the host only for its step."""
+
+    def __init__(
+        self, groups: list[tuple[dict[str, Tensor], float]], config: TorchConfig, sharding: Sharding, offload: Offload
+    ) -> None:
+        """Each group is some float32 parameters and their learning rate. Groups are clipped apart."""
+        self._groups = groups
+        self._config = config
+        self._sharding = sharding
+        self._offload = offload
+        self._writing: Future[None] | None = None
+        self.working = {name: parameter for parameters, _ in groups for name, parameter in parameters.items()}
+        self.masters: dict[str, Tensor] = {}
+        """Of each trained parameter, the part that this rank holds."""
+        self.sums: dict[str, Tensor] = {}
+        """Tensors on the device, whose `grad` is each master's gradient."""
+        for name, parameter in self.working.items():
+            part = sharding.part(parameter)
+            self.masters[name] = part.to("cpu", copy=True) if config.offload_optimizer else part
+            self.sums[name] = part.new_empty(()).expand(part.shape) if config.offload_optimizer else part
+            if not sharding.is_sharded(parameter):
+                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.sums[name]))
+        masters = [{"params": [self.masters[name] for name in parameters]} for parameters, _ in groups]
+        self.adamw = torch.optim.AdamW(masters, weight_decay=config.weight_decay, fused=True)
+
+    def zero_grad(self) -> None:
+        for total in self.sums.values():
+            total.grad = None
+
+    def clip(self) -> list[float]:
+        """Sum the gradients over the ranks, and clip them. Returns each group's norm before that."""
+        sharding = self._sharding
+        sharding.sum_gradients((self.working[name], total) for name, total in self.sums.items())
+        norms = []
+        for parameters, _ in self._groups:
+            owned = [self.sums[name].grad for name, parameter in parameters.items() if sharding.owns(parameter)]
+            own = torch.nn.utils.get_total_norm([gradient for gradient in owned if gradient is not None])
+            norms.append(math.sqrt(sharding.total({"square": own.item() ** 2})["square"]))
+            sums = [self.sums[name] for name in parameters]
+            torch.nn.utils.clip_grads_with_norm_(sums, self._config.max_grad_norm, torch.tensor(norms[-1]))
+        return norms
+
+    def step(self, share: float) -> None:
+        """Take a step at this share of each group's learning rate."""
+        self.wait_for_writer()
+        for group, (_, learning_rate) in zip(self.adamw.param_groups, self._groups, strict=True):
+            group["lr"] = learning_rate * share
+        if self._config.offload_optimizer:
+            # One at a time, so that the host never holds a second copy of all the gradients.
+            for name, master in self.masters.items():
+                if (gradient := self.sums[name].grad) is not None:
+                    master.grad = gradient.to("cpu")
+                    self.adamw.step()
+                    master.grad = None
+        else:
+            self.adamw.step()
+        self._refresh_working_copy()
+
+    def on_device(self) -> list[Tensor]:
+        """The masters and AdamW's state, unless they live on the host."""
+        if self._config.offload_optimizer:
+            return []
+        return [*self.masters.values(), *(value for each in self.adamw.state.values() for value in each.values())]
+
+    def start_save(self, folder: Path) -> None:
+        """Write on another thread. Nothing is copied: whatever would change the state waits for the writer instead."""
+        self.wait_for_writer()
+        sharding = self._sharding
+        tensors: dict[str, Tensor] = {}
+        for name, parameter in self.working.items():
+            parts = {"weight": self.masters[name], **self.adamw.state.get(self.masters[name], {})}
+            if sharding.owns(parameter):
+                tensors |= {f"{part}/{name}": self._offload.readable(value) for part, value in parts.items()}
+        writer = ThreadPoolExecutor(1, thread_name_prefix="agentrl-checkpoint")
+        self._writing = writer.submit(write_state, folder, sharding.rank, sharding.size, tensors, self._first_rows())
+        writer.shutdown(wait=False)
+
+    def is_saving(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def finish_save(self) -> None:
+        """Wait for the last `start_save`, and raise its error."""
+        assert self._writing
+        self._writing.result()
+
+    def wait_for_writer(self) -> None:
+        wait([self._writing] if self._writing else [])
+
+    def load(self, folder: Path) -> None:
+        def target(part: str, name: str, is_scalar: bool) -> Tensor:
+            master = self.masters[name]
+            if part == "weight":
+                return master
+            state = self.adamw.state[master]
+            if part not in state:
+                state[part] = master.new_zeros(() if is_scalar else master.shape)
+            return state[part]
+
+        self.wait_for_writer()
+        self.adamw.state.clear()
+        read_state(folder, self._first_rows(), target)
+        self._refresh_working_copy()
+
+    def _first_rows(self) -> Mapping[str, int]:
+        return {name: self._sharding.first_row(parameter) for name, parameter in self.working.items()}
+
+    @torch.no_grad()
+    def _refresh_working_copy(self) -> None:
+        """A float32 parameter on the device is its own master."""
+        for name, parameter in self.working.items():
+            if parameter.dtype != torch.float32 or self._config.offload_optimizer:
+                self._sharding.part(parameter).copy_(self.masters[name])
+
+
+def _move_gradient(total: Tensor, parameter: Tensor) -> None:
+    """Micro-batches add up in float32, and each working gradient is freed as soon as it exists."""
+    gradient = parameter.grad
+    parameter.grad = None
+    assert gradient is not None
+    if total.grad is None:
+        total.grad = gradient.float()
+    elif gradient.is_cpu and gradient.ndim > 1:  # adding converts to a temporary, which should fit the cache
+        for rows, part in zip(total.grad.split(512), gradient.split(512), strict=True):
+            rows.add_(part)
+    else:
+        total.grad.add_(gradient)

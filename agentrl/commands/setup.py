@@ -130,7 +130,9 @@ class Setup:
         schemas = await program.agent.schemas()
         if not self.recipe.endpoint:
             self.chat_format.check(schemas)
-        return None if program.agent.env else frozenset(schema["function"]["name"] for schema in schemas)
+        if program.agent.env or program.agent.task_tools:
+            return None
+        return frozenset(schema["function"]["name"] for schema in schemas)
 
 
 async def _no_task_reward(trajectory: Trajectory, task: Task) -> float:

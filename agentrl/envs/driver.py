@@ -73,6 +73,12 @@ class EnvDriver:
         kind = InvalidAction if isinstance(result, InvalidAction) else Step
         return kind(messages, None if reward is None else float(reward), bool(done))
 
+    async def out_of_turns(self) -> Step | None:
+        """Let an env judge what the turns have done. None if it does not."""
+        judge = getattr(self._env, "out_of_turns", None)
+        reward = await self._call(judge) if judge else None
+        return None if reward is None else Step([], float(reward), done=True)
+
     async def _close(self, making: asyncio.Future[Any]) -> None:
         has_failed = making.done() and making.exception()
         if not has_failed and (close := getattr(await making, "close", None)):

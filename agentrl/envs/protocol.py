@@ -25,8 +25,9 @@ class InvalidAction(Step):
 class Env(Protocol):
     """One episode's world. Any class with `reset` and `step` will do, and each method can be sync or async.
 
-    Optional: a `seed` parameter on `reset`, which gets a number shared by the group; a `tools` attribute, read after
-    `reset`; and `close()`, which runs however the episode ends.
+    Optional: a `seed` parameter on `reset`, which gets a number shared by the group; a `tools` attribute, read before
+    each reply; `out_of_turns()`, which may give a last reward if the env is not done after `max_turns`; and `close()`,
+    which runs however the episode ends.
     """
 
     def reset(self, task: Task) -> Observation | Awaitable[Observation]:

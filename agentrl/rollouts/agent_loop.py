@@ -10,10 +10,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from agentrl.calling import DeadlineExceeded
+from agentrl.calling import DeadlineExceeded, call
 from agentrl.envs.driver import EnvDriver, check_factory, declared_tools
 from agentrl.envs.protocol import InvalidAction, Step
-from agentrl.errors import ConfigError
+from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, Task, ToolSchema, opening_messages
 from agentrl.rollouts.base_session import BaseSession, Reply
 from agentrl.rollouts.context_limit import ContextFull
@@ -37,7 +37,8 @@ class AgentLoop:
         env: A class or function that makes an `Env`; each episode gets its own.
         max_turns: Model replies per episode.
         system: A system prompt, put before any that the task or env has.
-        env_timeout: Seconds for any one call to the env.
+        env_timeout: Seconds for any one call to the env, or to `task_tools`.
+        task_tools: A function, sync or async, from a task to more tools. Each episode calls it.
     """
 
     def __init__(
@@ -47,9 +48,12 @@ class AgentLoop:
         max_turns: int = 10,
         system: str | None = None,
         env_timeout: float = 120.0,
+        task_tools: Callable[[Task], Any] | None = None,
     ) -> None:
         if not isinstance(tools, Iterable):
-            raise ConfigError("tools must be a list, as in AgentLoop(tools=[lookup])")
+            raise ConfigError("tools must be a list, as in AgentLoop(tools=[lookup]); see also task_tools")
+        if not (task_tools is None or callable(task_tools)):
+            raise ConfigError(f"task_tools must be a function from a task to a list of tools, not {task_tools!r:.80}")
         if not (isinstance(max_turns, int) and max_turns >= 1):
             raise ConfigError(f"max_turns must be a whole number, at least 1, not {max_turns!r}")
         if not 0 < env_timeout < math.inf:
@@ -64,6 +68,7 @@ class AgentLoop:
         self.max_turns = max_turns
         self.system = system
         self.env_timeout = env_timeout
+        self.task_tools = task_tools
 
     async def schemas(self) -> list[ToolSchema]:
         """The tools that are known before an episode. This connects to MCP servers."""
@@ -127,9 +132,12 @@ class AgentLoop:
         env = EnvDriver(self.env, context, self.env_timeout) if self.env else None
         opening = await env.reset() if env else opening_messages(context.task)
         messages += _with_system(self.system, opening)
-        toolbox = Toolbox(await self._all_tools(), context, session.counters, env.tools() if env else ())
+        shared_tools = await self._all_tools()
+        task_tools = await self._tools_of_task(context, shared_tools)
 
         for _ in range(self.max_turns):
+            env_tools = env.tools() if env else []  # a step or a call may have changed them
+            toolbox = Toolbox(shared_tools, context, session.counters, task_tools + env_tools)
             reply = await session.complete(messages, tools=toolbox.schemas or None)
             messages.append(reply.message)
             cut = reply.finish == "length"
@@ -147,7 +155,21 @@ class AgentLoop:
                     session.reward_turn(reward, reply.turn)
             if cut or done:
                 return StopReason.MAX_NEW_TOKENS if cut else StopReason.DONE
+        if env and (last := await env.out_of_turns()):
+            steps.append(last)
+            session.reward_turn(last.reward or 0.0)
         return StopReason.MAX_TURNS
+
+    async def _tools_of_task(self, context: ToolContext, shared_tools: list[Tool]) -> list[Tool]:
+        if self.task_tools is None:
+            return []
+        try:
+            given = await call(self.task_tools, context.task, timeout=self.env_timeout, thread=context.thread)
+            if not isinstance(given, list | tuple):
+                raise ConfigError(f"task_tools must return a list, not {given!r:.80}")
+            return as_tools([*shared_tools, *given])[len(shared_tools) :]
+        except ConfigError as error:  # one row's bad schema must not stop a run
+            raise TaskError(f"its tools cannot be made: {error}") from error
 
     async def _all_tools(self) -> list[Tool]:
         return self._functions + [each for source in self._sources for each in await source.list_tools()]

@@ -39,7 +39,7 @@ class Offer:
         if self.tools is not None and (names := _tool_names(task)) and names != self.tools:
             raise TaskError(
                 f"its `tools` are {sorted(names)}, but the agent's are {sorted(self.tools)}. Give AgentLoop those "
-                "tools, use an env or an agent that reads the column, or remove the column"
+                "tools, make them from the column with its task_tools, or remove the column"
             )
 
 

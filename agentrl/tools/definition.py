@@ -15,6 +15,7 @@ from typing import Any, Protocol, overload, runtime_checkable
 from agentrl.errors import ConfigError
 from agentrl.messages import ToolSchema
 from agentrl.tools.context import ToolContext
+from agentrl.tools.given_schema import GivenSchema
 from agentrl.tools.signature import Signature
 
 TIMEOUT = 30.0
@@ -52,8 +53,8 @@ class Tool:
     """The function applies `timeout` itself, so that starting a server or a sandbox does not count against it."""
     max_output: int = MAX_OUTPUT
     slots: Slots = field(default_factory=lambda: Slots(None))
-    signature: Signature | None = None
-    """None when the schema was not made from hints: the function gets the arguments as they came, and checks them."""
+    signature: Signature | GivenSchema | None = None
+    """What checks a call. With None, the function gets the arguments as they came."""
 
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[\w.-]{1,128}", self.name):
@@ -72,7 +73,7 @@ class Tool:
         return bool(self.signature and self.signature.context_names)
 
     def bind(self, arguments: dict[str, Any], context: ToolContext) -> Callable[[], Any]:
-        """The call, ready to run. Raises `pydantic.ValidationError`."""
+        """The call, ready to run. Raises `pydantic.ValidationError` or `InvalidArguments`."""
         if self.signature:
             arguments = self.signature.bind(arguments, context)
         return functools.partial(self.function, **arguments)
@@ -100,6 +101,7 @@ class ToolSource(Protocol):
 def tool(
     function: Callable[..., Any],
     *,
+    schema: ToolSchema | None = ...,
     name: str | None = ...,
     timeout: float = ...,
     max_output: int = ...,
@@ -107,43 +109,51 @@ def tool(
 ) -> Tool: ...
 @overload
 def tool(
-    *, name: str | None = ..., timeout: float = ..., max_output: int = ..., concurrency: int | None = ...
+    *,
+    schema: ToolSchema | None = ...,
+    name: str | None = ...,
+    timeout: float = ...,
+    max_output: int = ...,
+    concurrency: int | None = ...,
 ) -> Callable[[Callable[..., Any]], Tool]: ...
 def tool(
     function: Callable[..., Any] | None = None,
     *,
+    schema: ToolSchema | None = None,
     name: str | None = None,
     timeout: float = TIMEOUT,
     max_output: int = MAX_OUTPUT,
     concurrency: int | None = None,
 ) -> Any:
-    """Make a tool of a typed function, sync or async.
+    """Make a tool of a function, sync or async.
 
     Args:
+        schema: What the model is told, in OpenAI's form. By default it is made from the hints and the docstring.
         timeout: Seconds for one call, not counting the wait for a slot.
         max_output: Characters of a result that the model reads; the middle of a longer one is cut out.
         concurrency: Calls at once, over all the episodes of a worker.
     """
     if function is None:
-        return functools.partial(tool, name=name, timeout=timeout, max_output=max_output, concurrency=concurrency)
+        return functools.partial(
+            tool, schema=schema, name=name, timeout=timeout, max_output=max_output, concurrency=concurrency
+        )
     if isinstance(function, Tool):
-        name = name or function.name
+        if schema is None:
+            name = name or function.name
+            schema = function.schema if isinstance(function.signature, GivenSchema) else None
         function = function.function
     if not callable(function) or inspect.isclass(function):
         raise ConfigError(f"a tool must be a function with type hints, not {function!r}")
+    limits: dict[str, Any] = {"timeout": timeout, "max_output": max_output, "slots": Slots(concurrency)}
+    if schema is not None:
+        given = GivenSchema.of(function, schema, name)
+        return Tool(function=function, schema=given.schema, signature=given, **limits)
     name = name or getattr(getattr(function, "func", function), "__name__", type(function).__name__)
     signature = _signature(function, name)
     described = {"name": name, "description": signature.description, "parameters": signature.parameters}
     if signature.returns:
         described["return"] = signature.returns
-    return Tool(
-        function=function,
-        schema={"type": "function", "function": described},
-        timeout=timeout,
-        max_output=max_output,
-        slots=Slots(concurrency),
-        signature=signature,
-    )
+    return Tool(function=function, schema={"type": "function", "function": described}, signature=signature, **limits)
 
 
 def as_tools(items: Iterable[Any]) -> list[Tool]:

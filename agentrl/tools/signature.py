@@ -36,7 +36,7 @@ class Signature:
 
         fields: dict[str, Any] = {}
         context_names = []
-        for key, parameter in _open_parameters(function).items():
+        for key, parameter in open_parameters(function).items():
             if parameter.kind not in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY):
                 raise ConfigError(f"tool {name!r} is called with named arguments, so it cannot take {parameter}")
             if key not in hints:
@@ -147,7 +147,7 @@ def _described_by(function: Any) -> Any:
     return function if inspect.isroutine(function) else function.__call__
 
 
-def _open_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
+def open_parameters(function: Callable[..., Any]) -> dict[str, inspect.Parameter]:
     """Without a method's `self`, and without what a partial fixed: the model must not override that."""
     fixed = function.keywords if isinstance(function, functools.partial) else {}
     parameters = inspect.signature(function).parameters

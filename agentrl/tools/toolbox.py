@@ -15,6 +15,7 @@ from agentrl.errors import AgentRLError
 from agentrl.messages import Message
 from agentrl.tools.context import ToolContext
 from agentrl.tools.definition import MAX_OUTPUT, Tool, ToolError, as_tools
+from agentrl.tools.given_schema import InvalidArguments
 from agentrl.tools.results import Content, to_content
 
 MAX_CALLS = 64
@@ -28,9 +29,10 @@ class Toolbox:
     """
 
     def __init__(
-        self, tools: Sequence[Any], context: ToolContext, counters: Counter[str], env_tools: Sequence[Any] = ()
+        self, tools: Sequence[Any], context: ToolContext, counters: Counter[str], own_tools: Sequence[Any] = ()
     ) -> None:
-        everything = as_tools([*tools, *env_tools])
+        """`own_tools` are the episode's own, from its task or env, so they may share its state."""
+        everything = as_tools([*tools, *own_tools])
         self.schemas = [each.schema for each in everything]
         self._tools = {each.name: each for each in everything}
         self._stateful = {each.name for at, each in enumerate(everything) if at >= len(tools) or each.takes_context}
@@ -79,6 +81,8 @@ class Toolbox:
         except pydantic.ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise ToolError(f"invalid arguments. {'; '.join(faults)}") from error
+        except InvalidArguments as error:
+            raise ToolError(f"invalid arguments. {error}") from error
         stateful = chosen.name in self._stateful
         timeout = None if chosen.own_timeout else chosen.timeout
         async with self._in_order if stateful else nullcontext(), chosen.slots.take():

@@ -14,7 +14,11 @@ from agentrl.rollouts.roles import rewards_by_role
 from agentrl.rollouts.summary import Summary, session_summary
 from agentrl.trajectory import StopReason, Trajectory
 
-NEVER_CALLED = "the agent never called the model"
+NEVER_CALLED = (
+    "the agent never called the model. "
+    "If its framework caches replies, turn that off, as with dspy.LM(..., cache=False)"
+)
+ONLY_UNTRAINED = "the agent never called the model in a trained seat"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,7 +78,7 @@ def _records(session: BaseSession) -> dict[BaseSession, Trajectory]:
 def _explain_failure(trajectory: Trajectory, outage: bool) -> None:
     """Give an error to a trajectory that has failed without one."""
     if not trajectory.turns and not trajectory.error:
-        silent = f"{NEVER_CALLED} in a trained seat" if trajectory.untrained else NEVER_CALLED
+        silent = ONLY_UNTRAINED if trajectory.untrained else NEVER_CALLED
         trajectory.error = "the episode timed out before the first reply" if outage else silent
         trajectory.stop_reason = StopReason.TIMEOUT if outage else StopReason.ERROR
     if trajectory.stop_reason == StopReason.ERROR and not trajectory.error:

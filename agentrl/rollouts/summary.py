@@ -40,6 +40,8 @@ class Summary(TypedDict):
     # The worker adds these.
     seats: NotRequired[int]
     """How many rows its episode has, if that is more than one."""
+    needs_workspace: NotRequired[bool]
+    """Its rewards may read files that end with the process, so it cannot be scored again after a crash."""
     task_id: NotRequired[str | None]
     env_reward: NotRequired[float]
     """What the agent or env gave."""

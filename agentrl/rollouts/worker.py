@@ -23,6 +23,7 @@ from agentrl.rollouts.outcomes import Outcome, outcome_of
 from agentrl.rollouts.summary import Summary, by_episode, seat_key, stored_outcome, whole_episodes
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.store import Episodes
+from agentrl.tools.holdings import held_for_rewards, holding
 from agentrl.trajectory import StopReason, Trajectory
 
 Agent = Callable[[BaseSession, Task], Any]
@@ -73,6 +74,14 @@ class AgentLoopWorker:
         summaries = {key: summary for seats in kept.values() for key, summary in seats.items()}
         if len(kept) == job.size and all(stored.get("reward") is not None for stored in summaries.values()):
             return Group(episodes=summaries)
+        kept = {
+            key: seats for key, seats in kept.items() if not any("needs_workspace" in each for each in seats.values())
+        }
+        async with held_for_rewards():
+            return await self._play_and_score(job, kept)
+
+    async def _play_and_score(self, job: Job, kept: dict[str, dict[str, Summary]]) -> Group:
+        summaries = {key: summary for seats in kept.values() for key, summary in seats.items()}
         if stale := job.stored.keys() - summaries.keys():  # played again, an episode may take other seats
             await self.episodes.delete(stale)
         trajectories = {}
@@ -119,8 +128,15 @@ class AgentLoopWorker:
             group_seed=derive_seed(job.sampling.seed) % 2**31,  # numpy's legacy seeding takes no more
         )
         session.in_training = job.trained
-        returned, error = await self._run_agent(job, session)
-        return Attempt.of(job, session, returned, error)
+        has_rewards = not self.programs[job.program].rewards.is_empty
+        async with holding(job.task, for_rewards=has_rewards) as holdings:
+            returned, error = await self._run_agent(job, session)
+        attempt = Attempt.of(job, session, returned, error)
+        holdings.trajectories += attempt.trajectories
+        if has_rewards and holdings.items:
+            for summary in attempt.summaries:
+                summary["needs_workspace"] = True
+        return attempt
 
     async def _run_agent(self, job: Job, session: BaseSession) -> tuple[Any, Exception | None]:
         """What the agent returned, or the error that it raised."""

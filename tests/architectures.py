@@ -40,20 +40,74 @@ TREES = {
         **SIZES, **WINDOWED, num_local_experts=2, num_experts_per_tok=2
     ),
 }
-ROWS = {
+DELTA = LINEAR | {"head_dim": 32, "rms_norm_eps": 1e-3, "layer_types": ["linear_attention", "full_attention"]}
+EXPERTS = {
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 16,
+    "shared_expert_intermediate_size": 16,
+}
+MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 8, "mamba_chunk_size": 4}
+GEMMA4 = SIZES | WINDOWED | {"global_head_dim": 16, "hidden_size_per_layer_input": 8, "pad_token_id": 0}
+GEMMA4 |= {"vocab_size_per_layer_input": VOCABULARY}
+HYBRIDS = {
     "lfm2, convolutions": lambda: tf.Lfm2Config(**SIZES, layer_types=["conv", "full_attention"]),
-    "qwen3.5, linear attention": lambda: tf.Qwen3_5TextConfig(
-        **SIZES, **LINEAR, head_dim=32, layer_types=["linear_attention", "full_attention"]
+    "qwen3.5, linear attention": lambda: tf.Qwen3_5TextConfig(**SIZES, **DELTA),
+    "nemotron-h": lambda: tf.NemotronHConfig(
+        **SIZES | {"num_hidden_layers": 3},
+        layers_block_type=["mamba", "attention", "mlp"],
+        head_dim=8,
+        mamba_num_heads=4,
+        mamba_head_dim=16,
+        ssm_state_size=8,
+        n_groups=1,
+        chunk_size=4,
     ),
+}
+ROWS = {
     "mamba": lambda: tf.MambaConfig(**TOKENS, hidden_size=16, num_hidden_layers=2, state_size=4),
     "bloom, alibi": lambda: tf.BloomConfig(**TOKENS, hidden_size=32, n_layer=2, n_head=4),
 }
-ARCHITECTURES = TREES | ROWS
+ARCHITECTURES = TREES | HYBRIDS | ROWS
+MORE_FAMILIES = {
+    "qwen3.5 moe": lambda: tf.Qwen3_5MoeTextConfig(**SIZES, **DELTA, **EXPERTS),
+    "qwen3-next": lambda: tf.Qwen3NextConfig(**SIZES, **DELTA, **EXPERTS),
+    "granite 4": lambda: tf.GraniteMoeHybridConfig(
+        **SIZES, **MAMBA, layer_types=["mamba", "attention"], num_local_experts=2, shared_intermediate_size=16
+    ),
+    "falcon-h1": lambda: tf.FalconH1Config(**SIZES, **MAMBA, mamba_d_ssm=64),
+    "kimi-linear": lambda: tf.KimiLinearConfig(
+        **SIZES | {"num_key_value_heads": 4},
+        layer_types=["linear_attention", "full_attention"],
+        linear_head_dim=8,
+        linear_num_heads=2,
+        kv_lora_rank=8,
+        qk_rope_head_dim=4,
+        qk_nope_head_dim=8,
+        v_head_dim=8,
+        num_local_experts=4,
+        num_experts_per_tok=2,
+        moe_intermediate_size=16,
+    ),
+    "olmo hybrid": lambda: tf.OlmoHybridConfig(**SIZES, **LINEAR, layer_types=["linear_attention", "full_attention"]),
+    "mamba2": lambda: tf.Mamba2Config(
+        **TOKENS, hidden_size=16, num_hidden_layers=2, state_size=4, num_heads=4, head_dim=8, n_groups=1, chunk_size=4
+    ),
+    "gemma3": lambda: tf.Gemma3TextConfig(**SIZES, **WINDOWED),
+    "gemma4, shared keys": lambda: tf.Gemma4TextConfig(
+        **GEMMA4 | {"num_hidden_layers": 4, "layer_types": WINDOWED["layer_types"] * 2},
+        num_kv_shared_layers=2,
+        use_bidirectional_attention="vision",
+    ),
+}
+"""All of these share prefixes too. Sweeps over them are slow tests."""
 
 
 def stock_model(name="llama", seed=0):
     torch.manual_seed(seed)
-    return tf.AutoModelForCausalLM.from_config(ARCHITECTURES[name](), attn_implementation="eager").eval()
+    return tf.AutoModelForCausalLM.from_config(
+        (ARCHITECTURES | MORE_FAMILIES)[name](), attn_implementation="eager"
+    ).eval()
 
 
 def policy_of(model, **options):

@@ -1,7 +1,10 @@
 """Attention over a prefix tree, for the engine and the trainer alike."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from typing import Any, Protocol, Self
 
@@ -13,6 +16,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from agentrl.models.attention_blocks import GATHER_COST, BlockLayout, Blocks, Paths, lay_out
+from agentrl.models.recurrent import Mixers
 from agentrl.private_apis.torch import tree_map
 
 KEPT_PAIRS = 2**18
@@ -37,7 +41,7 @@ def new_slots(paths: Paths) -> Tensor:
 
 @dataclass
 class TreePlan:
-    """How to attend in one forward pass. Without a cache, a token's slot is its place in the row."""
+    """How tokens see each other in one forward pass. Without a cache, a token's slot is its place in the row."""
 
     paths: Paths
     windows: list[int | None]
@@ -47,23 +51,58 @@ class TreePlan:
     cache: KeyValues | None
     kernels: dict[int | None, Kernel]
     """By window. Each is made for the first layer that needs it."""
-    _calls: int = 0
+    mixers: Mixers | None = None
+    images: Sequence[tuple[int, int, np.ndarray]] = ()
+    """For each image whose tokens look ahead: its first row, its length, and the path to its end."""
+    looks_ahead: Collection[int | None] = ()
+    """The windows of the layers in which they do."""
+    calls: Counter[str] = field(default_factory=Counter)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        """Make this the plan that mixers follow. Not every model hands its keywords down to them."""
+        token = _running.set(self)
+        try:
+            yield
+        finally:
+            _running.reset(token)
+
+    def from_here(self) -> Self:
+        """A copy with which the coming layers can be run again."""
+        return replace(self, calls=self.calls.copy())
+
+    def next_call(self, kind: str) -> int:
+        """Calls are counted, not named by their layer: some models attend twice in a layer, or loop over layers."""
+        self.calls[kind] += 1
+        return self.calls[kind] - 1
 
     def attend(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
+        if layer not in self.large_scores:
+            scores = torch.einsum("qhrd,khd->qhrk", query.unflatten(1, (key.shape[1], -1)), key)
+            self.large_scores[layer] = bool(scores.abs().max() * scale > LARGE_SCORE)
+        return self.by_kernel(layer, query, key, value, scale, **extras)
+
+    def by_kernel(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
         window = self.windows[layer]
         if window not in self.kernels:
             flash = not extras and VarlenAttention.suits(self.paths, window, query, key, value)
             self.kernels[window] = (VarlenAttention if flash else BlockAttention).of(self.paths, window, query.device)
-        if layer not in self.large_scores:
-            scores = torch.einsum("qhrd,khd->qhrk", query.unflatten(1, (key.shape[1], -1)), key)
-            self.large_scores[layer] = bool(scores.abs().max() * scale > LARGE_SCORE)
-        if self.large_scores[layer] and isinstance(self.kernels[window], BlockAttention):
+        if self.large_scores[layer] and not isinstance(self.kernels[window], VarlenAttention):
             extras["wide"] = True  # FlashAttention's scores are always float32
         if self.cache is not None:
-            # Counted, not taken from `layer`: some models attend twice in a layer.
-            key, value = self.cache.write(self._calls, self.slots, key, value)
-            self._calls += 1
-        return self.kernels[window](query, key, value, scale, **extras)
+            key, value = self.cache.write(self.next_call("attention"), self.slots, key, value)
+        output = self.kernels[window](query, key, value, scale, **extras)
+        for row, length, path in self.images if window in self.looks_ahead else ():
+            whole = _attend_to_all(query[row : row + length], key, value, path, window, scale=scale, **extras)
+            output = output.slice_scatter(whole, 0, row, row + length)
+        return output
+
+
+_running: ContextVar[TreePlan | None] = ContextVar("plan", default=None)
+
+
+def current_plan() -> TreePlan | None:
+    return _running.get()
 
 
 @dataclass
@@ -222,6 +261,19 @@ def _attend(
     return torch.bmm(weights.view_as(scores).to(value.dtype), value)
 
 
+def _attend_to_all(
+    query: Tensor, key: Tensor, value: Tensor, path: np.ndarray, window: int | None, **how: Any
+) -> Tensor:
+    """Attention for a path's last tokens, which also see each other ahead."""
+    depths = torch.arange(len(path), device=query.device)
+    too_old = depths <= depths[-len(query) :, None] - (window or len(path))
+    mask = query.new_zeros(1, 1, *too_old.shape).masked_fill_(too_old, -torch.inf)
+    slots = torch.from_numpy(path).to(query.device)
+    key, value = (part[slots].transpose(0, 1) for part in (key, value))
+    output = _attend(query.transpose(0, 1).reshape(len(key), -1, query.shape[2]), key, value, mask, **how)
+    return output.view(query.shape[1], len(query), -1).transpose(0, 1)
+
+
 @torch.compiler.disable  # a plan is plain Python, and differs in every pass
 def _tree_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, tree: TreePlan, **options: Any
@@ -230,7 +282,8 @@ def _tree_attention(
     layer = getattr(module, "layer_idx", None) or 0
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     extras = {name: options[name] for name in ("softcap", "s_aux") if options.get(name) is not None}
-    return tree.attend(layer, query, key, value, scale, **extras)[None], None
+    plan = current_plan() or tree  # they differ in a layer that is run again
+    return plan.attend(layer, query, key, value, scale, **extras)[None], None
 
 
 def register_tree_attention() -> str:

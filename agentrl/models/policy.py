@@ -3,6 +3,9 @@
 import copy
 import inspect
 from collections.abc import Sequence
+from contextlib import nullcontext, suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -12,15 +15,22 @@ from torch import Tensor
 from agentrl.errors import ConfigError
 from agentrl.models.attention import KeyValues, TreePlan, agree, new_slots, register_tree_attention
 from agentrl.models.attention_blocks import Paths
+from agentrl.models.layer_kinds import RECURRENT, attention_windows, layer_kinds
+from agentrl.models.mixers import StateCheck, TreeMixer, find_mixers
 from agentrl.models.norms import fuse_norms
 from agentrl.models.pretrained import load_model, takes_images
-from agentrl.models.tree import Span
+from agentrl.models.recurrent import Mixers, Runs
+from agentrl.models.rotary import Stages, rotate_by_stage, rotating
+from agentrl.models.rotary import rescales_positions as rescales_positions
+from agentrl.models.tree import Span, image_rows
 from agentrl.models.vision import caching_encoder, encode_image, encoder_inputs, placeholder_ids, token_positions
 from agentrl.private_apis.transformers import float32_modules, swap_attention
 from agentrl.trajectory import PlacedImage
 
 ORDINARY_IDS = 1000
 """Lower ids are often special tokens, on which bfloat16 is too noisy to compare two ways of computing."""
+TOKEN_TYPES = {"token_type_ids", "mm_token_type_ids"}
+"""The arguments that tell a model which tokens are an image's."""
 
 
 class Policy:
@@ -35,6 +45,11 @@ class Policy:
         self.arguments = set(inspect.signature(model.forward).parameters)
         self.windows: list[int | None] | None = None
         """Each layer's sliding window if the model can run as a tree. If None, it takes one sequence per row."""
+        self.recurrent = False
+        """Whether its trees also go through recurrent or convolution layers."""
+        self.looks_ahead: set[int | None] = set()
+        """The windows of the layers in which an image's tokens see each other ahead."""
+        self.stages = Stages.of(model.config.get_text_config())
         self.large_scores: dict[int, bool] = {}
         self.logit_scale: float | None = None
         """What the model multiplies its logits by, if `project` can stand in for the end of its forward pass."""
@@ -51,9 +66,13 @@ class Policy:
             model.requires_grad_(False)
             model.get_decoder().requires_grad_(True)
             model.get_output_embeddings().requires_grad_(True)
+        if train_vision:
+            model.get_input_embeddings().register_forward_hook(_needing_gradient)
+        if policy.stages:
+            rotate_by_stage(model, policy.stages)
         fuse_norms(model)
         policy._check_causal()
-        windows = _attention_windows(model)
+        windows = attention_windows(model)
         if windows is not None:
             policy._try_trees(windows)
         if "logits_to_keep" in policy.arguments and model.get_output_embeddings() is not None:
@@ -105,25 +124,42 @@ class Policy:
     def positions(self, ids: Sequence[int], images: Sequence[PlacedImage]) -> np.ndarray:
         return token_positions(self.model, ids, images)
 
-    def logits(self, spans: Sequence[Span], rows: Sequence[int], cache: KeyValues | None = None) -> Tensor:
+    def rotary_stage(self, length: int) -> int:
+        """The stage of the frequencies under which a prefix of this length predicts its next token."""
+        return self.stages.stage(length) if self.stages else 0
+
+    def logits(
+        self, spans: Sequence[Span], rows: Sequence[int], cache: KeyValues | None = None, plan: TreePlan | None = None
+    ) -> Tensor:
         """`[row, vocabulary]`, for the given rows of the spans laid end to end."""
         if self.windows is None:
             return self.forward(spans, rows, use_cache=False).logits[0]
-        paths = [(span.path, len(span)) for span in spans]
-        plan = self.plan(paths, new_slots(paths).to(self.device), cache, {})
+        if plan is None:
+            paths = [(span.path, len(span)) for span in spans]
+            runs = Runs(paths, self.device, decoding=False) if self.recurrent else None
+            plan = self.plan(paths, new_slots(paths).to(self.device), cache, {}, runs)
         return self.forward(spans, rows, use_cache=False, tree=plan).logits[0]
 
-    def plan(self, paths: Paths, slots: Tensor, cache: KeyValues | None, kernels: dict[int | None, Any]) -> TreePlan:
-        return TreePlan(paths, self.windows or [], slots, self.large_scores, cache, kernels)
+    def plan(
+        self,
+        paths: Paths,
+        slots: Tensor,
+        cache: KeyValues | None,
+        kernels: dict[int | None, Any],
+        mixers: Mixers | None = None,
+    ) -> TreePlan:
+        return TreePlan(paths, self.windows or [], slots, self.large_scores, cache, kernels, mixers)
 
-    def logits_and_hidden(self, spans: Sequence[Span], rows: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def logits_and_hidden(
+        self, spans: Sequence[Span], rows: Sequence[int], plan: TreePlan | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The logits at those rows, and the hidden states that the output projection made them from."""
         seen: list[Tensor] = []
         with self.model.get_output_embeddings().register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0][0])):
-            logits = self.logits(spans, rows)
+            logits = self.logits(spans, rows, plan=plan)
         return logits, seen[0] if "logits_to_keep" in self.arguments else seen[0][list(rows)]
 
-    def hidden(self, spans: Sequence[Span], rows: Sequence[int]) -> Tensor:
+    def hidden(self, spans: Sequence[Span], rows: Sequence[int], plan: TreePlan | None = None) -> Tensor:
         """What the output projection would be given at those rows, for `project`. Needs `logit_scale`."""
         seen: list[Tensor] = []
 
@@ -132,7 +168,7 @@ class Policy:
             return inputs[0][:, :0]
 
         with self.model.get_output_embeddings().register_forward_pre_hook(intercept):
-            self.logits(spans, rows)
+            self.logits(spans, rows, plan=plan)
         return seen[0]
 
     def project(self, hidden: Tensor) -> Tensor:
@@ -158,12 +194,17 @@ class Policy:
             learning = self.train_vision and torch.is_grad_enabled()
             options |= encoder_inputs(self.model, images, encode_image if learning else self.encode_cached)
         if takes_images(self.model.config) and not self.shares_prefixes:
-            for name in self.arguments & {"token_type_ids", "mm_token_type_ids"}:
+            for name in self.arguments & TOKEN_TYPES:
                 options[name] = (options["input_ids"] == self.model.config.image_token_id).long()
+        plan = options.get("tree")
+        if plan and self.looks_ahead:
+            plan.looks_ahead = self.looks_ahead
+            plan.images = image_rows(spans, self.model.config.image_token_id)
         kept = torch.tensor(rows, dtype=torch.long, device=self.device)
-        if "logits_to_keep" in self.arguments:
-            return self.model(logits_to_keep=kept, **options)
-        output = self.model(**options)
+        with rotating(spans), plan.running() if plan else nullcontext():
+            if "logits_to_keep" in self.arguments:
+                return self.model(logits_to_keep=kept, **options)
+            output = self.model(**options)
         output.logits = output.logits[:, kept]
         return output
 
@@ -194,44 +235,59 @@ class Policy:
 
     @torch.no_grad()
     def _try_trees(self, windows: list[int | None]) -> None:
-        """Switch to tree attention if a small tree matches the stock model. A config alone cannot tell."""
+        """Switch to trees if a small one matches the stock model. A config alone cannot tell."""
         config = self.model.config.get_text_config()
-        first = [11, 12, 13, 14, 15, 16]
-        second = [11, 12, 17, 18]
-        expected = self.logits([self.probe(second)], [2, 3])
+        first = self.probe([11, 12, 13, 14, 15, 16])
+        second = self.probe([11, 12, 17, 18], [0, 1, 6, 7], start=2)
+        expected = self.logits([self.probe([11, 12, 17, 18])], [2, 3])
+        image = self._image_probe()
+        expected_of_image = None if image is None else self.logits([image], [1])
+        recurrent = RECURRENT.intersection(layer_kinds(config))
+        mixers = find_mixers(self.model, partial(self.forward, [first], [0])) if recurrent else []
+        for module in mixers:
+            module.forward = TreeMixer(module)
         self.windows = windows
+        self.recurrent = bool(mixers)
         stock = swap_attention(config, register_tree_attention())
-        try:
-            packed = self.logits([self.probe(first), self.probe(second, [0, 1, 6, 7], start=2)], [6, 7])
-        except (TypeError, AttributeError, RuntimeError):  # the model drops the plan, or handles its own mask
-            packed = None
-        slack = 30 if any(self.large_scores.values()) else 1  # even float32 rounds large attention scores
-        if packed is None or not agree(packed, expected, slack):
-            self.windows = None
-            swap_attention(config, stock)
+        with suppress(TypeError, AttributeError, RuntimeError, ValueError):  # it drops the plan, or makes its own mask
+            packed = self.logits([first, second], [6, 7])
+            slack = 30 if any(self.large_scores.values()) else 1  # even float32 rounds large attention scores
+            exact = agree(packed, expected, slack) and (not mixers or self._continues_states(first))
+            if exact and (
+                image is None or agree(self._fit_look_ahead(image, expected_of_image), expected_of_image, slack)
+            ):
+                return
+        self.windows = None
+        self.recurrent = False
+        swap_attention(config, stock)
+        for module in mixers:
+            del module.forward
+
+    def _continues_states(self, span: Span) -> bool:
+        check = StateCheck()
+        paths = [(span.path, len(span))]
+        self.logits([span], [0], plan=self.plan(paths, new_slots(paths).to(self.device), None, {}, check))
+        return check.passed
+
+    def _image_probe(self) -> Span | None:
+        """Placeholders between two words, if the model may treat an image's tokens differently from text."""
+        if not (takes_images(self.model.config) and self.arguments & TOKEN_TYPES):
+            return None
+        span = self.probe([11, 12, 13, 14, 15])
+        return replace(span, ids=[span.ids[0], *[self.model.config.image_token_id] * 3, span.ids[4]])
+
+    def _fit_look_ahead(self, image: Span, expected: Any) -> Tensor:
+        """Set `looks_ahead` to no layers, the sliding ones or all, whichever fits best. Returns its logits."""
+        windows = set(self.windows or ())
+        tried = []
+        for self.looks_ahead in (set(), windows - {None}, windows):
+            tried.append((self.looks_ahead, self.logits([image], [1])))
+        self.looks_ahead, logits = min(tried, key=lambda pair: float((pair[1] - expected).norm()))
+        return logits
 
 
-def rescales_positions(config: Any) -> bool:
-    """Whether rotary positions depend on the longest sequence in the pass."""
-    return any(kind in str(getattr(config, "rope_parameters", "")) for kind in ("'dynamic'", "'longrope'"))
-
-
-def _attention_windows(model: Any) -> list[int | None] | None:
-    """Each layer's sliding window, or None if the config shows that a token sees more than its ancestors."""
-    config = model.config.get_text_config()
-    # A converted checkpoint may carry a window that its model knows nothing of.
-    knows_windows = hasattr(config, "layer_types") or "sliding_window" in inspect.signature(type(config)).parameters
-    window = (getattr(config, "sliding_window", None) or None) if knows_windows else None
-    only_kind = "sliding_attention" if window else "full_attention"
-    kinds = getattr(config, "layer_types", None) or [only_kind] * getattr(config, "num_hidden_layers", 0)
-    images_look_ahead = takes_images(model.config) and "token_type_ids" in inspect.signature(model.forward).parameters
-    if (
-        not model.is_backend_compatible()
-        or not set(kinds) <= {"full_attention", "sliding_attention"}
-        or rescales_positions(config)
-        or getattr(config, "attn_temperature_tuning", None)  # it uses a token's place in the row, not its depth
-        or getattr(config, "use_bidirectional_attention", None)
-        or images_look_ahead
-    ):
-        return None
-    return [window if kind == "sliding_attention" else None for kind in kinds]
+def _needing_gradient(_: Any, args: Any, embedded: Tensor) -> Tensor:
+    """Frozen layers would otherwise have a backward pass only where there is an image, and not in the text after it."""
+    if embedded.requires_grad or not torch.is_grad_enabled():
+        return embedded
+    return embedded + embedded.new_zeros((), requires_grad=True)

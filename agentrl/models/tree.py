@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 import numpy as np
 
@@ -25,16 +25,35 @@ class Span:
     path: np.ndarray
     """The slot of each token, from the root."""
     start: int
+    stage: int = 0
+    """Which rotary frequencies it takes, if they depend on a sequence's length."""
 
     def __len__(self) -> int:
         return len(self.path) - self.start
 
 
-def node_keys(ids: Sequence[int], images: Sequence[PlacedImage]) -> list[int]:
+def image_rows(spans: Sequence[Span], placeholder: int) -> list[tuple[int, int, np.ndarray]]:
+    """For each stretch of placeholders in the packed row: its first row, its length, and the path to its end."""
+    found = []
+    row = 0
+    for span in spans:
+        depth = span.start
+        for is_image, alike in groupby(span.ids[span.start : len(span.path)], placeholder.__eq__):
+            length = len(list(alike))
+            depth += length
+            if is_image:
+                found.append((row, length, span.path[:depth]))
+            row += length
+    return found
+
+
+def node_keys(ids: Sequence[int], images: Sequence[PlacedImage], stage: int = 0) -> list[int]:
     """What two sequences must agree on to share a node. Equal placeholders part ways where their images differ."""
     keys = list(ids)
     for placed in images:
         keys[placed.start] = -1 - derive_seed(placed.image.digest)
+    if stage:
+        keys[0] = -1 - derive_seed(keys[0], stage)
     return keys
 
 

@@ -17,7 +17,7 @@ TREE_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOGITS_AT_ONCE = 2**27
 """On a CPU. A GPU takes eight times as many."""
 
-Target = tuple[tuple[int, float], int, int]
+Target = tuple[tuple[int, float, bytes], int, int]
 """A sampled token: the node and the temperature that predict it, its id, and its place."""
 
 
@@ -63,7 +63,7 @@ def logprobs_by_tree(
             depths = sampled[branch.index]
             predictors = zip(branch.path[depths - 1].tolist(), depths.tolist(), strict=True)
             for place, (node, depth) in enumerate(predictors, offsets[branch.index]):
-                targets.append(((node, segment.temperatures[depth]), segment.ids[depth], place))
+                targets.append(((node, segment.temperatures[depth], segment.allowed[depth]), segment.ids[depth], place))
         yield _forward(policy, spans, sorted(targets), value_head)
 
 
@@ -75,9 +75,9 @@ def _forward(
     predictors, ids, places = zip(*targets, strict=True)
     rows = {predictor: row for row, predictor in enumerate(dict.fromkeys(predictors))}
     readers = on_device([rows[predictor] for predictor in predictors])
-    nodes = [node for node, _ in rows]
-    temperatures = on_device([temperature for _, temperature in rows], dtype=torch.float32)
-    wanted = temperatures, policy.banned_ids, readers, on_device(ids)
+    nodes = [node for node, *_ in rows]
+    temperatures = on_device([temperature for _, temperature, _ in rows], dtype=torch.float32)
+    wanted = temperatures, policy.banned_ids, readers, on_device(ids), [allowed for *_, allowed in rows]
     logits_at_once = LOGITS_AT_ONCE * (8 if policy.device.type == "cuda" else 1)
     rows_at_once = max(1, logits_at_once // policy.model.config.get_text_config().vocab_size)
     if len(nodes) > rows_at_once and policy.logit_scale:

@@ -43,7 +43,7 @@ def assert_matches_naive(model, policy, segments, budget):
 def test_logprobs_and_gradients_match_one_sequence_at_a_time(name, budget):
     model = stock_model(name)
     policy = policy_of(model)
-    assert policy.shares_prefixes == (name in TREES)
+    assert policy.shares_prefixes == (name in TREES or policy.recurrent)
     assert_matches_naive(model, policy, branching_segments(seed=budget), budget)
 
 
@@ -164,12 +164,6 @@ def test_large_attention_scores_survive_bfloat16():
 def test_a_window_that_the_model_ignores_is_ignored():
     model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, sliding_window=5)).eval()
     assert_matches_naive(model, policy_of(model), branching_segments(1), 1000)
-
-
-def test_rope_that_rescales_with_length_takes_one_sequence_per_row():
-    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
-    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**SIZES, rope_parameters=rope))
-    assert not Policy.adopt(copy.deepcopy(model)).shares_prefixes
 
 
 @pytest.mark.parametrize(

@@ -128,7 +128,7 @@ def test_logprobs_and_gradients_match_the_unbatched_model(family, train_vision):
     for ids, images in (lay_out(*parts) for parts in conversations):
         segments.append(segment(ids, [int(1 < token < OPEN) for token in ids], images=images))
     policy = policy_of(model, train_vision=train_vision)
-    assert policy.shares_prefixes == (model.config.model_type != "gemma3")
+    assert policy.shares_prefixes
     assert any("vis" in name for name in policy.trained_parameters()) == train_vision
     assert_trains_like_the_model(model, policy, segments)
 

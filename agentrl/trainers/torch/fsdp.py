@@ -75,7 +75,7 @@ class Fsdp(Sharding):
         # FSDP gave the model a subclass, but an exported adapter must name the original.
         type(model).__name__ = original.__name__
         type(model).__module__ = original.__module__
-        _same_backward_everywhere(model, trunk.train_vision)
+        _same_backward_everywhere(model)
         self._models.append(model)
 
     @torch.no_grad()
@@ -163,7 +163,7 @@ def _in_decoder(model: Any) -> set[Parameter]:
     return {*model.get_decoder().parameters(), *model.get_output_embeddings().parameters()}
 
 
-def _same_backward_everywhere(model: Any, train_vision: bool) -> None:
+def _same_backward_everywhere(model: Any) -> None:
     """Make every rank run the backward pass's collectives in the same order.
 
     FSDP starts them when gradients reach a unit's inputs and outputs. For the whole model, that moment depends on a
@@ -177,12 +177,7 @@ def _same_backward_everywhere(model: Any, train_vision: bool) -> None:
     def show(_: Module, args: Any, kwargs: dict[str, Any]) -> Any:
         return (args, kwargs | {IMAGES: kwargs[IMAGES]()}) if IMAGES in kwargs else None
 
-    def needing_gradient(_: Module, args: Any, embedded: Tensor) -> Tensor:
-        return embedded if embedded.requires_grad else embedded + embedded.new_zeros((), requires_grad=True)
-
     model.register_forward_pre_hook(hide, with_kwargs=True, prepend=True)
     model.register_forward_pre_hook(show, with_kwargs=True)
     model.register_forward_hook(lambda _, args, output: lambda: output, prepend=True)
     model.register_forward_hook(lambda _, args, hidden: hidden())
-    if train_vision:  # frozen layers would otherwise have a backward pass only where there is an image
-        model.get_input_embeddings().register_forward_hook(needing_gradient)

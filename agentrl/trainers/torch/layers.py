@@ -1,5 +1,6 @@
 """Trading the decoder's layers for memory or speed."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from agentrl.errors import ConfigError
+from agentrl.models.attention import current_plan
 from agentrl.models.pretrained import decoder_layers
 
 
@@ -22,7 +24,13 @@ def freeze_lower_layers(model: Any, count: int) -> None:
 def checkpoint_activations(model: Any) -> None:
     """Recompute each layer in the backward pass. transformers' own switch needs training mode, and so dropout."""
     for layer in decoder_layers(model):
-        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.forward = partial(checkpoint, layer.forward, use_reentrant=False, context_fn=_same_plan_again)
+
+
+def _same_plan_again() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
+    """The contexts of a layer's first run, and of its second."""
+    plan = current_plan()
+    return nullcontext(), plan.from_here().running() if plan else nullcontext()
 
 
 def compile_layers(model: Any) -> None:

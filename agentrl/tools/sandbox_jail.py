@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import errno
 import functools
+import itertools
 import os
 import shutil
 import signal
@@ -16,13 +17,13 @@ from pathlib import Path
 
 from agentrl.errors import ConfigError
 
-INSTALL = "the Python tool needs Linux with bubblewrap and libseccomp (apt install bubblewrap libseccomp2)"
+INSTALL = "the sandbox needs Linux with bubblewrap and libseccomp (apt install bubblewrap libseccomp2)"
 WRITABLE = ("/tmp", "/dev/shm")
 _SHM_BYTES = 4 * 2**20
 
 # Absent on purpose: socket; memfd and System V segments, whose memory no limit counts; and setsid and setpgid, with
 # which a process would leave the group that is stopped between calls.
-_SYSTEM_CALLS = """
+SYSTEM_CALLS = """
     access alarm arch_prctl brk chdir clock_getres clock_gettime clock_nanosleep clone close close_range
     copy_file_range creat dup dup2 dup3 epoll_create1 epoll_ctl epoll_pwait epoll_wait eventfd2 execve exit exit_group
     faccessat faccessat2 fadvise64 fchdir fcntl fdatasync flock fork fstat fstatfs fsync ftruncate futex getcwd
@@ -35,12 +36,12 @@ _SYSTEM_CALLS = """
     set_tid_address setitimer setrlimit shutdown sigaltstack socketpair stat statfs statx symlink symlinkat sysinfo
     tgkill time times truncate umask uname unlink unlinkat vfork wait4 waitid write writev
 """
-_FILE_ATTRIBUTE_CALLS = "chmod fchmod fchmodat utime utimes utimensat"
-_EXTENDED_ATTRIBUTE_CALLS = "getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr"
-_ALLOW, _ERRNO, _NOTIFY = 0x7FFF0000, 0x00050000, 0x7FC00000  # SCMP_ACT_* in seccomp.h
+FILE_ATTRIBUTE_CALLS = "chmod fchmod fchmodat utime utimes utimensat"
+EXTENDED_ATTRIBUTE_CALLS = "getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr"
+ALLOW, ERRNO, _NOTIFY = 0x7FFF0000, 0x00050000, 0x7FC00000  # SCMP_ACT_* in seccomp.h
 _MASKED_EQUAL = 7  # SCMP_CMP_MASKED_EQ
 _F_SETSIG = 10
-_VISIBLE = (
+VISIBLE = (
     "/bin",
     "/lib",
     "/lib64",
@@ -63,20 +64,37 @@ _FRUGAL = {
     "ARROW_DEFAULT_MEMORY_POOL": "system",
 }
 
+_core_numbers = itertools.count(os.getpid())
+
+
+def bubblewrap() -> str:
+    path = shutil.which("bwrap")
+    if path is None:
+        raise ConfigError(f"bwrap was not found: {INSTALL}")
+    return path
+
+
+def base_python() -> str:
+    """The file of this interpreter, outside any virtual environment."""
+    return os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+
+
+def next_cores(count: int) -> list[int]:
+    """The cores for a new sandbox. Sandboxes take them in turn."""
+    cores = sorted(os.sched_getaffinity(0))
+    return [cores[next(_core_numbers) % len(cores)] for _ in range(min(count, len(cores)))]
+
 
 def command(*, disk: int, devices: Path, filter_fd: int, info_fd: int, arguments: Iterable[object]) -> list[str]:
     """Runs `sandbox_main` on this interpreter. It sees libraries, read-only, and an empty /tmp of `disk` bytes."""
-    bwrap = shutil.which("bwrap")
-    if bwrap is None:
-        raise ConfigError(f"bwrap was not found: {INSTALL}")
-    python = os.path.realpath(getattr(sys, "_base_executable", sys.executable))
+    python = base_python()
     home = Path(sys.base_prefix).resolve()
     packages = [os.path.realpath(path) for path in site.getsitepackages()]
-    visible = dict.fromkeys([*_VISIBLE, str(home / "lib"), str(home / sys.platlibdir), python, *packages])
+    visible = dict.fromkeys([*VISIBLE, str(home / "lib"), str(home / sys.platlibdir), python, *packages])
     variables = {"HOME": "/tmp", "LD_LIBRARY_PATH": str(home / "lib"), "PYTHONHOME": str(home), "PYTHONHASHSEED": "0"}
     variables |= {"PATH": "/sandbox:/usr/bin:/bin", "USER": "sandbox", **_FRUGAL}
     return [
-        *(bwrap, "--unshare-all", "--unshare-user", "--uid", "1000", "--gid", "1000", "--cap-drop", "ALL"),
+        *(bubblewrap(), "--unshare-all", "--unshare-user", "--uid", "1000", "--gid", "1000", "--cap-drop", "ALL"),
         *("--hostname", "sandbox", "--die-with-parent", "--as-pid-1"),
         *("--seccomp", str(filter_fd), "--info-fd", str(info_fd)),
         *("--size", str(disk), "--tmpfs", "/tmp", "--size", str(_SHM_BYTES), "--tmpfs", "/dev/shm"),
@@ -115,20 +133,20 @@ def device_folder() -> Iterator[Path]:
 def system_call_filter(devices: Path) -> bytes:
     """A BPF program under which every call that is not listed fails with EPERM."""
     owns_real_devices = devices == Path("/dev") and Path("/dev/null").stat().st_uid == os.geteuid()
-    return _filter(
-        _ERRNO | errno.EPERM,
-        (_ALLOW, _SYSTEM_CALLS),
-        (_ERRNO if owns_real_devices else _ALLOW, _FILE_ATTRIBUTE_CALLS),  # error 0: it succeeds, and does nothing
-        (_ERRNO | errno.ENOSYS, "clone3 pidfd_open"),  # callers then use older calls, whose flags a filter can read
-        (_ERRNO | errno.ENOTSUP, _EXTENDED_ATTRIBUTE_CALLS),  # shutil and ls take this to mean that there are none
+    return build_filter(
+        ERRNO | errno.EPERM,
+        (ALLOW, SYSTEM_CALLS),
+        (ERRNO if owns_real_devices else ALLOW, FILE_ATTRIBUTE_CALLS),  # error 0: it succeeds, and does nothing
+        (ERRNO | errno.ENOSYS, "clone3 pidfd_open"),  # callers then use older calls, whose flags a filter can read
+        (ERRNO | errno.ENOTSUP, EXTENDED_ATTRIBUTE_CALLS),  # shutil and ls take this to mean that there are none
     )
 
 
 def task_filter() -> bytes:
     """A BPF program that the sandbox loads itself. It holds each new thread or process until we allow it."""
-    refuse = _ERRNO | errno.EPERM
-    return _filter(
-        _ALLOW,
+    refuse = ERRNO | errno.EPERM
+    return build_filter(
+        ALLOW,
         (_NOTIFY, "clone fork vfork"),
         (refuse, "seccomp"),
         # The ways to send SIGCONT, with which processes could keep each other running between calls.
@@ -148,14 +166,19 @@ class _Comparison(ctypes.Structure):
     _fields_ = (("index", ctypes.c_uint), ("op", ctypes.c_int), ("mask", ctypes.c_uint64), ("value", ctypes.c_uint64))
 
 
+def _condition(position: int, value: int, mask: int = 0xFFFFFFFF) -> _Comparison:
+    return _Comparison(position, _MASKED_EQUAL, mask, value)
+
+
 @functools.cache
-def _filter(default: int, *rules: tuple) -> bytes:
-    """Each rule is an action and the names of calls. An argument's position and value may follow, as a condition."""
+def build_filter(default: int, *rules: tuple) -> bytes:
+    """Each rule is an action and the names of calls. A condition may follow: an argument's position and value,
+    and a mask for the bits that count."""
     seccomp = _libseccomp()
     context = ctypes.c_void_p(seccomp.seccomp_init(default))
     statuses = []
     for action, names, *argument in rules:
-        conditions = [_Comparison(argument[0], _MASKED_EQUAL, 0xFFFFFFFF, argument[1])] if argument else []
+        conditions = [_condition(*argument)] if argument else []
         array = (_Comparison * len(conditions))(*conditions)
         for number in map(system_call_number, names.split()):
             if number >= 0:

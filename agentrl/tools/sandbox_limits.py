@@ -7,14 +7,13 @@ import asyncio
 import contextlib
 import errno
 import fcntl
-import itertools
 import os
 import select
 import signal
 import struct
-from pathlib import Path
 
 from agentrl.tools import sandbox_jail as jail
+from agentrl.tools.keeper.processes import process_tree, thread_count, uses_more_memory
 
 MAX_FILES = 10_000
 MAX_PROCESSES = 16
@@ -27,8 +26,6 @@ _RESPONSE = struct.Struct("QqiI")
 _CONTINUE = 1
 _CLONE_THREAD = 0x10000
 _NEW_NAMESPACES = 0x7E020000
-
-_next_core = itertools.count(os.getpid())
 
 
 class LimitEnforcer:
@@ -50,7 +47,7 @@ class LimitEnforcer:
             self._listener = None
 
     def is_over_a_limit(self) -> bool:
-        return self._files() > MAX_FILES or self._memory_of_all() > self._memory
+        return self._files() > MAX_FILES or self._uses_too_much_memory()
 
     def _answer(self, listener: int) -> None:
         """Let one new thread or process start, or make the call that asked for it fail."""
@@ -76,8 +73,8 @@ class LimitEnforcer:
         # The low byte is the signal that the task sends when it ends. SIGCONT would wake a paused sandbox.
         if flags & _NEW_NAMESPACES or flags & 0xFF not in (0, signal.SIGCHLD):
             return errno.EPERM
-        processes = self._processes()
-        if sum(map(len, processes)) >= MAX_THREADS:
+        processes = process_tree(self._pid)
+        if thread_count(processes) >= MAX_THREADS:
             return errno.EAGAIN
         if len(processes) >= MAX_PROCESSES and not flags & _CLONE_THREAD:
             return errno.EAGAIN
@@ -86,25 +83,13 @@ class LimitEnforcer:
     def _pin(self, caller: int) -> None:
         """Keep all of a sandbox's tasks on one core, so that together they take no more of the machine than one."""
         if self._core is None:
-            cores = sorted(os.sched_getaffinity(0))
-            self._core = cores[next(_next_core) % len(cores)]
+            [self._core] = jail.next_cores(1)
             os.sched_setaffinity(caller, {self._core})  # the tasks that follow inherit it
 
-    def _processes(self) -> list[list[Path]]:
-        """For each process, the folders of its threads in /proc. Orphans pass to the first, so none is missed."""
-        pids = [str(self._pid)]
-        processes = []
-        for pid in pids:
-            with contextlib.suppress(FileNotFoundError, ProcessLookupError):
-                threads = list(Path("/proc", pid, "task").iterdir())
-                processes.append(threads)
-                pids += [child for thread in threads for child in _read(thread / "children").split()]
-        return processes
-
-    def _memory_of_all(self) -> int:
-        """Bytes in use, with shared pages counted once. A process alone is already held by its address space."""
-        processes = self._processes() if self._core is not None else []
-        return sum(map(_memory_of, processes)) if len(processes) > 1 else 0
+    def _uses_too_much_memory(self) -> bool:
+        """A process alone is already held by its address space."""
+        processes = process_tree(self._pid) if self._core is not None else {}
+        return len(processes) > 1 and uses_more_memory(processes, self._memory)
 
     def _files(self) -> int:
         """The number of files. Empty ones cost kernel memory, which the size of a tmpfs does not limit."""
@@ -113,18 +98,3 @@ class LimitEnforcer:
         except (FileNotFoundError, ProcessLookupError, PermissionError):  # it has just died
             return 0
         return sum(usage.f_files - usage.f_ffree for usage in usages)
-
-
-def _memory_of(threads: list[Path]) -> int:
-    for thread in threads:  # one that has ended reports nothing
-        if kilobytes := _read(thread / "smaps_rollup").partition("\nPss:")[2].split():
-            return int(kilobytes[0]) * 1024
-    return 0
-
-
-def _read(path: Path) -> str:
-    """A file in /proc, or nothing if its task has ended."""
-    try:
-        return path.read_text()
-    except (FileNotFoundError, ProcessLookupError, PermissionError):
-        return ""

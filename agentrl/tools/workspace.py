@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from agentrl.errors import ConfigError, OutageError, TaskError
 from agentrl.messages import Task
-from agentrl.tools import sandbox_jail
+from agentrl.tools import sandbox_jail, workspace_jail
 from agentrl.tools.context import ToolContext
 from agentrl.tools.definition import MAX_OUTPUT, Tool, tool
 from agentrl.tools.holdings import Holdings
@@ -119,6 +119,11 @@ class Workspace:
                 episode.state[self] = opened = self.open(episode.task)
                 episode.on_close(opened.aclose)
         return episode.state[self]
+
+    def shows(self, path: Path) -> bool:
+        """Whether a path of this machine is among the programs or `read_only` folders that every episode can read."""
+        system = {} if self.image else workspace_jail.system_layout(network=self.network).shown
+        return any(path.resolve().is_relative_to(Path(each).resolve()) for each in (*system.values(), *self.read_only))
 
     async def _bash(self, command: str, context: ToolContext) -> str:
         """Run a command in a persistent bash shell."""

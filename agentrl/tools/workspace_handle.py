@@ -201,16 +201,11 @@ class OpenWorkspace:
     def _bash(self, command: str) -> str:
         self._started.result()
         exit_code, output, ending, earlier_ending = self._link.ask("bash", _script(command), self._plan.timeout)
-        lines = [output.removesuffix("\n")] if output else []
         if earlier_ending:
-            lines.insert(0, f"[new shell: {_ENDINGS[earlier_ending]}. Files are kept; variables and jobs are gone]")
+            output = f"[new shell: {_ENDINGS[earlier_ending]}. Files are kept; variables and jobs are gone]\n{output}"
         if ending == "timeout":
-            raise DeadlineExceeded("\n".join([f"stopped after {self._plan.timeout:g} s", *lines]))
-        if ending:
-            lines.append(f"[{_ENDINGS[ending]}]")
-        if exit_code:
-            lines.append(f"[exit code {exit_code}]")
-        return "\n".join(lines) or "[no output]"
+            raise DeadlineExceeded(f"stopped after {self._plan.timeout:g} s\n{output}".strip())
+        return reply_of(output, exit_code, _ENDINGS.get(ending))
 
     def _run(
         self, command: str, timeout: float | None, env: Mapping[str, str], base_url: str | None, tests: Location | None
@@ -236,6 +231,12 @@ class OpenWorkspace:
     def _on_file(self, request: str, path: Location, argument: bytes | int) -> bytes:
         self._started.result()
         return self._link.ask(request, path_in(self._plan.workdir, path), argument)
+
+
+def reply_of(output: str, exit_code: int, note: str | None = None) -> str:
+    """What the model reads after a command."""
+    lines = [output.removesuffix("\n"), f"[{note}]" if note else "", f"[exit code {exit_code}]" if exit_code else ""]
+    return "\n".join(filter(None, lines)) or "[no output]"
 
 
 def path_in(workdir: str, path: Location) -> str:

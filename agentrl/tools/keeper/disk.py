@@ -1,9 +1,10 @@
 """A workspace's files. They are in memory, in the keeper's own mount namespace, and so vanish when it ends."""
 
-# ruff: noqa: PTH
+# ruff: noqa: PTH102, PTH103, PTH110, PTH112, PTH116, PTH120, PTH208, PTH211
 import errno
 import os
 import stat
+import time
 
 from . import kernel
 
@@ -19,6 +20,7 @@ _FOLDERS = ("/root", "/home", "/opt", "/run", "/tmp", "/var/tmp", "/var/log")
 _FILES_PER_MB = 100  # an empty file costs kernel memory, which the size of a tmpfs does not limit
 _MIN_FILES = 10_000
 _MAX_REPORT_BYTES = 2**16
+_FORGERY_SECONDS = 0.25
 
 
 class InRoot:
@@ -134,11 +136,11 @@ def _place(path: str, *, is_folder: bool = True) -> str:
     return ROOT + path
 
 
-def write(path: str, content: bytes) -> None:
+def write(path: str, content: bytes, flags: int = 0) -> None:
     """Write a file, with its folders. A script is made executable."""
     os.makedirs(os.path.dirname(path), exist_ok=True)
     mode = 0o755 if content.startswith(b"#!") else 0o644
-    with open(_open_regular(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, mode), "wb") as file:
+    with open(_open_regular(path, os.O_WRONLY | os.O_CREAT | os.O_TRUNC | flags, mode), "wb") as file:
         file.write(content)
 
 
@@ -148,6 +150,18 @@ def read(path: str, max_bytes: int, flags: int = 0) -> bytes:
         if size > max_bytes:
             raise OSError(errno.EFBIG, f"File is larger than {max_bytes} bytes", path)
         return file.read(size)
+
+
+def are_being_forged(folder: str, names: list[str]) -> bool:
+    """Whether a process that has outlived the tests is writing their reports. This overwrites them to find out."""
+    blank = dict.fromkeys(names, b"0\n")
+    try:
+        for name, content in blank.items():
+            write(f"{folder}/{name}", content, os.O_NOFOLLOW)
+    except OSError:
+        return True
+    time.sleep(_FORGERY_SECONDS)
+    return read_reports(folder, names) != blank
 
 
 def read_reports(folder: str, names: list[str]) -> dict[str, bytes]:

@@ -1,6 +1,6 @@
 """The system calls for namespaces and mounts, which Python does not wrap."""
 
-# ruff: noqa: PTH
+# ruff: noqa: PTH123
 import _socket
 import ctypes
 import fcntl

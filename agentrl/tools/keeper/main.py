@@ -37,7 +37,7 @@ class Keeper:
             self._disk.add_system(*system)
         self._disk.add_folders()
         with disk.InRoot():
-            os.makedirs(workdir, exist_ok=True)
+            os.makedirs(workdir, exist_ok=True)  # noqa: PTH103
         for path in shown:
             self._disk.show(path, path)
         for path, content in files.items():
@@ -64,16 +64,19 @@ class Keeper:
         self, command: bytes, timeout: float, keep: int, arguments: list[str], tests: str | None, names: list[str]
     ) -> tuple[int, str, str, dict[str, bytes]]:
         """Run a command in a shell of its own, which alone sees `tests`. The last item is their reports."""
-        reports = None
+        folder = None
         if tests:
-            tests, reports = self._disk.private_tests(tests)
-            arguments = [*arguments, "--bind", tests, disk.TESTS, "--bind", reports, disk.REPORTS]
+            tests, folder = self._disk.private_tests(tests)
+            arguments = [*arguments, "--bind", tests, disk.TESTS, "--bind", folder, disk.REPORTS]
         shell = Shell(self._jail, keep, self._workdir, arguments, beside=self._shell)
         try:
             exit_code, output, ending = shell.run(command, timeout, self._alarms)
+            reports = disk.read_reports(folder, names) if folder else {}
+            if folder and shell.check() and disk.are_being_forged(folder, names):
+                reports = {}
         finally:
             shell.end("stop")
-        return exit_code, output, ending, disk.read_reports(reports, names) if reports else {}
+        return exit_code, output, ending, reports
 
     def read(self, path: str, max_bytes: int) -> bytes:
         with disk.InRoot():

@@ -1,6 +1,6 @@
 """A sandbox's processes and their memory, as /proc shows them from outside it."""
 
-# ruff: noqa: PTH
+# ruff: noqa: PTH123, PTH208
 import os
 
 _PAGE_BYTES = os.sysconf("SC_PAGE_SIZE")

@@ -14,7 +14,7 @@ from agentrl.models.tree_logprobs import end_to_end, logprobs_by_tree
 from agentrl.settings import Settings
 from tests.architectures import (
     ARCHITECTURES,
-    TREES,
+    ROWS,
     assert_same_gradients,
     branching_segments,
     naive_sampled_logprobs,
@@ -38,7 +38,7 @@ async def test_the_trainer_and_the_engine_match_a_plain_pass_on_the_cpu(name, mo
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     model, segments = stock_model(name), branching_segments(0, longest=150)
     policy = Policy.adopt(copy.deepcopy(model).cuda())
-    assert policy.shares_prefixes == (name in TREES)
+    assert policy.shares_prefixes == (name not in ROWS)
     await play_episodes(model, EmbeddedEngine(policy.copy()), seed=0)
     expected = naive_sampled_logprobs(model, segments)
     expected.sum().backward()
@@ -50,11 +50,12 @@ async def test_the_trainer_and_the_engine_match_a_plain_pass_on_the_cpu(name, mo
     )
 
 
-async def test_decoding_replays_graphs():
-    model = stock_model("qwen3")
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5, linear attention"])
+async def test_decoding_replays_graphs(name):
+    model = stock_model(name)
     engine = EmbeddedEngine(Policy.adopt(copy.deepcopy(model).cuda()))
     await play_episodes(model, engine, seed=0, episodes=12)
-    assert engine.decoder.graphs._graphs
+    assert engine.decoder.passes.graphs._graphs
 
 
 @pytest.mark.parametrize("name", ["qwen3", "mistral, all sliding"])

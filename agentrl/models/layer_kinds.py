@@ -7,7 +7,7 @@ SLIDING = {"sliding_attention", "hybrid_sliding"}
 ATTENTION = {"full_attention", "attention", "hybrid", *SLIDING}
 RECURRENT = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}
 TOKENWISE = {"mlp", "moe"}
-KNOWN = {"full_attention", "sliding_attention"}
+KNOWN = ATTENTION | RECURRENT | TOKENWISE
 
 
 def layer_kinds(config: Any) -> list[str]:

@@ -6,14 +6,25 @@ from collections import Counter
 
 import pytest
 import torch
+import transformers as tf
 
 from agentrl.engines.embedded.cpu_layers import FusedLayer
 from agentrl.engines.embedded.engine import EmbeddedEngine
+from agentrl.engines.embedded.tree_decoder import TreeDecoder
 from agentrl.engines.protocol import Request
 from agentrl.errors import EngineError
 from agentrl.models.tree_logprobs import logprobs_by_tree
 from agentrl.sampling import Sampling
-from tests.architectures import ARCHITECTURES, ROWS, VOCABULARY, naive_logprobs, policy_of, segment, stock_model
+from tests.architectures import (
+    ARCHITECTURES,
+    MORE_FAMILIES,
+    SIZES,
+    VOCABULARY,
+    naive_logprobs,
+    policy_of,
+    segment,
+    stock_model,
+)
 from tests.conftest import SMOLLM2
 
 BYTES_PER_TOKEN = 2 * 2 * 2 * 8 * 4  # layers, key and value, heads, width, float32
@@ -69,14 +80,39 @@ async def test_logprobs_match_a_plain_forward_pass(name):
     await play_episodes(model, engine_of(model), seed=0)
 
 
-@pytest.mark.parametrize("name", [*ROWS, "gemma2, soft caps"])
-async def test_models_that_cannot_run_as_a_tree_still_decode_in_batches(name, monkeypatch):
-    monkeypatch.setattr("agentrl.models.policy._attention_windows", lambda model: None)
-    model, sizes = stock_model(name), []
+@pytest.mark.slow
+@pytest.mark.parametrize("name", MORE_FAMILIES)
+async def test_more_families_share_prefixes_and_match_a_plain_forward_pass(name):
+    model = stock_model(name)
     engine = engine_of(model)
-    engine.policy.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: sizes.append(len(ids[0])))
-    await play_episodes(model, engine, seed=1, episodes=5)
-    assert max(sizes) > 3
+    assert isinstance(engine.decoder, TreeDecoder)
+    await play_episodes(model, engine, seed=0)
+
+
+@pytest.fixture
+def unproved(monkeypatch):
+    monkeypatch.setattr("agentrl.models.policy.attention_windows", lambda model: None)
+
+
+@pytest.mark.parametrize("trees", [True, False])
+async def test_a_reply_that_outgrows_the_original_context_takes_the_long_frequencies(trees, request):
+    if not trees:
+        request.getfixturevalue("unproved")
+    rope = {"rope_type": "longrope", "short_factor": [1.0] * 4, "long_factor": [4.0] * 4}
+    config = tf.Phi3Config(
+        **SIZES, max_position_embeddings=64, original_max_position_embeddings=8, rope_parameters=rope
+    )
+    model = tf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    engine = engine_of(model)
+    assert isinstance(engine.decoder, TreeDecoder) == trees
+    prompts = [list(range(length)) for length in (3, 6, 11)]
+    sampling = Sampling(max_new_tokens=7, seed=0)
+    replies = await asyncio.gather(*(engine.generate(Request(prompt=ids, sampling=sampling)) for ids in prompts))
+    for ids, reply in zip(prompts, replies, strict=True):
+        for token in reply.tokens:
+            logits = model(torch.tensor([ids]), use_cache=False).logits[0, -1]
+            assert token.logprob == pytest.approx(logits.log_softmax(-1)[token.id].item(), abs=1e-4)
+            ids.append(token.id)
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="layers are fused on x86 only")
@@ -90,7 +126,7 @@ async def test_fused_layers_take_new_weights_biases_and_norms(name):
     await play_episodes(newer, engine, seed=0, episodes=2)
 
 
-def test_a_state_that_is_ignored_is_noticed_under_a_large_offset_in_the_logits():
+def test_a_state_that_is_ignored_is_noticed_under_a_large_offset_in_the_logits(unproved):
     def forget(_, args, options):
         if options["input_ids"].shape[1] > 1:
             return args, options | {name: None for name in ("cache", "past_key_values") if name in options}
@@ -119,15 +155,15 @@ async def test_a_small_cache_evicts_and_preempts_and_stays_exact(seed):
     engine = engine_of(model, cache_gb=45.5 * BYTES_PER_TOKEN / 1e9)
     engine.decoder.prefill_tokens = 4
     await play_episodes(model, engine, seed, episodes=12)
-    assert engine.decoder.cache.capacity == 45
-    assert sum(part.nbytes for layer in engine.decoder.cache._layers for part in layer) <= 45 * BYTES_PER_TOKEN
+    assert engine.decoder.cache.capacity == 44  # and the scratch page
+    assert sum(part.nbytes for layer in engine.decoder.passes.store.layers for part in layer) <= 45 * BYTES_PER_TOKEN
     with pytest.raises(EngineError, match="raise cache_gb"):
         await engine.generate(request(range(40)))
 
 
 async def test_a_small_cache_of_recurrent_states_stays_exact():
     model = stock_model("lfm2, convolutions")
-    await play_episodes(model, engine_of(model, cache_gb=8e-6), seed=1)
+    await play_episodes(model, engine_of(model, cache_gb=14e-6), seed=1)
 
 
 @pytest.mark.parametrize("name", ["llama", "lfm2, convolutions"])

@@ -1,7 +1,10 @@
 """What a CPU can check of the GPU's paths: everything but the CUDA kernels and the recording of a graph."""
 
+import shutil
 from contextlib import ExitStack
+from functools import partial
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -9,11 +12,11 @@ from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from agentrl.engines.embedded import cuda_graphs, prefix_cache
+from agentrl.engines.embedded import cuda_graphs, flex_attention, model_passes, pages
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.models import attention
 from agentrl.models.process import tuned_for
-from tests.architectures import TREES, branching_segments, policy_of, stock_model
+from tests.architectures import HYBRIDS, TREES, branching_segments, policy_of, stock_model
 from tests.engines.test_embedded import play_episodes
 from tests.models.test_tree_logprobs import assert_matches_naive
 
@@ -45,11 +48,10 @@ def flash(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ["qwen3", "gpt2", "mistral, all sliding"])
-async def test_variable_length_attention_is_given_the_right_runs(name, flash):
+def test_variable_length_attention_is_given_the_right_runs(name, flash):
     model = stock_model(name)
     assert_matches_naive(model, policy_of(model), branching_segments(1), 1000)
     assert max(flash) > 20
-    await play_episodes(model, EmbeddedEngine(policy_of(model)), seed=0)
 
 
 def test_a_kernel_that_aligns_its_mask_another_way_is_not_used(flash, monkeypatch):
@@ -87,43 +89,106 @@ class Tape(TorchDispatchMode):
         return self.result
 
 
-@pytest.mark.parametrize("name", [name for name in TREES if "experts" not in name])
-async def test_replayed_steps_match_a_plain_pass_while_the_cache_grows_and_the_weights_change(name, monkeypatch):
+def flex_stand_in(query, key, value, *, score_mod, block_mask, scale, kernel_options, return_aux):
+    """FlexAttention as documented: a key counts if its block is listed for the row, and `mask_mod` lets it."""
+    rows, queries, slots = (torch.arange(size) for size in (len(query), query.shape[2], key.shape[2]))
+    assert block_mask.seq_lengths == (len(queries), len(slots)) and block_mask.BLOCK_SIZE[0] >= len(queries)
+    blocks = block_mask.kv_indices[:, 0, 0]
+    listed = torch.arange(blocks.shape[1]) < block_mask.kv_num_blocks[:, 0]
+    read = torch.zeros_like(blocks).scatter_add(1, blocks.long(), listed.int())[:, slots // block_mask.BLOCK_SIZE[1]]
+    visible = block_mask.mask_mod(rows[:, None, None], None, queries[:, None], slots) & (read[:, None] == 1)
+    scores = query @ key.mT * scale
+    scores = (score_mod(scores) if score_mod else scores).masked_fill(~visible[:, None], -torch.inf)
+    output = scores.softmax(-1).nan_to_num() @ value
+    return (output, SimpleNamespace(lse=scores.logsumexp(-1))) if return_aux else output
+
+
+@pytest.fixture
+def flex(monkeypatch):
+    monkeypatch.setattr(flex_attention, "compiled_flex", lambda: flex_stand_in)
+    monkeypatch.setattr(flex_attention, "PROMPT_QUERIES", 4)
+    monkeypatch.setattr(pages, "FIRST_SLOTS", 8)
     monkeypatch.setattr("agentrl.engines.embedded.engine.pack_layers", lambda policy: [])
-    monkeypatch.setattr(prefix_cache, "FIRST_SLOTS", 8)
+
+
+def flex_engine(model, record=None):
+    """An engine with the parts that a GPU gets."""
+    engine = EmbeddedEngine(policy_of(model), cache_gb=1e-3)
+    decoder = engine.decoder
+    store = flex_attention.FlexStore(decoder.cache.pages, decoder.cache.page_size, engine.policy.device)
+    decoder.passes.store = store
+    if record:
+        states = decoder.passes.states
+        decoder.passes.graphs = cuda_graphs.DecodeGraphs(engine.policy, store, states, lambda: partial(record, states))
+    return engine
+
+
+def taped(states, rehearse, step):
+    """Recording a CUDA graph runs nothing, so what the tape's run did to the states is undone."""
+    rehearse()
+    before = [(tensor, tensor.clone()) for tensor in tree_leaves(states.layers if states else [])]
+    tape = Tape(step)
+    for tensor, values in before:
+        tensor.copy_(values)
+    return tape
+
+
+async def test_flex_attention_is_given_the_right_pages_and_sinks_take_their_share(flex):
+    model = stock_model("gpt-oss, sinks and experts")
+    await play_episodes(model, flex_engine(model), seed=0)
+
+
+REPLAYED = ["qwen3", "gemma2, soft caps", "lfm2, convolutions", "qwen3.5, linear attention"]
+ALSO_REPLAYED = [name for name in TREES | HYBRIDS if "experts" not in name and name not in REPLAYED]
+
+
+@pytest.mark.parametrize("name", [*REPLAYED, *(pytest.param(name, marks=pytest.mark.slow) for name in ALSO_REPLAYED)])
+async def test_replayed_steps_match_a_plain_pass_while_the_cache_grows_and_the_weights_change(name, flex, monkeypatch):
     monkeypatch.setattr(Tape, "replays", 0)
+    monkeypatch.setattr(cuda_graphs, "SIGHTINGS", 1)
     model, newer = stock_model(name), stock_model(name, seed=1)
-    engine = EmbeddedEngine(policy_of(model))
-    engine.decoder.graphs = cuda_graphs.DecodeGraphs(engine.policy, engine.decoder.cache, lambda: Tape)
+    engine = flex_engine(model, taped)
     await play_episodes(model, engine, seed=0)
     await engine.update_weights(dict(newer.named_parameters()), 1)
     await play_episodes(newer, engine, seed=1)
     assert Tape.replays > 10
 
 
-async def test_decoding_goes_on_when_a_recording_fails():
-    def record(step):
+async def test_decoding_goes_on_when_a_recording_fails(flex):
+    def record(states, rehearse, step):
+        rehearse()
         raise torch.OutOfMemoryError("out of memory")
 
-    model = stock_model()
-    engine = EmbeddedEngine(policy_of(model))
-    engine.decoder.graphs = cuda_graphs.DecodeGraphs(engine.policy, engine.decoder.cache, lambda: record)
+    model = stock_model("lfm2, convolutions")
     with pytest.warns(UserWarning, match="without CUDA graphs") as warned:
-        await play_episodes(model, engine, seed=0)
+        await play_episodes(model, flex_engine(model, record), seed=0)
     assert len(warned) == 1
 
 
 @pytest.mark.parametrize(("record", "expected"), [(Tape, True), (lambda step: step().clone, False)])
 @torch.no_grad()
-def test_graphs_that_ignore_their_inputs_are_found_out(record, expected, monkeypatch):
-    monkeypatch.setattr(cuda_graphs.DecodeGraphs, "check_recordable", lambda self, runs: None)
-    policy, cache = policy_of(stock_model()), prefix_cache.PrefixCache(2)
-    cache.grow([], [0, 0])
-    cache.reserve()
-    policy.logits([policy.probe([11])], [0], cache)
-    assert (
-        cuda_graphs.replays_exactly(cuda_graphs.DecodeGraphs(policy, cache, lambda: record), policy, cache) == expected
-    )
+def test_graphs_that_ignore_their_inputs_are_found_out(record, expected, flex, monkeypatch):
+    monkeypatch.setattr(cuda_graphs.DecodeGraphs, "check_recordable", lambda self, pieces: None)
+    monkeypatch.setattr(model_passes, "CudaRecorder", lambda device: lambda rehearse, step: record(step))
+    assert (model_passes.exact_recorder(policy_of(stock_model())) is not None) == expected
+
+
+@torch.no_grad()
+def test_a_flex_kernel_that_is_wrong_is_not_used(flex, monkeypatch):
+    policy = policy_of(stock_model("qwen3"))
+    sample = model_passes.measured(policy).store
+    assert model_passes.flex_works(policy, sample)
+    monkeypatch.setattr(flex_attention, "compiled_flex", lambda: lambda *a, **k: flex_stand_in(*a, **k | {"scale": 1}))
+    with pytest.warns(UserWarning, match="cannot use FlexAttention"):
+        assert not model_passes.flex_works(policy, sample)
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="compiling needs a C++ compiler")
+@torch.no_grad()
+def test_the_compiled_flex_kernel_takes_our_pages():
+    policy = policy_of(stock_model("qwen3"))
+    assert model_passes.flex_works(policy, model_passes.measured(policy).store)
 
 
 def test_cudnns_attention_is_off_only_while_some_run_lasts():

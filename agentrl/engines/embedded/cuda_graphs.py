@@ -3,22 +3,28 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
-from agentrl.models.attention import BlockAttention, KeyValues, agree, new_slots
-from agentrl.models.attention_blocks import lay_out, power_of_two
+from agentrl.engines.embedded.flex_attention import FlexRows
+from agentrl.engines.embedded.pages import PageStore, PageTable, Piece
+from agentrl.engines.embedded.recurrent_states import StatePass, StatePool
+from agentrl.models.attention_blocks import power_of_two
 from agentrl.models.policy import Policy
-from agentrl.models.tree import Span
 from agentrl.private_apis.torch import tree_leaves, tree_map
 
 MAX_GRAPHS = 256
 SIGHTINGS = 3
 """Recording costs several steps, so it waits until a shape has come up this often."""
+FEWEST_COLUMNS = 64
+"""Of a page table. Its padding is never read, so few widths are needed."""
 
 Forward = Callable[[], Tensor]
+NewRecorder = Callable[[], Callable[[Forward, Forward], Forward]]
 
 
 class CudaRecorder:
@@ -28,12 +34,13 @@ class CudaRecorder:
         self._stream = torch.cuda.Stream(device)
         self._pool = torch.cuda.graph_pool_handle()
 
-    def __call__(self, step: Forward) -> Forward:
+    def __call__(self, rehearse: Forward, step: Forward) -> Forward:
+        """Record `step` without running it. `rehearse` does the same work, but changes no recurrent state."""
         graph = torch.cuda.CUDAGraph()
         main = torch.cuda.current_stream(self._stream.device)
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):
-            step()  # libraries set themselves up for a stream on first use, which a graph cannot hold
+            rehearse()  # libraries set themselves up for a stream on first use, which a graph cannot hold
         main.wait_stream(self._stream)
         # `graph` waits for the current device, and does not put the stream back if the recording fails.
         with (
@@ -51,30 +58,31 @@ class CudaRecorder:
         return replay
 
 
-class DecodeGraphs:
-    """A graph reads its inputs from fixed tensors. Sizes are rounded up, and extra rows repeat the last real one."""
+def padded_rows(count: int) -> int:
+    """The size of the graph that serves so many rows. It is at most twice as many."""
+    return max(2, power_of_two(count))
 
-    def __init__(self, policy: Policy, cache: KeyValues, recorder: Callable[[], Callable[[Forward], Forward]]) -> None:
+
+class DecodeGraphs:
+    """A graph reads its inputs from fixed tensors. Sizes are rounded up, and extra rows write to the scratch page."""
+
+    def __init__(self, policy: Policy, store: PageStore, states: StatePool | None, recorder: NewRecorder) -> None:
         self._policy = policy
-        self._cache = cache
+        self._store = store
+        self._states = states
         self._recorder = recorder
         self._failed = False
         self._outputs: dict[int, Tensor] = {}
         """By number of rows. With one for each graph, their logits could add up to gigabytes."""
         self.clear()
 
-    def clear(self) -> None:
-        """Forget all graphs. They hold the addresses of the cache's tensors, so call this when those move."""
-        self._record = self._recorder()
-        self._graphs: dict[tuple[Any, ...], tuple[Tensor, Forward]] = {}
-        self._seen: Counter[tuple[Any, ...]] = Counter()
-
-    def logits(self, spans: Sequence[Span], rows: Sequence[int]) -> Tensor | None:
-        """The logits from a graph, or None if the step is not one to replay."""
-        in_image = any(span.start < placed.end for span in spans for placed in span.images)
-        if self._failed or in_image or any(len(span) > 1 for span in spans):
+    def logits(self, pieces: Sequence[Piece], rows: Sequence[int]) -> Tensor | None:
+        """The logits from a graph, or None if there is none for this step."""
+        if self._failed:
             return None
-        inputs = self._inputs(spans)
+        if self._allocation != self._current_allocation():  # graphs hold the addresses of the cache's tensors
+            self.clear()
+        inputs = self._inputs(pieces)
         leaves = tree_leaves(inputs)
         shapes = tuple(leaf.shape for leaf in leaves)
         flat = torch.cat([leaf.flatten() for leaf in leaves])
@@ -86,9 +94,9 @@ class DecodeGraphs:
                 self.clear()
             fixed = flat.to(self._policy.device, copy=True)
             parts = iter(fixed.split([leaf.numel() for leaf in leaves]))
-            views = tree_map(lambda leaf: next(parts).view(leaf.shape), inputs)
+            step = partial(self._forward, *tree_map(lambda leaf: next(parts).view(leaf.shape), inputs))
             try:
-                self._graphs[shapes] = fixed, self._record(lambda: self._keep(self._forward(*views)))
+                self._graphs[shapes] = fixed, self._record(partial(step, rehearsal=True), step)
             except RuntimeError as error:  # out of memory, or disturbed by another thread
                 warnings.warn(f"decoding goes on without CUDA graphs: {error}", stacklevel=1)
                 self._failed = True
@@ -98,45 +106,53 @@ class DecodeGraphs:
         fixed.copy_(flat, non_blocking=True)
         return replay()[list(rows)]
 
-    def check_recordable(self, spans: Sequence[Span]) -> None:
+    def check_recordable(self, pieces: Sequence[Piece]) -> None:
         """Raises if the model reads a result back, as in routing to experts: a failed recording is hard to undo."""
-        inputs = tree_map(lambda leaf: leaf.to(self._policy.device), self._inputs(spans))
+        inputs = tree_map(lambda leaf: leaf.to(self._policy.device), self._inputs(pieces))
+        self._forward(*inputs, rehearsal=True)  # compiling may read from the device
         mode = torch.cuda.get_sync_debug_mode()
         torch.cuda.set_sync_debug_mode("error")
         try:
-            self._forward(*inputs)
+            self._forward(*inputs, rehearsal=True)
         finally:
             torch.cuda.set_sync_debug_mode(mode)
 
-    def _inputs(self, spans: Sequence[Span]) -> tuple[Any, ...]:
-        paths = [(span.path, 1) for span in spans]
-        padded = torch.arange(power_of_two(max(len(spans), 8))).clamp_(max=len(spans) - 1)
-        layouts = {window: lay_out(paths, window, rounded=True) for window in dict.fromkeys(self._policy.windows or ())}
+    def clear(self) -> None:
+        """Forget all graphs."""
+        self._record = self._recorder()
+        self._allocation = self._current_allocation()
+        self._graphs: dict[tuple[Any, ...], tuple[Tensor, Forward]] = {}
+        self._seen: Counter[tuple[Any, ...]] = Counter()
+
+    def _current_allocation(self) -> tuple[int, int]:
+        return self._store.allocated, self._states.allocated if self._states else 0
+
+    def _inputs(self, pieces: Sequence[Piece]) -> tuple[Any, ...]:
+        """All in int32, so that one small upload carries them."""
+        extra = padded_rows(len(pieces)) - len(pieces)
+
+        def padded(by_row: Tensor) -> Tensor:
+            return pad(by_row.int(), (0, extra))
+
+        def widened(table: PageTable) -> PageTable:
+            width = table.pages.shape[1]
+            wider = (0, power_of_two(max(width, FEWEST_COLUMNS)) - width, 0, extra)
+            return PageTable(*(pad(part, wider) for part in table[:3]), padded(table.starts))
+
         return (
-            {name: tensor[..., padded] for name, tensor in self._policy.token_inputs(spans).items()},
-            new_slots(paths)[padded],
-            {window: layout._replace(places=layout.places[padded]) for window, layout in layouts.items()},
+            tree_map(padded, self._policy.token_inputs([piece.span() for piece in pieces])),
+            padded(torch.tensor([piece.last for piece in pieces])),
+            {window: widened(PageTable.of(pieces, window)) for window in dict.fromkeys(self._policy.windows or ())},
         )
 
-    def _forward(self, tokens: dict[str, Tensor], slots: Tensor, layouts: dict[int | None, Any]) -> Tensor:
-        kernels: dict[int | None, Any] = {window: BlockAttention(layout, window) for window, layout in layouts.items()}
-        plan = self._policy.plan((), slots, self._cache, kernels)
-        return self._policy.model(**tokens, use_cache=False, tree=plan).logits[0]
-
-    def _keep(self, logits: Tensor) -> Tensor:
+    def _forward(
+        self, tokens: dict[str, Tensor], slots: Tensor, tables: dict[int | None, PageTable], rehearsal: bool = False
+    ) -> Tensor:
+        kernels: dict[int | None, Any] = {window: FlexRows(self._store, tables[window], window) for window in tables}
+        mixers = StatePass(self._states, len(slots), rehearsal=rehearsal) if self._states else None
+        plan = self._policy.plan((), slots.long(), self._store, kernels, mixers)
+        with plan.running():
+            logits = self._policy.model(**tree_map(Tensor.long, tokens), use_cache=False, tree=plan).logits[0]
         if len(logits) not in self._outputs:
             self._outputs[len(logits)] = torch.empty_like(logits)
         return self._outputs[len(logits)].copy_(logits)
-
-
-def replays_exactly(graphs: DecodeGraphs, policy: Policy, cache: KeyValues) -> bool:
-    """Whether a graph matches a plain pass on a token that it was not recorded with. `cache` must hold slot 0."""
-    recorded, other = ([policy.probe([11, token], start=1)] for token in (12, 13))
-    try:
-        graphs.check_recordable(recorded)
-        for _ in range(SIGHTINGS):
-            graphs.logits(recorded, [0])
-        found = graphs.logits(other, [0])
-    except RuntimeError:
-        return False
-    return found is not None and agree(found, policy.logits(other, [0], cache))

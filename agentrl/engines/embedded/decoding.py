@@ -1,7 +1,9 @@
 """A request while the embedded engine works on it."""
 
 import random
-from dataclasses import dataclass
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Protocol, Self
 
 import numpy as np
@@ -21,6 +23,10 @@ class Decoding:
     keys: list[int]
     positions: np.ndarray
     random: random.Random
+    rotary_stage: Callable[[int], int]
+    """From a length to the stage of its rotary frequencies. Sequences at different stages share no keys."""
+    active_at: float = field(default_factory=time.monotonic)
+    """When it began, or got its latest token."""
     matcher: Matcher | None = None
     """Where the reply stands in its grammar, if it has one."""
     state: Any = None
@@ -34,20 +40,34 @@ class Decoding:
         return cls(
             request=request,
             ids=ids,
-            keys=node_keys(ids, request.images),
+            keys=node_keys(ids, request.images, policy.rotary_stage(len(ids))),
             positions=np.hstack([positions, np.tile(to_come, (len(positions), 1))]),
             random=random.Random(request.sampling.seed),
+            rotary_stage=policy.rotary_stage,
             matcher=request.grammar.matcher() if request.grammar else None,
         )
 
+    @property
+    def longest(self) -> int:
+        return len(self.request.prompt) + self.request.sampling.max_new_tokens
+
+    @property
+    def stage(self) -> int:
+        return self.rotary_stage(len(self.ids))
+
     def append(self, token: int) -> None:
+        stage = self.stage
         self.ids.append(token)
         self.keys.append(token)
+        if self.stage != stage:
+            self.keys = node_keys(self.ids, self.request.images, self.stage)
+        self.active_at = time.monotonic()
         if self.matcher:
             self.matcher.advance(token)
 
     def span(self, path: np.ndarray, start: int) -> Span:
-        return Span(ids=self.ids, images=self.request.images, positions=self.positions, path=path, start=start)
+        images = self.request.images
+        return Span(ids=self.ids, images=images, positions=self.positions, path=path, start=start, stage=self.stage)
 
     def image_around(self, depth: int) -> tuple[int, int]:
         """The image that a cut before `depth` would split, or the empty range at `depth`."""
@@ -59,8 +79,13 @@ class Decoder(Protocol):
 
     computed_tokens: int
 
+    @property
+    def capacity(self) -> float:
+        """The most tokens that one request may have, with its reply."""
+        ...
+
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
-        """Logits, and the row in them of each sequence that is ready to sample. Earlier sequences go first."""
+        """Logits, and the row in them of each sequence that is ready to sample. No logits if all must wait."""
         ...
 
     def release(self, sequence: Decoding) -> None:
@@ -68,5 +93,5 @@ class Decoder(Protocol):
         ...
 
     def clear(self) -> None:
-        """Forget everything computed."""
+        """Forget everything computed. Running sequences start again from their tokens."""
         ...

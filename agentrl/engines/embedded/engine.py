@@ -4,7 +4,6 @@ import asyncio
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from itertools import islice
 from typing import Any, Self
 
 import torch
@@ -22,8 +21,8 @@ from agentrl.models.policy import Policy
 from agentrl.models.pretrained import context_length, end_ids
 from agentrl.models.weights import check_shapes
 
-MAX_BATCH = 256
-"""Requests beyond these wait their turn."""
+POLL_SECONDS = 0.005
+"""How soon to look again when every request waits for room in the cache."""
 
 
 @dataclass(kw_only=True)
@@ -85,7 +84,7 @@ class EmbeddedEngine:
             for packed in self._packed:
                 packed.load(weights)
             self.policy.weights_changed()
-            self._clear_cache()
+            self.decoder.clear()
             self.version = version
 
         await self._compute.run(swap)
@@ -94,12 +93,11 @@ class EmbeddedEngine:
         config = self.policy.model.config
         request.check(config.get_text_config().vocab_size, context_length(config), self.policy.banned_ids)
         length = len(request.prompt) + request.sampling.max_new_tokens
-        if isinstance(self.decoder, TreeDecoder) and length > self.decoder.cache.capacity:
-            capacity = self.decoder.cache.capacity
+        if length > (capacity := self.decoder.capacity):
             raise RequestTooLong(f"the request needs {length} tokens, and the cache holds {capacity}: raise cache_gb")
 
     async def _run(self) -> None:
-        while batch := list(islice((s for s, c in self._callers.items() if not c.result.done()), MAX_BATCH)):
+        while batch := [sequence for sequence, caller in self._callers.items() if not caller.result.done()]:
             try:
                 tokens = await self._compute.run(self._step, batch)
             except Exception as error:
@@ -108,6 +106,9 @@ class EmbeddedEngine:
                 for sequence in batch:
                     self._fail(sequence, failure)
                 continue
+            if tokens is None:
+                await asyncio.sleep(POLL_SECONDS)
+                continue
             for sequence, token in tokens.items():
                 try:
                     self._deliver(sequence, token)
@@ -115,27 +116,26 @@ class EmbeddedEngine:
                     self._fail(sequence, error)
 
     @torch.no_grad()
-    def _step(self, batch: list[Decoding]) -> dict[Decoding, Token]:
+    def _step(self, batch: list[Decoding]) -> dict[Decoding, Token] | None:
+        """The tokens that one pass samples, or None if there was nothing to compute."""
         for sequence in set(self._running).difference(batch):
             self.decoder.release(sequence)
         self._running = batch
         try:
             logits, rows = self.decoder.step(batch)
         except BaseException:
-            self._clear_cache()  # the cache may list nodes that were never computed
+            self.decoder.clear()  # the cache may list nodes that were never computed
             raise
-        if logits is None or not rows:
+        if logits is None:
+            return None
+        if not rows:
             return {}
         tokens = dict(zip(rows, sample(logits, rows, self.policy.banned_ids, self.version), strict=True))
         for sequence, token in tokens.items():
             sequence.append(token.id)
+        if not all(math.isfinite(token.logprob) for token in tokens.values()):
+            self.decoder.clear()  # such values would spoil whoever has their pages next
         return tokens
-
-    def _clear_cache(self) -> None:
-        """The running sequences start again from their tokens."""
-        self.decoder.clear()
-        for sequence in self._running:
-            sequence.state = None
 
     def _deliver(self, sequence: Decoding, token: Token) -> None:
         caller = self._callers.get(sequence)

@@ -1,4 +1,4 @@
-"""Decoding for models that cannot run as a tree, such as those with recurrent layers, on their own caches."""
+"""The fallback for a model that is not proved exact on trees: one sequence to a pass, on the model's own cache."""
 
 import copy
 import math
@@ -10,14 +10,13 @@ import torch
 from cachetools import FIFOCache
 from torch import Tensor
 
-from agentrl.engines.embedded.cache_batching import may_stack, step_together
+from agentrl.engines.embedded.admission import MAX_BATCH
 from agentrl.engines.embedded.decoding import Decoding
 from agentrl.models.attention import agree
+from agentrl.models.mixers import cache_argument
 from agentrl.models.policy import Policy
 from agentrl.models.tree import Span
 from agentrl.private_apis.torch import tree_leaves
-
-CACHE_ARGUMENTS = ("cache", "past_key_values", "cache_params")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,25 +29,25 @@ class _State:
 
 
 class RowDecoder:
-    """A prompt gets a pass of its own, and replies share one. States are kept where a prompt or a reply ends."""
+    """States are kept where a prompt or a reply ends."""
+
+    capacity = math.inf
 
     def __init__(self, policy: Policy, cache_bytes: int) -> None:
         self.policy = policy
         self.cache_bytes = cache_bytes
         self.computed_tokens = 0
-        self._argument = next((name for name in CACHE_ARGUMENTS if name in policy.arguments), None)
+        self._argument = cache_argument(policy.model)
         self._kept: FIFOCache[int, _State] = FIFOCache(math.inf, _size)
         """By `id`. It gets the room that the running sequences leave, so `step` trims it."""
         self._resumes = self._resumes_exactly()
-        self.batches = self._batches_exactly()
+        self._running: list[Decoding] = []
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
-        replying = [each for each in sequences if self.batches and each.state]
-        if len(replying) > 1:
-            self._advance_together(replying)
+        self._running = sequences[:MAX_BATCH]
         ready: list[Decoding] = []
         running_bytes = 0
-        for sequence in sequences:
+        for sequence in self._running:
             if running_bytes > self.cache_bytes:
                 sequence.state = None
                 continue
@@ -59,16 +58,9 @@ class RowDecoder:
             self._kept.popitem()
         return torch.cat([each.state.logits for each in ready]), {each: row for row, each in enumerate(ready)}
 
-    def _advance_together(self, sequences: list[Decoding]) -> None:
-        spans = [each.span(np.arange(len(each.keys)), len(each.keys) - 1) for each in sequences]
-        logits = step_together(self.policy, spans, [each.state.cache for each in sequences], str(self._argument))
-        self.computed_tokens += len(spans)
-        for sequence, row in zip(sequences, logits.split(1), strict=True):
-            sequence.state = _State(keys=list(sequence.keys), cache=sequence.state.cache, logits=row)
-
     def _advance(self, sequence: Decoding) -> None:
         keys = sequence.keys
-        is_new = sequence.state is None
+        is_new = sequence.state is None or sequence.state.keys[0] != keys[0]  # as at a new rotary stage
         if is_new:
             # Models whose image tokens see each other allow that only in a first pass.
             shortest = max((p.end for p in sequence.request.images), default=0) if self._resumes else len(keys)
@@ -107,28 +99,15 @@ class RowDecoder:
         expected = self._forward(self.policy.probe(ids), None)[1]
         return agree(resumed - expected.mean(), expected - expected.mean())  # a common offset would hide a difference
 
-    def _batches_exactly(self) -> bool:
-        """Whether two steps on a batch of unequal sequences give the logits that each one gets alone."""
-        texts = [[11, 12, 13, 14, 15, 16, 17, 18, 19], [21, 22, 23, 24]]
-        caches = [self._forward(self.policy.probe(ids[:-2]), None)[0] for ids in texts]
-        if not may_stack(self.policy, caches[0]):
-            return False
-        try:
-            for back in (1, 0):
-                spans = [self.policy.probe(ids[: len(ids) - back], start=len(ids) - back - 1) for ids in texts]
-                logits = step_together(self.policy, spans, caches, str(self._argument))
-        except (RuntimeError, ValueError, TypeError, KeyError, IndexError):
-            return False
-        return agree(logits, torch.cat([self._forward(self.policy.probe(ids), None)[1] for ids in texts]))
-
     def release(self, sequence: Decoding) -> None:
         if sequence.state is not None:
-            own = {id(tensor): tensor.clone() for tensor in _tensors(sequence.state)}  # a view would keep its batch
-            self._keep(copy.deepcopy(sequence.state, own))
+            self._keep(sequence.state)
             sequence.state = None
 
     def clear(self) -> None:
         self._kept.clear()
+        for sequence in self._running:
+            sequence.state = None
 
 
 def _size(state: _State) -> int:

@@ -1,95 +1,71 @@
-"""Decoding on a prefix tree: each step computes every distinct new token once, prompts and replies together."""
+"""Decoding on a prefix tree, for attention, sliding, recurrent and convolution layers alike."""
 
-from functools import partial
-
-import numpy as np
 from torch import Tensor
 
-from agentrl.engines.embedded.cuda_graphs import CudaRecorder, DecodeGraphs, replays_exactly
+from agentrl.engines.embedded import flex_attention
+from agentrl.engines.embedded.admission import MAX_BATCH
+from agentrl.engines.embedded.bag_attention import BagStore
 from agentrl.engines.embedded.decoding import Decoding
+from agentrl.engines.embedded.model_passes import ModelPasses, exact_recorder, flex_works, measured
 from agentrl.engines.embedded.prefix_cache import PrefixCache
+from agentrl.engines.embedded.scheduler import STATES_PER_EPISODE, Scheduler
+from agentrl.models.attention_blocks import power_of_two
 from agentrl.models.policy import Policy
-from agentrl.models.tree import Span
+from agentrl.models.pretrained import context_length
 
-NO_PATH = np.empty(0, np.int64)
+CPU_PAGE_SIZE = 64
+FEWEST_PAGES = 512
+"""A small cache gets smaller pages, since the last page of every branch is partly empty."""
+LEAST_TOKEN_BYTES = 64
+"""A model without attention stores no keys, but the tree still lists its tokens."""
 
 
 class TreeDecoder:
-    """A sequence's state is the path of cache slots that it holds."""
+    """A sequence's state is its episode, which holds a path in the cache."""
 
     def __init__(self, policy: Policy, cache_bytes: int) -> None:
-        self.policy = policy
-        self.prefill_tokens = 8192 if policy.device.type == "cuda" else 1024
+        on_gpu = policy.device.type == "cuda"
+        self.prefill_tokens = 8192 if on_gpu else 1024
         self.computed_tokens = 0
-        # The size of a slot is measured on a small cache, since models lay out their keys in many ways.
-        sample = PrefixCache(2)
-        sample.grow(NO_PATH, [0, 0])
-        sample.reserve()
-        policy.logits([policy.probe([11])], [0], sample)
-        self.cache = PrefixCache(cache_bytes // sample.bytes_per_slot)
-        self.graphs: DecodeGraphs | None = None
-        if policy.device.type == "cuda":
-            recorder = partial(CudaRecorder, policy.device)
-            if replays_exactly(DecodeGraphs(policy, sample, recorder), policy, sample):
-                self.graphs = DecodeGraphs(policy, self.cache, recorder)
+        sample = measured(policy)
+        state_bytes = sample.states.bytes_per_state if sample.states else 0
+        states = _state_count(cache_bytes, state_bytes) if state_bytes else 0
+        slots = max(0, cache_bytes - states * state_bytes) // max(sample.store.bytes_per_slot, LEAST_TOKEN_BYTES)
+        flex = on_gpu and slots >= 16 * flex_attention.PAGE_SIZE and flex_works(policy, sample.store)
+        page_size = flex_attention.PAGE_SIZE if flex else _cpu_page_size(slots)
+        pages = max(0, slots // page_size - 1)  # one is the scratch page
+        store = (flex_attention.FlexStore if flex else BagStore)(pages, page_size, policy.device)
+        self.passes = ModelPasses(policy, store, states, exact_recorder(policy) if flex else None)
+        pool = self.passes.states
+        self.cache = PrefixCache(pages, page_size, pool.forget if pool else lambda slots: None)
+        self.scheduler = Scheduler(self.cache, pool, context_length(policy.model.config) or self.cache.capacity)
+
+    @property
+    def capacity(self) -> int:
+        return self.cache.capacity
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
-        spans, ready = self._schedule(sequences)
-        if not spans:
+        schedule = self.scheduler.schedule(sequences, self.prefill_tokens)
+        if not schedule.pieces:
             return None, {}
-        # Neighbours in the tree become neighbours in the row, where attention gathers their common prefix once.
-        spans.sort(key=lambda span: span.path.tobytes())
-        slots = np.concatenate([span.path[span.start :] for span in spans]).tolist()
-        places = {slot: place for place, slot in enumerate(slots)}
-        rows = {slot: row for row, slot in enumerate(dict.fromkeys(ready.values()))}
-        self.computed_tokens += len(slots)
-        if self.cache.reserve() and self.graphs:
-            self.graphs.clear()
-        wanted = [places[slot] for slot in rows]
-        logits = self.graphs.logits(spans, wanted) if self.graphs else None
-        if logits is None:
-            logits = self.policy.logits(spans, wanted, self.cache)
-        return logits, {sequence: rows[slot] for sequence, slot in ready.items()}
-
-    def _schedule(self, sequences: list[Decoding]) -> tuple[list[Span], dict[Decoding, int]]:
-        """The spans to compute, and the last slot of each sequence that they complete."""
-        spans = []
-        ready = {}
-        scheduled = set()
-        budget = self.prefill_tokens
-        for rank, sequence in enumerate(sequences):
-            sequence.state = self.cache.follow(NO_PATH if sequence.state is None else sequence.state, sequence.keys)
-            start = len(sequence.state)
-            length = len(sequence.keys)
-            if start == length:
-                # Logits are not cached, so the last token runs again unless this step has it already.
-                if int(sequence.state[-1]) not in scheduled:
-                    start = sequence.image_around(length - 1)[0]
-            elif length - start == 1 or budget > 0:
-                if not self._make_room(length - start, sequences[rank + 1 :]):
-                    break
-                end = sequence.image_around(min(length, start + max(budget, 1)))[1]
-                sequence.state = self.cache.grow(sequence.state, sequence.keys[start:end])
-                budget -= end - start - 1
-            if start < len(sequence.state):
-                spans.append(sequence.span(sequence.state, start))
-                scheduled.update(sequence.state[start:].tolist())
-            if len(sequence.state) == length:
-                ready[sequence] = int(sequence.state[-1])
-        return spans, ready
-
-    def _make_room(self, slots: int, younger: list[Decoding]) -> bool:
-        """Free slots, if need be those of younger sequences, which are recomputed later. So the oldest finishes."""
-        while not self.cache.make_room(slots):
-            if not younger:
-                return False
-            self.release(younger.pop())
-        return True
+        self.computed_tokens += sum(map(len, schedule.pieces))
+        rows = {slot: row for row, slot in enumerate(dict.fromkeys(schedule.ready.values()))}
+        logits = self.passes.logits(schedule.pieces, rows, self.scheduler.wanted_states())
+        return logits, {sequence: rows[slot] for sequence, slot in schedule.ready.items()}
 
     def release(self, sequence: Decoding) -> None:
-        if sequence.state is not None:
-            self.cache.release(sequence.state)
-            sequence.state = None
+        self.scheduler.release(sequence)
 
     def clear(self) -> None:
-        self.cache.clear()
+        self.scheduler.clear()
+        self.passes.store.clear()
+
+
+def _state_count(cache_bytes: int, state_bytes: int) -> int:
+    """Recurrent states get half of the cache, unless a full batch needs less or one episode needs more."""
+    fitting = cache_bytes // 2 // state_bytes
+    return max(STATES_PER_EPISODE, min(fitting, 2 * STATES_PER_EPISODE * MAX_BATCH))
+
+
+def _cpu_page_size(slots: int) -> int:
+    return min(CPU_PAGE_SIZE, power_of_two(slots // FEWEST_PAGES + 2) // 2)

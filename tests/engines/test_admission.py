@@ -1,0 +1,108 @@
+"""More episodes than the cache can hold. The model only counts: these tests are about what is computed, and when."""
+
+import random
+from dataclasses import dataclass
+from types import SimpleNamespace
+
+import pytest
+
+from agentrl.engines.embedded.admission import LEAST_PATIENCE, MOST_PATIENCE
+from agentrl.engines.embedded.decoding import Decoding
+from agentrl.engines.embedded.prefix_cache import PrefixCache
+from agentrl.engines.embedded.scheduler import Scheduler
+from tests.architectures import policy_of, stock_model
+from tests.engines.test_embedded import request
+
+STEP_SECONDS = 0.02
+
+
+@dataclass(eq=False)
+class Player:
+    context: list[int]
+    turns: int
+    due: float = 0
+    sequence: Decoding | None = None
+
+
+class Simulation:
+    """The real scheduler and cache on a clock of their own, with random tokens in place of a model."""
+
+    def __init__(self, monkeypatch, tokens, page_size=64):
+        self.now = 0.0
+        clock = SimpleNamespace(monotonic=lambda: self.now)
+        for module in ("admission", "decoding"):
+            monkeypatch.setattr(f"agentrl.engines.embedded.{module}.time", clock)
+        self.scheduler = Scheduler(PrefixCache(tokens // page_size, page_size, lambda slots: None), None, 32768)
+        self.policy = policy_of(stock_model())
+        self.rng = random.Random(0)
+        self.computed = self.needed = self.widest = 0
+        self.ended_at = {}
+
+    def text(self, length):
+        return self.rng.choices(range(10**5), k=length)
+
+    def player(self, length, turns):
+        self.needed += length
+        return Player(self.text(length), turns)
+
+    def play(self, players, observe, tool_seconds, reply=4, until=10**4):
+        while players := [each for each in players if each.turns]:
+            assert self.now < until
+            for player in players:
+                if player.sequence is None and player.due <= self.now:
+                    player.sequence = Decoding.begin(request(player.context, reply), self.policy)
+            schedule = self.scheduler.schedule([each.sequence for each in players if each.sequence], 8192)
+            self.computed += sum(map(len, schedule.pieces))
+            self.widest = max(self.widest, len(schedule.ready))
+            self.now += STEP_SECONDS if schedule.pieces else 5 * STEP_SECONDS
+            for player in (each for each in players if each.sequence in schedule.ready):
+                player.sequence.append(self.rng.randrange(10**5))
+                if len(player.sequence.ids) == player.sequence.longest:
+                    self.scheduler.release(player.sequence)
+                    player.turns -= 1
+                    following = observe(player) if player.turns else player.sequence.ids
+                    self.needed += max(0, len(following) - len(player.context))
+                    player.context, player.sequence = following, None
+                    player.due = self.now + tool_seconds(player)
+                    self.ended_at[player] = self.now
+
+
+@pytest.mark.parametrize(("first", "slowest_tool", "spread"), [(800, 0, 0), (800, 1.0, 600), (12000, 0.1, 0)])
+def test_32_episodes_in_a_cache_that_holds_nine_compute_little_more_than_they_need(
+    first, slowest_tool, spread, monkeypatch
+):
+    sim = Simulation(monkeypatch, 145_000)
+    usual = (16_000 - first) // 19 - 4
+    sim.play(
+        [sim.player(first, 20) for _ in range(32)],
+        lambda player: player.sequence.ids + sim.text(usual + sim.rng.randint(-spread, spread)),
+        lambda player: sim.rng.uniform(0, slowest_tool),
+    )
+    assert sim.needed == pytest.approx(32 * 16_000, rel=0.03)
+    assert sim.computed < 1.2 * sim.needed
+
+
+def test_episodes_that_fit_all_run_at_once(monkeypatch):
+    sim = Simulation(monkeypatch, 20_000)
+    sim.play([sim.player(100, 4) for _ in range(32)], lambda each: each.sequence.ids + sim.text(50), lambda _: 0)
+    assert sim.widest == 32 and sim.now == pytest.approx(4 * 4 * STEP_SECONDS)
+
+
+@pytest.mark.parametrize(("turns", "tool_seconds"), [(1, 0), (2, 3 * MOST_PATIENCE)])
+def test_an_episode_that_stays_away_soon_gives_up_its_room(turns, tool_seconds, monkeypatch):
+    sim = Simulation(monkeypatch, 1024)
+    away, waiting = sim.player(800, turns), sim.player(800, 1)
+    sim.play([away, waiting], lambda each: [*each.sequence.ids, 1], lambda _: tool_seconds)
+    assert LEAST_PATIENCE < sim.ended_at[waiting] < 1
+
+
+def test_a_client_that_repeats_its_prompt_cannot_keep_others_out(monkeypatch):
+    sim = Simulation(monkeypatch, 1024)
+    polling, waiting = sim.player(800, 100), sim.player(800, 1)
+    sim.play([polling, waiting], lambda each: each.context, lambda _: 0)
+    assert sim.ended_at[waiting] < 1
+
+
+def test_a_request_as_long_as_the_cache_finishes_though_forks_left_its_pages_half_empty(monkeypatch):
+    sim = Simulation(monkeypatch, 1024)
+    sim.play([sim.player(20, 51)], lambda each: each.context + sim.text(20), lambda _: 0, until=10)

@@ -1,0 +1,138 @@
+"""The cache is read where it lies, and a hybrid's states are kept where prompts will part."""
+
+import asyncio
+import random
+
+import pytest
+import torch
+import transformers as tf
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from agentrl.engines.embedded.decoding import Decoding
+from agentrl.engines.embedded.engine import EmbeddedEngine
+from agentrl.engines.embedded.model_passes import measured
+from agentrl.engines.embedded.pages import PageTable, Piece
+from agentrl.engines.embedded.prefix_cache import Path, PrefixCache
+from tests.architectures import HYBRIDS, SIZES, VOCABULARY, policy_of, stock_model
+from tests.engines.test_embedded import assert_exact, engine_of, ids_of, request
+
+
+class BytesMade(TorchDispatchMode):
+    """Counts the bytes of new tensors."""
+
+    total = 0
+
+    def __torch_dispatch__(self, operation, types, arguments=(), options=None):
+        result = operation(*arguments, **(options or {}))
+        if all(each.alias_info is None for each in operation._schema.returns):
+            self.total += sum(leaf.nbytes for leaf in tree_leaves(result) if isinstance(leaf, torch.Tensor))
+        return result
+
+
+def advance(engine, sequences):
+    logits, rows = engine.decoder.step(sequences)
+    for sequence, row in rows.items():
+        sequence.append(int(logits[row].argmax()))
+    return len(rows)
+
+
+def decoding(engine, prompts):
+    """Sequences whose prompts are computed."""
+    sequences = [Decoding.begin(request(prompt, 100), engine.policy) for prompt in prompts]
+    while advance(engine, sequences) < len(sequences):
+        pass
+    advance(engine, sequences)
+    return sequences
+
+
+@torch.no_grad()
+def test_a_decoding_step_does_not_copy_the_cache():
+    sizes = SIZES | {"num_hidden_layers": 4, "num_attention_heads": 1, "num_key_value_heads": 1}
+    engine = EmbeddedEngine(policy_of(tf.Qwen3ForCausalLM(tf.Qwen3Config(**sizes, head_dim=128))))
+    lengths = [1000, 1000, 900, 200]
+    sequences = decoding(engine, [[first] * length for first, length in enumerate(lengths)])
+    with BytesMade() as made:
+        assert advance(engine, sequences) == 4
+    assert made.total < 0.1 * sum(lengths) * engine.decoder.passes.store.bytes_per_slot
+
+
+def test_the_table_for_256_sequences_of_16k_tokens_is_small():
+    cache, pieces = PrefixCache(2**15, 128, lambda slots: None), []
+    for first in range(256):
+        path = Path(16_000)
+        cache.grow(path, [first] * 16_000)
+        pieces.append(Piece(None, path, 15_999, 16_000))
+    assert sum(part.nbytes for part in PageTable.of(pieces, None)) < 400_000
+    assert PageTable.of(pieces, 200).pages.shape == (256, 2)
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt-oss, sinks and experts", "gemma2, soft caps"])
+async def test_uneven_and_widely_shared_contexts_of_many_pages_are_exact(name):
+    model, rng = stock_model(name), random.Random(0)
+    engine = engine_of(model, cache_gb=1e-3)
+    assert engine.decoder.cache.page_size == 8
+    shared = rng.choices(range(VOCABULARY), k=300)
+    for lengths in ([300, 290, 20, 19, 3, 1], [300] * 24):
+        asked = [request(shared[:length], 4, seed=seed) for seed, length in enumerate(lengths)]
+        for each, reply in zip(asked[:6], await asyncio.gather(*map(engine.generate, asked)), strict=False):
+            assert_exact(model, each, reply)
+
+
+@torch.no_grad()
+def test_a_hybrids_replies_are_one_batch_whose_states_stay_in_place():
+    engine, calls = engine_of(stock_model("qwen3.5, linear attention")), []
+    sequences = decoding(engine, [[first] * (3 + 5 * first) for first in range(6)])
+    pool = engine.decoder.passes.states
+    mixer = engine.policy.model.model.layers[0].linear_attn
+    mixer.norm.register_forward_hook(lambda *_: calls.append(1))
+    moves, move = [], pool._move
+    pool._move = lambda each: moves.append(len(each)) or move(each)
+    advance(engine, sequences)
+    engine.decoder.release(sequences.pop(2))
+    advance(engine, sequences)
+    advance(engine, sequences)
+    assert len(calls) == 3 and moves[0] == moves[2] == 0 and moves[1] <= 2
+
+
+async def play_with_dropped_reasoning(engine, rewritten, model=None, tasks=2, turns=5):
+    """As `long`, but smaller. Returns how many distinct tokens the model had to see."""
+    rng, seen = random.Random(0), set()
+    system = rng.choices(range(3, VOCABULARY), k=100)
+    opening = [1] * rewritten
+
+    async def episode(context, seed):
+        for _ in range(turns):
+            asked = request(context + opening, 8, seed=seed)
+            reply = await engine.generate(asked)
+            if model:
+                assert_exact(model, asked, reply)
+            prefix = 0
+            for token in [*asked.prompt, *ids_of(reply)[:-1]]:
+                seen.add(prefix := hash((prefix, token)))
+            context = [*context, 2, *ids_of(reply)[6:], *rng.choices(range(3, VOCABULARY), k=40)]
+
+    prompts = [system + rng.choices(range(3, VOCABULARY), k=30) for _ in range(tasks)]
+    await asyncio.gather(*(episode(prompt, seed) for prompt in prompts for seed in range(3)))
+    return len(seen)
+
+
+@pytest.mark.parametrize(("name", "rewritten"), [("qwen3.5, linear attention", 2), ("lfm2, convolutions", 0)])
+async def test_a_hybrid_whose_template_drops_reasoning_computes_what_it_needs(name, rewritten):
+    engine = engine_of(stock_model(name))
+    needed = await play_with_dropped_reasoning(engine, rewritten)
+    assert needed <= engine.decoder.computed_tokens < 1.1 * needed
+
+
+@pytest.mark.parametrize(
+    "name", ["lfm2, convolutions", *(pytest.param(each, marks=pytest.mark.slow) for each in HYBRIDS)]
+)
+async def test_states_and_keys_together_stay_within_the_cache_and_exact(name):
+    model = stock_model(name)
+    state_bytes = measured(policy_of(model)).states.bytes_per_state
+    budget = 2 * max(7 * state_bytes, 50_000)
+    engine = engine_of(model, cache_gb=budget / 1e9)
+    engine.decoder.prefill_tokens = 50
+    await play_with_dropped_reasoning(engine, 2, model, turns=3)
+    passes = engine.decoder.passes
+    assert sum(each.nbytes for each in tree_leaves([passes.store.layers, passes.states.layers])) <= budget

@@ -1,6 +1,5 @@
 """`agentrl.train`."""
 
-import copy
 import tempfile
 import time
 from collections.abc import AsyncIterator
@@ -10,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from agentrl.chat.exported import save_chat_files
 from agentrl.commands.build import TrainingRuntime, start_training
 from agentrl.commands.inputs import TrainingInputs
 from agentrl.commands.setup import Setup
@@ -120,11 +120,9 @@ async def restored_trainer(
 
 
 def _export(setup: Setup, learner: Learner, folder: Path) -> None:
-    """Write the model with its tokenizer, and the template that it was trained with."""
+    """Write the model with its tokenizer, and the templates that it was trained with."""
     learner.export(folder)
-    processor = copy.copy(setup.processor)
-    processor.chat_template = setup.recipe.chat_template or processor.chat_template
-    processor.save_pretrained(folder)
+    save_chat_files(setup.processor, setup.chat_format, folder)
 
 
 def _new_folder() -> str:

@@ -12,7 +12,6 @@ from cachetools import LRUCache, cached
 from torch import Tensor
 from transformers.modeling_outputs import BaseModelOutputWithPooling
 
-from agentrl.errors import ConfigError
 from agentrl.private_apis.torch import tree_leaves
 from agentrl.trajectory import Image, PlacedImage
 
@@ -28,7 +27,8 @@ def encode_image(model: Any, image: Image) -> Features:
         for name, tensor in image.inputs.items()
     }
     output = model.base_model.get_image_features(**inputs, return_dict=True)
-    return {name: output[name] for name in ("pooler_output", "deepstack_features") if name in output}
+    found = {name: getattr(output, name, None) for name in ("pooler_output", "deepstack_features")}
+    return {name: features for name, features in found.items() if features is not None}
 
 
 def caching_encoder() -> Encoder:
@@ -46,8 +46,6 @@ def placeholder_ids(config: Any) -> list[int]:
 
 def encoder_inputs(model: Any, images: Sequence[Image], encode: Encoder) -> dict[str, Any]:
     """The forward arguments that fill in these images' placeholders."""
-    if "mm_encoder_outputs" not in inspect.signature(model.forward).parameters:
-        raise ConfigError(f"{type(model).__name__} cannot take encoded images; a newer transformers may add that")
     distinct = {image.digest: image for image in images}
     encoded = {digest: encode(model, image) for digest, image in distinct.items()}
     features = [encoded[image.digest] for image in images]
@@ -55,7 +53,30 @@ def encoder_inputs(model: Any, images: Sequence[Image], encode: Encoder) -> dict
     if "deepstack_features" in features[0]:
         layers = zip(*(each["deepstack_features"] for each in features), strict=True)
         output["deepstack_features"] = [_join(layer) for layer in layers]
-    return {"mm_encoder_outputs": {"image": output}}
+    if "mm_encoder_outputs" in inspect.signature(model.forward).parameters:
+        return {"mm_encoder_outputs": {"image": output}}
+    if not isinstance(model.base_model.get_image_features, _PassingEncoded):
+        model.base_model.get_image_features = _PassingEncoded(model.base_model.get_image_features)
+    return {"pixel_values": _EncodedPixels(output)}
+
+
+class _EncodedPixels:
+    """Carries features through a model that takes only pixels, as all do in transformers 5.17."""
+
+    def __init__(self, output: BaseModelOutputWithPooling) -> None:
+        self.output = output
+
+
+class _PassingEncoded:
+    """A model's `get_image_features`, made to return such features as they are."""
+
+    def __init__(self, encode: Callable[..., Any]) -> None:
+        self._encode = encode
+
+    def __call__(self, pixel_values: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(pixel_values, _EncodedPixels):
+            return pixel_values.output
+        return self._encode(pixel_values, *args, **kwargs)
 
 
 def _join(parts: Sequence[Any]) -> Any:

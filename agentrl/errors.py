@@ -33,10 +33,10 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise ConfigError(f"{error}. To add agentrl's extra [{extra}], {_install_advice(extra)}") from error
+        raise ConfigError(f"{error}. To add agentrl's extra [{extra}], {install_advice(extra)}") from error
 
 
-def _install_advice(extra: str) -> str:
+def install_advice(extra: str) -> str:
     """A pip command for the extra's own requirements, since `agentrl` on PyPI is another project."""
     from importlib import metadata
 

@@ -14,7 +14,7 @@ import numpy as np
 import PIL.Image
 import PIL.ImageOps
 
-from agentrl.errors import TaskError
+from agentrl.errors import ConfigError, TaskError
 
 MAX_IMAGE_BYTES = 32 * 2**20
 MAX_IMAGE_PIXELS = 50_000_000
@@ -63,6 +63,8 @@ def naming_errors(source: Any) -> Iterator[None]:
     """Turn any error into a TaskError that names this image."""
     try:
         yield
+    except ConfigError:  # Every image would meet it.
+        raise
     except Exception as error:  # Decoders raise many types on a damaged file.
         name = f"{source[:60]}..." if isinstance(source, str) and source.startswith("data:") else f"{source!s:.300}"
         raise TaskError(f"cannot use the image {name}: {error}") from error

@@ -9,6 +9,10 @@ import torch
 import transformers
 
 from agentrl.errors import ConfigError
+from agentrl.models.text_only_processor import TextOnlyProcessor
+
+UNPACKED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
+"""The quantization methods that transformers undoes while it loads, each with the name of its config class."""
 
 
 @contextmanager
@@ -16,7 +20,7 @@ def loading(model: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, ImportError) as error:
-        cause = str(error).strip().splitlines()[0]
+        cause = " ".join(str(error).strip().split("\n\n")[0].split())  # transformers wraps its sentences
         raise ConfigError(f"cannot load the model {model!r} (a hub name or a folder): {cause}") from error
 
 
@@ -48,9 +52,15 @@ def end_ids(generation_config: Any) -> frozenset[int]:
 
 def load_processor(model: str, options: Mapping[str, Any] | None = None) -> Any:
     """The processor of a model that takes images, else the tokenizer."""
-    auto = transformers.AutoProcessor if takes_images(load_config(model)) else transformers.AutoTokenizer
+    config = load_config(model)
+    options = {"trust_remote_code": False, **(options or {})}
     with loading(model):
-        return auto.from_pretrained(model, trust_remote_code=False, **(options or {}))
+        if not takes_images(config):
+            return transformers.AutoTokenizer.from_pretrained(model, **options)
+        try:
+            return transformers.AutoProcessor.from_pretrained(model, **options)
+        except (ImportError, OSError, TypeError, ValueError) as error:  # text needs only the tokenizer
+            return TextOnlyProcessor(model, config, transformers.AutoTokenizer.from_pretrained(model, **options), error)
 
 
 def tokenizer_of(processor: Any) -> Any:
@@ -59,12 +69,38 @@ def tokenizer_of(processor: Any) -> Any:
 
 
 def load_model(model: str, dtype: torch.dtype | str = torch.float32) -> Any:
-    auto = _model_class(load_config(model))
+    """A quantized checkpoint is unpacked into `dtype`."""
+    config = load_config(model)
+    check_quantization(model, config)
+    options = {}
+    if method := quantization_of(config):
+        options["quantization_config"] = getattr(transformers, UNPACKED[method])(dequantize=True)
+        dtype = torch.bfloat16 if dtype == "auto" else dtype
     with loading(model):
-        loaded, report = auto.from_pretrained(model, dtype=dtype, output_loading_info=True, trust_remote_code=False)
+        loaded, report = _model_class(config).from_pretrained(
+            model, dtype=dtype, output_loading_info=True, trust_remote_code=False, **options
+        )
     if report["missing_keys"]:  # transformers fills them at random
         raise ConfigError(f"{model!r} is not a whole language model: it has no {min(report['missing_keys'])}")
-    return loaded
+    return loaded.float() if method and dtype == torch.float32 else loaded  # 5.17 unpacks MXFP4 to bfloat16
+
+
+def quantization_of(config: Any) -> str | None:
+    """The method by which a checkpoint's weights are packed."""
+    for part in (config, config.get_text_config()):
+        if settings := getattr(part, "quantization_config", None):
+            return str(settings.get("quant_method", "an unnamed method"))
+    return None
+
+
+def check_quantization(model: str, config: Any) -> None:
+    """Refuse a checkpoint whose weights agentrl cannot load itself."""
+    method = quantization_of(config)
+    if method and method not in UNPACKED:
+        raise ConfigError(
+            f"{model!r} is quantized with {method}, and agentrl can unpack only {' and '.join(UNPACKED)}: "
+            "use the checkpoint that it was made from"
+        )
 
 
 def model_skeleton(model: str) -> Any:

@@ -72,4 +72,4 @@ class EnginePool:
         return nullcontext()
 
     async def _send(self, weights: Weights, version: int) -> None:
-        await self.replicas.update_weights(await self.compute.run(weights.tensors), version)
+        await self.replicas.update_weights(await self.compute.run(weights.changed), version)

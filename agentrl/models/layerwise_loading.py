@@ -48,3 +48,15 @@ def load_frozen(name: str, device: torch.device, dtype: torch.dtype, *, train_vi
     policy.cast(dtype)
     policy.model.to(device)
     return policy
+
+
+def frozen_twin(policy: Policy, dtype: torch.dtype) -> Policy:
+    """A model for an engine that is sent only adapters. It shares the weights that are in the compute type already."""
+    castable = set(policy.castable())
+    twins = {
+        id(parameter): torch.nn.Parameter(
+            parameter.data.to(dtype if parameter in castable else parameter.dtype), parameter.requires_grad
+        )
+        for parameter in policy.model.parameters()
+    }
+    return policy.copy_with(twins)

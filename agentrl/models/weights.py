@@ -16,7 +16,7 @@ NamedTensors = Iterator[tuple[str, Tensor]]
 
 
 class Weights(Mapping[str, Tensor]):
-    """An engine takes them in one of three forms. Each call blocks, and may wait for other processes."""
+    """An engine takes them in one of four forms. Each call blocks, and may wait for other processes."""
 
     @abstractmethod
     def tensors(self) -> Mapping[str, Tensor]:
@@ -25,6 +25,10 @@ class Weights(Mapping[str, Tensor]):
     @abstractmethod
     def send(self, receiver: Callable[[NamedTensors], T]) -> T:
         """Run `receiver` where the weights are, on each name and tensor as the model's checkpoint has them."""
+
+    def changed(self) -> Mapping[str, Tensor]:
+        """Like `tensors`, but under LoRA only the adapter's factors. Whoever has the base model needs no more."""
+        return self.tensors()
 
     def save_adapter(self, folder: Path) -> None:
         """Write only the LoRA adapter."""

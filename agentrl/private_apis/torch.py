@@ -32,3 +32,8 @@ def layer_norm_backward(gradient: Tensor, inputs: Tensor, mean: Tensor, scale: T
     """The gradients of the inputs and of the weight, from one kernel. `scale` is 1 over the standard deviation."""
     backward = torch.ops.aten.native_layer_norm_backward
     return backward(gradient, inputs, weight.shape, mean, scale, weight, None, [True, True, False])[:2]
+
+
+def onednn_linear_plus(inputs: Tensor, packed: Tensor, bias: Tensor | None, addend: Tensor) -> Tensor:
+    """Like `onednn_linear`, with `addend` added before the result is rounded."""
+    return torch.ops.mkldnn._linear_pointwise.binary(inputs, addend, packed, bias, "add")

@@ -1,5 +1,6 @@
 """The parts of transformers' response parser, its hub cache, and what its models keep to themselves."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from transformers.utils import cached_file as cached_file
@@ -13,6 +14,34 @@ def as_in_checkpoint(model: Any, tensors: dict[str, Any]) -> dict[str, Any]:
     from transformers.core_model_loading import revert_weight_conversion  # it imports torch, which workers do without
 
     return revert_weight_conversion(model, tensors)
+
+
+def published_tensors(model: str) -> dict[str, Any]:
+    """Every tensor of the files that `from_pretrained` read, mapped into memory. Nothing is downloaded."""
+    from transformers.modeling_utils import _get_resolved_checkpoint_files, load_state_dict
+
+    options: Any = {"local_files_only": True}
+    files, _ = _get_resolved_checkpoint_files(model, None, None, None, None, False, download_kwargs=options)
+    return {name: tensor for file in files or () for name, tensor in load_state_dict(file).items()}
+
+
+def loaded_names(model: Any, published: Iterable[str]) -> dict[str, tuple[str, bool]]:
+    """For each published name that the model loads: the tensor that it fills, and whether it is converted to do so."""
+    from transformers.conversion_mapping import get_model_conversion_mapping
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+    steps = get_model_conversion_mapping(model)
+    renamings = [step for step in steps if isinstance(step, WeightRenaming)]
+    converters = [step for step in steps if isinstance(step, WeightConverter)]
+    own = model.state_dict(keep_vars=True)
+    found = {}
+    for name in published:
+        target, converter = rename_source_key(name, renamings, converters, model.base_model_prefix, own)
+        if target in own:
+            found[name] = (target, converter is not None)
+        elif name in own:
+            found[name] = (name, False)
+    return found
 
 
 def float32_modules(model: Any) -> list[str]:

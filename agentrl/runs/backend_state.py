@@ -76,5 +76,7 @@ def read_state(folder: Path, first_rows: Mapping[str, int], target: Callable[[st
     except (OSError, SafetensorError, ValueError) as error:
         raise ConfigError(f"cannot read the checkpoint {folder}: {error}") from error
     needed = {f"weight/{name}" for name in first_rows if target("weight", name, False).ndim}
+    # Release 0.1.0 adapted no experts or state-space outputs. Their adapters start afresh, which changes nothing.
+    needed -= {key for key in needed - wanted.keys() if wanted and ".lora_" in key}
     if lacking := sorted(key for key in needed | wanted.keys() if filled[key] != wanted.get(key)):
         raise ConfigError(f"the checkpoint {folder} lacks all or part of {lacking[0]}")

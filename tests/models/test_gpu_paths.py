@@ -108,7 +108,7 @@ def flex(monkeypatch):
     monkeypatch.setattr(flex_attention, "compiled_flex", lambda: flex_stand_in)
     monkeypatch.setattr(flex_attention, "PROMPT_QUERIES", 4)
     monkeypatch.setattr(pages, "FIRST_SLOTS", 8)
-    monkeypatch.setattr("agentrl.engines.embedded.engine.pack_layers", lambda policy: [])
+    monkeypatch.setattr("agentrl.engines.embedded.weight_loader.pack_layers", lambda policy: [])
 
 
 def flex_engine(model, record=None):

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 from torch.nn.functional import rms_norm, silu
 
+from agentrl.models.adapters import factor_names
 from agentrl.models.attention import TreePlan, agree
 from agentrl.models.policy import Policy
-from agentrl.private_apis.torch import onednn_linear, onednn_pack, onednn_takes_bfloat16
+from agentrl.private_apis.torch import onednn_linear, onednn_linear_plus, onednn_pack, onednn_takes_bfloat16
 
 TYPICAL_BATCH = 32
 
@@ -33,10 +34,21 @@ class PackedLinear(torch.nn.Module):
 
         self.weight = onednn_pack(joined(self._weights), TYPICAL_BATCH)
         self.bias = joined(self._biases).clone() if self._biases else None
+        self._adapter: tuple[Tensor, Tensor] | None = None
+
+    def load_adapter(self, factors: Mapping[str, Tensor]) -> None:
+        """The layers' adapters become one. They lie in one decoder layer, so all of them have one, or none has."""
+        a_names, b_names = zip(*map(factor_names, self._weights), strict=True)
+        if a_names[0] in factors:
+            a = torch.cat([factors[name] for name in a_names])
+            b = torch.block_diag(*(factors[name] for name in b_names))
+            self._adapter = (a.to("cpu", self._dtype).T, b.to("cpu", self._dtype).T)
 
     def forward(self, inputs: Tensor) -> Tensor:
         if not inputs.numel():
             return inputs.new_empty(*inputs.shape[:-1], self.weight.shape[0])
+        if self._adapter:
+            return onednn_linear_plus(inputs, self.weight, self.bias, inputs @ self._adapter[0] @ self._adapter[1])
         return onednn_linear(inputs, self.weight, self.bias)
 
 

@@ -9,17 +9,18 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from agentrl.engines.embedded.cpu_layers import pack_layers
 from agentrl.engines.embedded.decoding import Decoder, Decoding
 from agentrl.engines.embedded.row_decoder import RowDecoder
 from agentrl.engines.embedded.sampler import sample
 from agentrl.engines.embedded.tree_decoder import TreeDecoder
+from agentrl.engines.embedded.weight_loader import WeightLoader
 from agentrl.engines.protocol import Generation, Request, RequestTooLong, Token
 from agentrl.errors import EngineError
 from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
+from agentrl.models.layerwise_loading import load_frozen
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import context_length, end_ids
-from agentrl.models.weights import check_shapes
+from agentrl.models.weights import Weights
 
 POLL_SECONDS = 0.005
 """How soon to look again when every request waits for room in the cache."""
@@ -42,8 +43,7 @@ class EmbeddedEngine:
         self.version = 0
         self._compute = compute or ComputeThread()
         self._end_ids = end_ids(policy.model.generation_config)
-        self._shapes = {name: parameter.shape for name, parameter in policy.trained_parameters().items()}
-        self._packed = pack_layers(policy)
+        self._loader = WeightLoader(policy)
         self._callers: dict[Decoding, _Caller] = {}
         self._pump: asyncio.Task[None] | None = None
         self._running: list[Decoding] = []
@@ -55,8 +55,8 @@ class EmbeddedEngine:
     @classmethod
     def load(cls, model: str, *, device: str = "auto", dtype: str = "auto", cache_gb: float | None = None) -> Self:
         def load() -> Any:
-            policy = Policy.load(model, pick_device(device))
-            policy.cast(pick_dtype(policy.device, dtype))
+            where = pick_device(device)
+            policy = load_frozen(model, where, pick_dtype(where, dtype))
             return cls(policy, cache_gb=cache_gb, compute=compute)
 
         compute = ComputeThread()
@@ -75,15 +75,14 @@ class EmbeddedEngine:
 
     async def update_weights(self, weights: Mapping[str, Tensor], version: int) -> None:
         """Takes effect between two steps. Requests in flight go on, their context recomputed by the new weights."""
-        check_shapes(weights, self._shapes)
+        tensors = await self._compute.run(weights.changed) if isinstance(weights, Weights) else weights
+        self._loader.check(tensors)
 
         @torch.no_grad()
         def swap() -> None:
-            for name, parameter in self.policy.trained_parameters().items():
-                parameter.copy_(weights[name])
-            for packed in self._packed:
-                packed.load(weights)
-            self.policy.weights_changed()
+            has_grown = self._loader.load(tensors)
+            if has_grown and isinstance(self.decoder, TreeDecoder) and self.decoder.passes.graphs:
+                self.decoder.passes.graphs.clear()
             self.decoder.clear()
             self.version = version
 

@@ -9,6 +9,7 @@ from agentrl.engines.config import EngineConfig
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.provider import EngineProvider, Loader
 from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
+from agentrl.models.layerwise_loading import frozen_twin, load_frozen
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import portable_name
 from agentrl.models.process import tune_actor
@@ -18,6 +19,9 @@ class EmbeddedProvider(EngineProvider):
     copies_policy = True
 
     async def local_replica(self, compute: ComputeThread, like: Policy | None) -> EmbeddedEngine:
+        if like and self.spec.lora_rank:
+            like = await compute.run(frozen_twin, like, pick_dtype(like.device, self.spec.config.dtype))
+            return await compute.run(partial(EmbeddedEngine, like, cache_gb=self.spec.config.cache_gb, compute=compute))
         return await compute.run(_load, self.spec.model, self.spec.config, compute, like)
 
     def loaders(self, places: Places, threads: int, folder: Path | None) -> list[Loader]:
@@ -28,8 +32,7 @@ class EmbeddedProvider(EngineProvider):
 def _load(model: str, config: EngineConfig, compute: ComputeThread, like: Policy | None) -> EmbeddedEngine:
     device = pick_device(config.device)
     dtype = pick_dtype(device, config.dtype)
-    policy = like.copy(dtype) if like else Policy.load(model, device, train_vision=config.train_vision)
-    policy.cast(dtype)
+    policy = like.copy(dtype) if like else load_frozen(model, device, dtype, train_vision=config.train_vision)
     return EmbeddedEngine(policy, cache_gb=config.cache_gb, compute=compute)
 
 

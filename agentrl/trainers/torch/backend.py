@@ -66,7 +66,9 @@ class TorchBackend:
             torch.nn.init.zeros_(backend.value_head.weight)
             torch.nn.init.zeros_(backend.value_head.bias)
         if config.lora_rank:
-            backend.lora = Lora(policy.model, config.lora_rank, config.lora_alpha, config.seed)
+            backend.lora = Lora(
+                policy.model, config.lora_rank, config.lora_alpha, config.seed, for_peft=config.export == "adapter"
+            )
         for trunk in backend._trunks():
             sharding.distribute(trunk, dtype)
         backend.optimizer = MasterOptimizer(backend._parameter_groups(), config, sharding, backend._offload)
@@ -209,6 +211,6 @@ def load_policy(model: str, config: TorchConfig, needs: Needs, engine_copies_it:
     """The policy for a backend in this process: in float32, unless only adapters will learn."""
     device = pick_device(config.device)
     trains_a_copy = needs.critic and needs.critic.critic == "separate"
-    if config.lora_rank and not (engine_copies_it or trains_a_copy):
+    if config.lora_rank and not trains_a_copy:
         return load_frozen(model, device, pick_dtype(device, config.dtype), train_vision=config.train_vision)
     return Policy.load(model, device, train_vision=config.train_vision)

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -12,9 +12,10 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
-from transformers import GenerationConfig
 
 from agentrl.errors import ConfigError
+from agentrl.models.adapters import weight_adapted_by
+from agentrl.models.checkpoint import PublishedCheckpoint, write_checkpoint
 from agentrl.models.pretrained import decoder_layers
 from agentrl.models.weights import NamedTensors, Weights
 from agentrl.private_apis.transformers import as_in_checkpoint
@@ -32,6 +33,9 @@ class TorchWeights(Weights):
 
     def tensors(self) -> dict[str, Tensor]:
         return self._on_model(TrainedModel.tensors)
+
+    def changed(self) -> dict[str, Tensor]:
+        return self._on_model(TrainedModel.changed)
 
     def send(self, receiver: Callable[[NamedTensors], T]) -> T:
         result, error = self._on_model(partial(TrainedModel.send, receiver=receiver))
@@ -55,8 +59,13 @@ class TrainedModel:
 
     def tensors(self) -> dict[str, Tensor]:
         """All tensors, in the compute type. Those that will go to another process are on the host."""
-        device = "cpu" if self.sharding.in_actors else self.sharding.device
-        return {name: t.to(device) for block in self._blocks() for name, t in block.items() if self.sharding.rank == 0}
+        return self._for_engine(self._blocks())
+
+    def changed(self) -> dict[str, Tensor]:
+        if self.lora is None:
+            return self.tensors()
+        factors = {name: self._working(parameter) for name, parameter in self._factors().items()}
+        return self._for_engine([self.lora.scaled(factors)])
 
     def send(self, receiver: Callable[[NamedTensors], Any]) -> tuple[Any, Exception | None]:
         """Run `receiver` on the first rank. Its error is returned, not raised, since the ranks are still in step."""
@@ -82,39 +91,53 @@ class TrainedModel:
 
     def save_adapter(self, folder: Path) -> None:
         assert self.lora
-        state = self._exact({name: p for name, p in self.model.named_parameters() if ".lora_" in name})
+        factors = self._exact(self._factors())
         if self.sharding.rank == 0:
-            self.lora.save_adapter(folder, state)
+            self.lora.save_adapter(folder, factors)
 
     def save_model(self, folder: Path) -> None:
-        """Save in float32: rounding to the compute type would erase most of what small updates have added."""
-        model = self.model
-        state = self._exact(model.state_dict(keep_vars=True))
-        if self.sharding.rank:
-            return
-        # `save_pretrained` refuses generation configs that load well, such as a temperature without `do_sample`.
-        generation = model.generation_config
-        model.generation_config = GenerationConfig()
+        """Save what was trained in float32: the compute type would erase most of what small updates have added.
+
+        Everything else is copied from the published files. Only a layer and one file are in memory at a time.
+        """
+        blocks = map(self._exact, self._by_layer(self.model.state_dict(keep_vars=True)))
         try:
-            model.save_pretrained(folder, state_dict=self.lora.merged(state) if self.lora else state)
+            if self.sharding.rank == 0:
+                write_checkpoint(folder, self._as_published(blocks))
+                _save_configs(self.model, folder)
         finally:
-            model.generation_config = generation
-        generation.to_json_file(folder / "generation_config.json")
-        config = copy.deepcopy(model.config)
-        config.dtype = torch.float32
-        config.save_pretrained(folder)
+            deque(blocks, maxlen=0)  # every rank gathers every block
+
+    def _for_engine(self, blocks: Iterable[dict[str, Tensor]]) -> dict[str, Tensor]:
+        device = "cpu" if self.sharding.in_actors else self.sharding.device
+        return {name: t.to(device) for block in blocks for name, t in block.items() if self.sharding.rank == 0}
+
+    def _as_published(self, blocks: Iterator[dict[str, Tensor]]) -> NamedTensors:
+        published = PublishedCheckpoint(self.model)
+        trained = {name for name, p in self.model.named_parameters(remove_duplicate=False) if p in self.masters}
+        trained.update(filter(None, map(weight_adapted_by, self._factors())))
+        for block in blocks:
+            tensors = self.lora.merged(block) if self.lora else block
+            yield from published.renamed(tensors, changed=trained)
+        yield from published.not_loaded()
+
+    def _factors(self) -> dict[str, Tensor]:
+        return {name: parameter for name, parameter in self.model.named_parameters() if weight_adapted_by(name)}
 
     def _blocks(self) -> Iterator[dict[str, Tensor]]:
         """A layer at a time, with adapters merged."""
+        for block in self._by_layer(dict(self.model.named_parameters())):
+            tensors = {name: self._working(parameter) for name, parameter in block.items()}
+            yield self.lora.merged(tensors) if self.lora else tensors
+
+    def _by_layer(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
         layer_of = {}
         with suppress(ConfigError):  # such a model is one block
             layer_of = {p: at for at, layer in enumerate(decoder_layers(self.model)) for p in layer.parameters()}
         blocks: dict[int, dict[str, Tensor]] = defaultdict(dict)
-        for name, parameter in self.model.named_parameters():
-            blocks[layer_of.get(parameter, -1)][name] = parameter
-        for block in blocks.values():
-            tensors = {name: self._working(parameter) for name, parameter in block.items()}
-            yield self.lora.merged(tensors) if self.lora else tensors
+        for name, tensor in tensors.items():
+            blocks[layer_of.get(tensor, -1)][name] = tensor
+        return list(blocks.values())
 
     def _working(self, parameter: Tensor) -> Tensor:
         dtype = self.dtype if self.sharding.is_sharded(parameter) else parameter.dtype
@@ -131,3 +154,12 @@ class TrainedModel:
             if self.sharding.rank == 0:
                 found[tensor] = part.cpu()
         return {name: found[tensor] for name, tensor in tensors.items() if tensor in found}
+
+
+def _save_configs(model: Any, folder: Path) -> None:
+    # `save_pretrained` refuses generation configs that load well, such as a temperature without `do_sample`.
+    model.generation_config.to_json_file(folder / "generation_config.json")
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    config.dtype = config.get_text_config().dtype = torch.float32
+    config.save_pretrained(folder)

@@ -17,7 +17,7 @@ class Sampling:
     """The model's own generation config is never consulted: these fields are all that shapes a sample."""
 
     temperature: float = 1.0
-    """0 is greedy. Logprobs are taken at this temperature (at 1 when greedy), before `top_p` and `top_k`."""
+    """0 is greedy. Logprobs are taken at this temperature (at 1 when greedy), over the tokens left to choose from."""
     top_p: float = 1.0
     top_k: int = 0
     """0 keeps every token."""
@@ -44,6 +44,11 @@ class Sampling:
     def is_greedy(self) -> bool:
         """Whether only the likeliest token can be drawn, in any of the ways that clients ask for that."""
         return self.temperature == 0 or self.top_k == 1 or self.top_p < 1e-5
+
+    @property
+    def is_truncated(self) -> bool:
+        """Whether `top_p` or `top_k` leaves out some tokens. Neither changes what is drawn at temperature 0."""
+        return self.temperature > 0 and (self.top_p < 1 or self.top_k > 0)
 
     def for_training(self, recipe: Self) -> Self:
         """Greedy replies leave nothing to learn from, so a trained episode draws them as its recipe does."""

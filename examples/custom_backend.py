@@ -10,14 +10,15 @@ from safetensors.torch import load_model, save_model
 from transformers import AutoModelForCausalLM
 
 from agentrl import Recipe
+from agentrl.models.logprobs import log_distribution
 
 
 def score(model, segment):
-    """The logprob and the entropy at each sampled token."""
+    """The logprob and the entropy at each sampled token, over the tokens that the sampler could choose from."""
     ids, sampled = torch.tensor(segment.ids), torch.tensor(segment.mask).nonzero()[:, 0]
     logits = model(ids[None], use_cache=False).logits[0, sampled - 1]
-    logprobs = (logits / torch.tensor(segment.temperatures)[sampled, None]).log_softmax(1)
-    return logprobs[torch.arange(len(sampled)), ids[sampled]], -(logprobs.exp() * logprobs).sum(1).detach()
+    logprobs = log_distribution(logits, torch.tensor(segment.temperatures)[sampled], (), segment.sampled("allowed"))
+    return logprobs[torch.arange(len(sampled)), ids[sampled]], -(logprobs.exp() * logprobs).nansum(1).detach()
 
 
 class SGDBackend:

@@ -1,14 +1,13 @@
 """The tasks and demonstrations that a recipe names, opened."""
 
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Self
 
 from agentrl.errors import ConfigError
 from agentrl.recipe import Recipe, importing_from
 from agentrl.rollouts.agent_loop import AgentLoop
 from agentrl.rollouts.schedule import Plan
-from agentrl.sampling import Sampling
 from agentrl.tasks import Source, TaskSet
 from agentrl.tasks.overlap import warn_of_overlap
 from agentrl.trainers.algorithm import algorithm_named
@@ -30,9 +29,7 @@ def plan(recipe: Recipe, name: str, tasks: object, *, evaluation: bool = False) 
         name=name,
         tasks=task_set,
         size=recipe.eval_samples if evaluation else recipe.group_size,
-        sampling=Sampling(
-            temperature=temperature, top_p=recipe.top_p, max_new_tokens=recipe.max_new_tokens, seed=recipe.seed
-        ),
+        sampling=replace(recipe.episode_sampling(), temperature=temperature),
         episodes_at_once=recipe.episodes_at_once,
     )
 

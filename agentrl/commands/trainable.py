@@ -37,10 +37,10 @@ def _refuse_unread_settings(recipe: Recipe, algorithm: type[Algorithm]) -> None:
 
 
 def _refuse_contradictions(recipe: Recipe, algorithm: type[Algorithm]) -> None:
-    if algorithm.samples and (recipe.temperature == 0 or recipe.top_p < 1):
+    if algorithm.samples and recipe.episode_sampling().is_greedy:
         raise ConfigError(
-            "training needs a temperature above 0 and top_p=1: otherwise samples do not follow the policy, "
-            "and the gradient is biased"
+            "training needs a temperature above 0, and a top_p and top_k that leave more than one token: "
+            "greedy samples leave nothing to learn from"
         )
     if algorithm.compares_episodes and recipe.group_size < 2:
         raise ConfigError(f"{recipe.algorithm} compares episodes of one task, so group_size must be at least 2")

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -11,21 +12,32 @@ from agentrl.errors import ConfigError, EngineError
 from agentrl.models.allowed import from_bitmap
 
 CACHED_GRAMMARS = 64
+_METASPACE = {"type": "Metaspace"}
+_SPACES_AND_BYTES = {
+    "type": "Sequence",
+    "decoders": [{"type": "Replace", "pattern": {"String": "\u2581"}, "content": " "}, {"type": "ByteFallback"}],
+}
+"""How llguidance must be told that tokens are plain text, with SentencePiece's mark for a space."""
 
 
 class Vocabulary:
     """A tokenizer's tokens as bytes. Making one takes about a second, so it goes to other processes by its name."""
 
     def __init__(self, tokenizer: Any) -> None:
-        from llguidance.hf import from_tokenizer
+        from llguidance import LLTokenizer
 
         from agentrl.models.pretrained import portable_name
 
         self._name = portable_name(tokenizer.name_or_path)
+        spec = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        if (spec["decoder"] or _METASPACE)["type"] == "Metaspace":
+            spec["decoder"] = _SPACES_AND_BYTES
         try:
-            self.tokens = from_tokenizer(tokenizer)
+            self.tokens = LLTokenizer(json.dumps(spec), eos_token=tokenizer.eos_token_id)
         except ValueError as error:
             raise ConfigError(f"replies cannot be constrained with this model's tokenizer: {error}") from error
+        self.special = {text: i for text, i in tokenizer.get_added_vocab().items() if self.tokens.is_special_token(i)}
+        """The tokens that a grammar must name by id, by their spelling. No text in a grammar matches them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _vocabulary_named, (self._name,)
@@ -85,5 +97,6 @@ class Matcher:
             self.error = EngineError(f"the reply could not be held to its schema: {self._state.get_error():.300}")
         return from_bitmap(bitmap)
 
-    def advance(self, token: int) -> None:
-        self._state.consume_token(token)
+    def advance(self, token: int) -> bool:
+        """Returns whether the token was allowed."""
+        return self._state.consume_token(token)

@@ -13,6 +13,7 @@ from agentrl.engines.pool import EnginePool, Replica, Replicas
 from agentrl.models.hardware import ComputeThread
 from agentrl.models.policy import Policy
 from agentrl.models.weights import Weights
+from agentrl.sampling import Sampling
 
 Loader = Callable[[], Awaitable[Replica]]
 """Makes one replica. It is pickled, and called in that replica's actor."""
@@ -39,6 +40,8 @@ class EngineSpec:
     lora_rank: int
     adapter_suffices: bool
     """Whether a LoRA adapter holds all that training changes."""
+    sampling: Sampling = Sampling()  # noqa: RUF009 (frozen)
+    """How episodes are sampled, unless an agent asks for something else."""
 
 
 class EngineProvider:

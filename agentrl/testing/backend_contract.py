@@ -5,10 +5,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from agentrl.models.allowed import from_ids
 from agentrl.settings import Settings
 from agentrl.trainers.backend import Backend, Batch
 from agentrl.trajectory import Segment
@@ -79,6 +81,14 @@ class BackendContract:
     def test_logprobs_are_the_models_at_each_tokens_temperature(self) -> None:
         _assert_close(self.backend.logprobs(SEGMENTS), _plain_logprobs(self.model))
         assert len(self.backend.logprobs([])) == 0
+
+    def test_logprobs_are_normalised_over_the_allowed_tokens(self) -> None:
+        segment = _segment([5, 6, 7], [0, 1, 1])
+        segment.allowed = [b"", from_ids(np.array([6])), from_ids(np.array([7, 9]))]
+        logits = self.model(torch.tensor([[5, 6]])).logits[0, 1].detach()
+        expected = torch.tensor([0.0, logits[[7, 9]].log_softmax(0)[0]])
+        _assert_close(self.backend.logprobs([segment]), expected)
+        _assert_close(self.backend.logprobs([segment], reference=True), expected)
 
     def test_an_update_reports_the_weighted_loss_and_lowers_it(self) -> None:
         batch = _batch()

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
+import numpy as np
 from torch import Tensor
 
 from agentrl.errors import ConfigError
+from agentrl.models.allowed import from_ids
 from agentrl.trainers.config import CriticConfig
 from agentrl.trajectory import Segment
 
@@ -42,7 +44,10 @@ class Backend(Protocol):
     """Methods block. The loop calls them one at a time, off the event loop."""
 
     def logprobs(self, segments: Sequence[Segment], reference: bool = False) -> Tensor:
-        """One for each token with mask 1, at that token's temperature. The reference is the starting model."""
+        """One for each token with mask 1, at that token's temperature and over its allowed tokens.
+
+        The reference is the starting model.
+        """
         ...
 
     def update(self, batch: Batch, loss: Loss) -> dict[str, float]:
@@ -87,3 +92,13 @@ def check_backend(backend: object, needs: Needs, algorithm: str, *, colocate: bo
         raise ConfigError(f"the backend has no {', '.join(missing)}, which {algorithm} needs")
     if colocate and not hasattr(backend, "offload"):
         raise ConfigError("the backend has no offload, which colocate needs")
+
+
+def check_reads_allowed(backend: Backend) -> None:
+    """Refuse a backend that normalises over the whole vocabulary, before it trains on a truncated sample."""
+    forced = Segment(ids=[1, 2], mask=[0, 1], allowed=[b"", from_ids(np.array([2]))]).fill()
+    if not abs(backend.logprobs([forced]).item()) < 1e-4:
+        raise ConfigError(
+            "the backend ignores `Segment.allowed`, so top_p, top_k, schemas and forced calls would bias its gradient. "
+            "Take its logprobs with agentrl.models.logprobs.log_distribution, or sample without them"
+        )

@@ -260,7 +260,7 @@ def test_evaluations_keep_the_best_model_and_their_completions(toy, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"top_p": 0.7}, "top_p=1"),
+        ({"top_k": 1}, "more than one token"),
         ({"temperature": 0.0}, "temperature above 0"),
         ({"group_size": 1}, "at least 2"),
         ({"discount": 0.9}, "discount has no effect in grpo"),

@@ -1,52 +1,90 @@
 """Drawing the next token of each sequence."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from agentrl.engines.embedded.decoding import Decoding
 from agentrl.engines.protocol import Token
+from agentrl.models.allowed import from_ids
 from agentrl.models.logprobs import log_distribution, probabilities
-from agentrl.sampling import Sampling
+
+LIKELIEST = 256
+"""`top_p` seldom keeps more tokens than this, so the others are seldom sorted."""
+BLOCK = 256
+
+
+class _Distribution(NamedTuple):
+    """Sequences at the same node with the same settings read one distribution."""
+
+    row: int
+    temperature: float
+    top_k: int
+    top_p: float
+    allowed: bytes
+    """What the grammar leaves. `top_k` and then `top_p` choose among those."""
+
+    @classmethod
+    def of(cls, sequence: Decoding, row: int) -> "_Distribution":
+        sampling = sequence.request.sampling
+        allowed = sequence.matcher.allowed() if sequence.matcher else b""
+        if sampling.is_truncated:
+            return cls(row, sampling.temperature, sampling.top_k, sampling.top_p, allowed)
+        return cls(row, sampling.temperature, 0, 1.0, allowed)
 
 
 def sample(logits: Tensor, rows: dict[Decoding, int], banned_ids: Sequence[int], version: int) -> list[Token]:
     """Each sequence draws from its own seeded stream, so its reply ignores who shares the batch."""
-    samplings = [sequence.request.sampling for sequence in rows]
-    # Sequences at the same node with the same settings read one distribution.
-    settings = [(row, s.temperature, s.top_k, s.top_p) for row, s in zip(rows.values(), samplings, strict=True)]
-    distinct = dict(zip(settings, samplings, strict=True))
-    places = {setting: place for place, setting in enumerate(distinct)}
-    indices = partial(logits.new_tensor, dtype=torch.long)
-    temperatures = logits.new_tensor([s.logprob_temperature for s in distinct.values()], dtype=torch.float32)
-    if (read := [row for row, *_ in distinct]) != list(range(len(logits))):
-        logits = logits.index_select(0, indices(read))
-    logprobs = log_distribution(logits, temperatures, banned_ids)
-    weights = probabilities(logprobs)
-    for row, sampling in enumerate(distinct.values()):
-        if not sampling.is_trainable:
-            _truncate(weights[row], sampling)
+    wanted = {sequence: _Distribution.of(sequence, row) for sequence, row in rows.items()}
+    whole = {sequence: each for sequence, each in wanted.items() if not sequence.request.sampling.is_truncated}
+    truncated = {sequence: each for sequence, each in wanted.items() if sequence not in whole}
+    tokens: dict[Decoding, Token] = {}
+    for draw, part in ((_draw_whole, whole), (_draw_truncated, truncated)):
+        if part:
+            places = {distribution: place for place, distribution in enumerate(dict.fromkeys(part.values()))}
+            logprobs = _logprobs(logits, list(places), banned_ids)
+            tokens |= draw(logprobs, part, places, version)
+    return [tokens[sequence] for sequence in rows]
+
+
+def _logprobs(logits: Tensor, distributions: list[_Distribution], banned_ids: Sequence[int]) -> Tensor:
+    temperatures = logits.new_tensor([each.temperature or 1.0 for each in distributions], dtype=torch.float32)
+    if (read := [each.row for each in distributions]) != list(range(len(logits))):
+        logits = logits.index_select(0, logits.new_tensor(read, dtype=torch.long))
+    return log_distribution(logits, temperatures, banned_ids, [each.allowed for each in distributions])
+
+
+def _draw_whole(
+    logprobs: Tensor, wanted: dict[Decoding, _Distribution], places: dict[_Distribution, int], version: int
+) -> dict[Decoding, Token]:
+    indices = partial(logprobs.new_tensor, dtype=torch.long)
+    place = indices([places[distribution] for distribution in wanted.values()])
+    draws = logprobs.new_tensor([[s.random.random(), s.random.random()] for s in wanted], dtype=torch.float64)
 
     # Two levels, so that only one block per sequence needs a running sum.
-    block = 256
-    if missing := -weights.shape[1] % block:
+    weights = probabilities(logprobs)
+    if missing := -weights.shape[1] % BLOCK:
         weights = torch.nn.functional.pad(weights, (0, missing))
-    weights = weights.unflatten(1, (-1, block))
-    place = indices([places[setting] for setting in settings])
-    draws = logits.new_tensor([[s.random.random(), s.random.random()] for s in rows], dtype=torch.float64)
+    weights = weights.unflatten(1, (-1, BLOCK))
     blocks = _draw(weights.sum(2)[place], draws[:, :1])
-    ids = (blocks * block + _draw(weights[place, blocks], draws[:, 1:])).clamp_(max=logits.shape[1] - 1)
+    ids = (blocks * BLOCK + _draw(weights[place, blocks], draws[:, 1:])).clamp_(max=logprobs.shape[1] - 1)
+    if any(greedy := [distribution.temperature == 0 for distribution in wanted.values()]):
+        ids = torch.where(logprobs.new_tensor(greedy, dtype=torch.bool), logprobs.argmax(1)[place], ids)
 
-    tokens = []
+    tokens = {}
     drawn = torch.stack([ids.double(), logprobs[place, ids].double()], 1).tolist()  # the step's one read from a GPU
-    for sequence, setting, (token, logprob) in zip(rows, settings, drawn, strict=True):
+    for (sequence, distribution), (token, logprob) in zip(wanted.items(), drawn, strict=True):
         alternatives: tuple[tuple[int, float], ...] = ()
         if sequence.request.top_logprobs:
-            best = logprobs[places[setting]].topk(sequence.request.top_logprobs)
-            alternatives = tuple(zip(best.indices.tolist(), best.values.tolist(), strict=True))
-        tokens.append(Token(int(token), logprob, version, alternatives))
+            best = logprobs[places[distribution]].topk(sequence.request.top_logprobs)
+            pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
+            alternatives = tuple(pair for pair in pairs if pair[1] > -math.inf)
+        tokens[sequence] = Token(int(token), logprob, version, alternatives, distribution.allowed)
     return tokens
 
 
@@ -55,7 +93,43 @@ def _draw(weights: Tensor, uniform: Tensor) -> Tensor:
     return torch.searchsorted(totals, uniform * totals[:, -1:], right=True)[:, 0].clamp_(max=weights.shape[1] - 1)
 
 
-def _truncate(weights: Tensor, sampling: Sampling) -> None:
-    count = 1 if sampling.temperature == 0 else sampling.top_k or len(weights)
-    best, ids = weights.topk(min(count, len(weights)))
-    weights.zero_().scatter_(0, ids, best * (best.cumsum(0) - best < sampling.top_p * best.sum()))
+def _draw_truncated(
+    logprobs: Tensor, wanted: dict[Decoding, _Distribution], places: dict[_Distribution, int], version: int
+) -> dict[Decoding, Token]:
+    """The kept tokens have to reach the host in any case, to be recorded. So the draw is made there."""
+    heads = _likeliest(logprobs, LIKELIEST)
+    kept = {}
+    for distribution, place in places.items():
+        head = heads[place]
+        if not _holds_all_kept(head, distribution):
+            head = _likeliest(logprobs[place, None], distribution.top_k or logprobs.shape[1])[0]
+        ids, shares = _kept(head, distribution)
+        kept[distribution] = ids, shares, from_ids(ids)
+
+    tokens = {}
+    for sequence, distribution in wanted.items():
+        ids, shares, allowed = kept[distribution]
+        at = min(int(shares.cumsum().searchsorted(sequence.random.random(), "right")), len(ids) - 1)
+        best = slice(sequence.request.top_logprobs)
+        alternatives = tuple(zip(ids[best].tolist(), np.log(shares[best]).tolist(), strict=True))
+        tokens[sequence] = Token(int(ids[at]), math.log(shares[at]), version, alternatives, allowed)
+    return tokens
+
+
+def _likeliest(logprobs: Tensor, count: int) -> np.ndarray:
+    """For each row, the ids of its likeliest tokens and their probabilities, best first."""
+    best = logprobs.topk(min(count, logprobs.shape[1]))
+    return torch.stack([best.indices.double(), best.values.double().exp()], 1).cpu().numpy()
+
+
+def _holds_all_kept(head: np.ndarray, distribution: _Distribution) -> bool:
+    return distribution.top_k <= LIKELIEST if distribution.top_k else head[1].sum() >= distribution.top_p
+
+
+def _kept(head: np.ndarray, distribution: _Distribution) -> tuple[np.ndarray, np.ndarray]:
+    """The ids that `top_k` and `top_p` keep, and their shares of what is left."""
+    ids, weights = head[:, : distribution.top_k or None]
+    total = weights.sum() if distribution.top_k else 1.0
+    is_kept = (weights.cumsum() - weights < distribution.top_p * total) & (weights > 0)
+    count = max(1, np.count_nonzero(is_kept))  # Logits that are not finite keep none, and give a logprob that says so.
+    return ids[:count].astype(np.int64), weights[:count] / weights[:count].sum()

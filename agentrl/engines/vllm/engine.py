@@ -16,6 +16,7 @@ from typing import Any, Self
 from agentrl.concurrency import cancel_all
 from agentrl.engines.protocol import EngineUnavailable, Generation, Request, Token
 from agentrl.engines.vllm import probes
+from agentrl.engines.vllm.allowed_tokens import AllowedTokens, advice_on_refusal
 from agentrl.engines.vllm.client import Client, Refused
 from agentrl.engines.vllm.hangs import HANG_SECONDS, until_hung
 from agentrl.engines.vllm.model_facts import ModelFacts
@@ -41,8 +42,9 @@ REPLACED, ADAPTED = "agentrl-weights", "agentrl-adapter"
 
 
 class VllmEngine:
-    def __init__(self, client: Client, model: ModelFacts, name: str, label: str | None) -> None:
+    def __init__(self, client: Client, model: ModelFacts, name: str, label: str | None, trains: bool = False) -> None:
         self.version = 0
+        self._trains = trains
         self.on_lost: Callable[[EngineError], None] = lambda error: logger.warning("%s", error)
         self._client = client
         self._model = model
@@ -85,7 +87,7 @@ class VllmEngine:
             raise ConfigError(f"vLLM at {client.url} generated nothing within {PROBE_SECONDS} s") from error
         except EngineError as error:
             raise ConfigError(str(error)) from error
-        return cls(client, model, name, label)
+        return cls(client, model, name, label, trains=bool(transfer))
 
     async def generate(self, request: Request, on_token: Callable[[Token], None] | None = None) -> Generation:
         request.check(self._model.vocabulary, self._model.context, self._model.banned_ids)
@@ -104,6 +106,10 @@ class VllmEngine:
                 self._check_outage()
                 try:
                     await self._attempt(request.after(tokens), take)
+                except Refused as error:
+                    if advice := advice_on_refusal(request, str(error)):
+                        raise ConfigError(f"{error}. {advice}") from error
+                    raise
                 except EngineUnavailable as error:
                     if self._outage or failures == len(RETRY_SECONDS):
                         await self._give_up(error)
@@ -171,7 +177,7 @@ class VllmEngine:
             await asyncio.wait_for(self._serve_as(self._base_name), OUTAGE_SECONDS)
 
     async def _attempt(self, request: Request, take: Callable[[Token], None]) -> None:
-        """Returns when the reply is finished, or an update has closed the request."""
+        """Returns when the reply is finished, or has to go on in another request, as after an update."""
         async with self._control:
             await self._control.wait_for(lambda: not (self._asleep or self._awaits_weights))
             self._check_outage()
@@ -199,6 +205,8 @@ class VllmEngine:
         body = await asyncio.to_thread(build) if request.images else build()
         if (interval := min(len(self._streams) // 2, MOST_TOKENS_AN_EVENT)) > 1:
             body["sampling_params"]["stream_interval"] = interval
+        allowed = AllowedTokens(request, trains=self._trains)
+        body["sampling_params"] |= allowed.sampling_params(self._model.vocabulary)
         async with aclosing(self._client.events(GENERATE, body)) as events:
             async for event in events:
                 self._heard = True
@@ -210,10 +218,10 @@ class VllmEngine:
                 for choice in event["choices"]:
                     if label and any(span["version"] != label for span in choice.get("weight_versions") or ()):
                         raise self._taken_over()
-                    for token in read_tokens(choice, request.top_logprobs, version):
-                        tokens.append(token)
-                        take(token)
-                        if request.finish(tokens, self._model.end_ids):
+                    for token in read_tokens(choice, allowed.logprobs, version):
+                        tokens.append(allowed.record(token))
+                        take(tokens[-1])
+                        if request.finish(tokens, self._model.end_ids) or allowed.is_outdated:
                             return
         raise EngineUnavailable(f"vLLM at {url} ended a reply without finishing it")
 

@@ -67,10 +67,13 @@ async def first_token(client: Client, model: ModelFacts, name: str, temperature:
     return read_tokens(reply["choices"][0], PROBED_LOGPROBS, 0)[0]
 
 
+def probe_prompt(model: ModelFacts) -> list[int]:
+    return [i for i in model.spelling[0][1:5] if i not in model.banned_ids]
+
+
 def probe_body(model: ModelFacts, name: str, temperature: float) -> dict[str, Any]:
     sampling = Sampling(temperature=temperature, top_k=2, max_new_tokens=1, seed=0)
-    prompt = [i for i in model.spelling[0][1:5] if i not in model.banned_ids]
-    request = Request(prompt=prompt, sampling=sampling, top_logprobs=PROBED_LOGPROBS)
+    request = Request(prompt=probe_prompt(model), sampling=sampling, top_logprobs=PROBED_LOGPROBS)
     return request_body(request, model, name) | {"stream": False}
 
 

@@ -15,12 +15,15 @@ from agentrl.cluster.placement import EngineDemand, Places
 from agentrl.concurrency import cancel_all
 from agentrl.engines.config import EngineConfig
 from agentrl.engines.pool import EnginePool, Replicas
+from agentrl.engines.protocol import Request
 from agentrl.engines.provider import EngineProvider, EngineSpec, Loader, WeightSource
 from agentrl.engines.vllm import nccl
+from agentrl.engines.vllm.allowed_tokens import MOST_KEPT
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import OUTAGE_SECONDS, VllmEngine
 from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.pool import VllmPool
+from agentrl.engines.vllm.probes import probe_prompt
 from agentrl.engines.vllm.server import LOOPBACK, Launch, start_replica
 from agentrl.errors import AgentRLError, ConfigError
 from agentrl.models.hardware import ComputeThread
@@ -35,6 +38,8 @@ SLOW_CORE_FLOPS = 1e10
 class VllmProvider(EngineProvider):
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
+        if spec.trains and spec.sampling.top_k > MOST_KEPT:
+            raise ConfigError(f"training on vLLM takes a top_k of at most {MOST_KEPT}, not {spec.sampling.top_k}")
         self.model = ModelFacts.load(portable_name(spec.model), spec.processor, spec.max_tokens)
         self.transfer = spec.config.weight_transfer if spec.trains else None
         if self.transfer == "auto":
@@ -48,12 +53,18 @@ class VllmProvider(EngineProvider):
         if config.vllm_urls:
             return EngineDemand(actors=len(config.vllm_servers) if config.workers else 0)
         return EngineDemand(
-            actors=config.engines, gpus_each=config.tensor_parallel, fills_gpus=True, colocated=config.colocate
+            actors=config.engines,
+            gpus_each=config.tensor_parallel or 1,
+            fills_gpus=True,
+            colocated=bool(config.colocate),
         )
 
     async def connect(self) -> None:
         for client in self._clients:
             self._connected.append(await VllmEngine.connect(client, self.model, self.transfer))
+            if self.spec.trains and self.spec.sampling.is_truncated:  # A server that cannot list them refuses this.
+                sampling = replace(self.spec.sampling, max_new_tokens=1)
+                await self._connected[-1].generate(Request(prompt=probe_prompt(self.model), sampling=sampling))
 
     async def local_replica(self, compute: ComputeThread, like: Policy | None) -> VllmEngine:
         return self._connected[0]
@@ -61,7 +72,7 @@ class VllmProvider(EngineProvider):
     def loaders(self, places: Places, threads: int, folder: Path | None) -> list[Loader]:
         if self.launch is None:
             return [partial(VllmEngine.connect, client, self.model, self.transfer) for client in self._clients]
-        on_one_gpu = self.spec.config.colocate and len(places.engines) * self.launch.tensor_parallel == 1
+        on_one_gpu = bool(self.spec.config.colocate) and len(places.engines) * self.launch.tensor_parallel == 1
         on_one_gpu &= len(places.ranks) <= 1
         if self.transfer == "disk" and self.spec.config.weight_transfer == "auto" and places.on_gpus:
             if on_one_gpu:
@@ -124,11 +135,11 @@ class VllmProvider(EngineProvider):
             python=str(Path(found).absolute()) if found else python,
             max_tokens=self.spec.max_tokens,
             dtype=config.dtype,
-            tensor_parallel=config.tensor_parallel,
+            tensor_parallel=config.tensor_parallel or 1,
             cache_gb=config.cache_gb,
             transfer=self.transfer,
             lora_rank=self.spec.lora_rank,
-            colocated=config.colocate,
+            colocated=bool(config.colocate),
             processor_kwargs=self.spec.processor_kwargs,
             args=config.vllm_args or "",
         )

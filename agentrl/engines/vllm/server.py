@@ -18,6 +18,7 @@ from pathlib import Path
 from subprocess import PIPE, STDOUT, Popen
 from typing import IO, Any, Self
 
+from agentrl.engines.vllm.allowed_tokens import GUIDANCE, MAX_LOGPROBS
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model_facts import ModelFacts
@@ -90,7 +91,8 @@ class Launch:
             **dict.fromkeys(["--config-format", "--load-format", "--tokenizer-mode"], "hf"),
             "--dtype": self.dtype,
             "--max-model-len": self.max_tokens,
-            "--max-logprobs": 21,
+            "--max-logprobs": MAX_LOGPROBS,
+            "--structured-outputs-config": GUIDANCE,
             "--generation-config": "vllm",
             "--enforce-eager": on_cpu,
             "--no-enable-chunked-prefill": on_cpu,  # 0.32 dies there when it splits the prompt of a seeded request

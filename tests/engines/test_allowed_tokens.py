@@ -130,10 +130,11 @@ async def test_a_grammar_that_gives_up_fails_only_its_own_reply():
 
 def test_a_run_trains_under_top_p_and_top_k_with_a_reference_and_old_logprobs(tmp_path):
     settings = {"top_p": 0.8, "top_k": 12, "kl_coef": 0.01, "updates_per_step": 2, "steps": 3}
+    settings["learning_rate"] = 1e-8  # so that any KL comes from how the reference is normalised
     settings["reward"] = lambda trajectory, task: sum(trajectory.final_answer.encode()) % 2
     run = agentrl.train(toy_recipe(save_model(tmp_path / "toy"), **settings), tmp_path / "run")
     steps = [row for row in run.metrics if "grad_norm" in row]
     assert len(steps) == 3 and all(row["logprob_gap"] < 1e-4 and row["grad_norm"] > 0 for row in steps)
-    assert steps[0]["kl"] < 0.05
+    assert steps[0]["kl"] < 1e-6
     [segment] = next(read_episodes(tmp_path / "run/store")).trajectory.segments
     assert all(0 < len(allowed.ids_of(each)) <= 12 for each in segment.sampled("allowed"))

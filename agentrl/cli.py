@@ -47,11 +47,19 @@ def _check(recipe: "Recipe", out: None, overrides: dict[str, Any]) -> None:
     run_blocking(check(recipe.override(**overrides)))
 
 
+def _plan(recipe: "Recipe", out: None, overrides: dict[str, Any]) -> None:
+    from agentrl.commands.plan import show_plan
+
+    hardware = {name: overrides.pop(name, None) for name in ("gpus", "gpu_gb")}
+    show_plan(recipe.override(**overrides), **hardware)
+
+
 RECIPE_COMMANDS: dict[str, tuple[Callable[..., None], str]] = {
     "train": (_train, "train a recipe; the same command on the same folder resumes"),
     "rollout": (_rollout, "store group-size episodes of each task, without training"),
     "eval": (_eval, "print the metrics of a pass over the held-out tasks"),
     "check": (_check, "sample a few groups, and check the template, tasks, signal and engine"),
+    "plan": (_plan, "show the layout and each GPU's peak memory, from the model's config alone"),
 }
 
 
@@ -138,12 +146,15 @@ def build_parser() -> argparse.ArgumentParser:
         command = add_command(name, about)
         command.set_defaults(run=partial(_run_recipe, run))
         command.add_argument("recipe", metavar="RECIPE", help="calculator, vision, or a .py file that defines `recipe`")
-        if name != "check":
+        if name == "plan":
+            command.add_argument("--gpus", type=int, metavar="N", help="how many; by default those of this machine")
+            command.add_argument("--gpu-gb", type=float, metavar="G", help="the memory of each")
+        elif name != "check":
             command.add_argument("--out", metavar="DIR", required=name != "eval", help="the run's folder")
         command.add_argument("--model", help="a hub name or a folder")
         command.add_argument("--tasks", help="a file, folder or glob, or a hub data set as NAME[:CONFIG[:SPLIT]]")
         command.add_argument("--eval-tasks", metavar="TASKS", help="held-out tasks, given in the same way")
-        if name in ("train", "check"):
+        if name in ("train", "check", "plan"):
             command.add_argument("--data", help="conversations or texts to imitate: as for tasks, or a run folder")
             command.add_argument("--eval-data", metavar="DATA", help="held-out ones, for eval_loss")
         _add_settings(command)

@@ -16,8 +16,8 @@ class Settings(EngineConfig, OutputConfig, EvalConfig, TorchConfig, AlgorithmCon
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.endpoint and self.engine != EngineConfig.engine:
-            raise ConfigError(f"an endpoint does the generating, so it takes no engine={self.engine!r}")
+        if self.endpoint and self.engine_without_plan != "embedded":
+            raise ConfigError(f"an endpoint does the generating, so it takes no engine={self.engine_without_plan!r}")
         if self.colocate and self.max_lag:
             raise ConfigError("with colocate, generation and training take turns, so max_lag must be 0")
         if self.weight_transfer == "lora" and (not self.lora_rank or self.train_vision):

@@ -6,10 +6,6 @@ from typing import Any
 
 from agentrl.errors import ConfigError
 
-TRAINED_BYTES = 16
-"""For each parameter: a float32 master, its gradient and AdamW's two moments."""
-FROZEN_BYTES = 2
-
 
 @dataclass(frozen=True, kw_only=True)
 class EngineDemand:
@@ -31,8 +27,6 @@ class Demand:
     engines: EngineDemand = EngineDemand()
     ranks: int = 0
     trains_in_driver: bool = False
-    training_bytes: int = 0
-    """For each parameter. 0 if nothing is trained, or the backend is not ours."""
     frozen_models: int = 0
     """A teacher and a reward model."""
 
@@ -105,18 +99,3 @@ def _arithmetic(engines: EngineDemand, trainer: int, replicas: int, frozen: int)
         parts.append(f"{replicas} x {engines.gpus_each} for generation (engines x tensor_parallel)")
     need = f"the larger of {' and '.join(parts)}" if engines.colocated and trainer else " + ".join(parts)
     return f"{need} + {frozen} for the teacher or reward model" if frozen else need
-
-
-def check_memory(demand: Demand, layout: GpuLayout, parameters: int, gpu_bytes: int) -> None:
-    """Refuse what could never fit. This counts the weights and the optimizer alone."""
-    advice = "raise --tensor-parallel" if demand.engines.fills_gpus else "use --engine vllm with --tensor-parallel"
-    needs = [
-        ("training", demand.training_bytes, layout.ranks or 1, "raise --ranks, or train an adapter with --lora-rank"),
-        ("generation", FROZEN_BYTES if layout.replicas else 0, layout.per_replica or 1, advice),
-    ]
-    for what, size, gpus, advice in needs:
-        if (share := parameters * size / gpus) > gpu_bytes:
-            raise ConfigError(
-                f"{what} needs at least {parameters / 1e9:.1f} billion parameters x {size} bytes / {gpus} = "
-                f"{share / 1e9:.0f} GB on each of its GPUs, which have {gpu_bytes / 1e9:.0f} GB: {advice}"
-            )

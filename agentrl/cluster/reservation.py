@@ -6,33 +6,29 @@ from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import ray
-import torch
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
 
-from agentrl.cluster.placement import Demand, GpuLayout, Places, check_memory, plan_layout
+from agentrl.cluster.placement import Demand, GpuLayout, Places, plan_layout
 from agentrl.errors import ConfigError
 from agentrl.models.hardware import pick_device
-from agentrl.models.pretrained import model_skeleton
 
 RESERVE_SECONDS = 60
 """Enough for another run's actors to go, and for a process to start."""
 
 
-def cluster_layout(model: str, demand: Demand) -> GpuLayout:
+def cluster_layout(demand: Demand) -> GpuLayout:
     """The layout of a demand on the connected cluster."""
     device = pick_device(demand.device)
     if device.index and (demand.engines.fills_gpus or demand.ranks):
         raise ConfigError(f"Ray picks the GPUs here, so leave out device={device}, and set CUDA_VISIBLE_DEVICES")
+    return plan_layout(demand, gpus_by_node(), driver_has_gpu=device.type == "cuda")
+
+
+def gpus_by_node() -> tuple[int, ...]:
+    """The driver's node comes first."""
     here = ray.get_runtime_context().get_node_id()
-    nodes = [node["Resources"] for node in sorted(ray.nodes(), key=lambda n: n["NodeID"] != here) if node["Alive"]]
-    on_gpu = device.type == "cuda"
-    layout = plan_layout(demand, [int(node.get("GPU", 0)) for node in nodes], driver_has_gpu=on_gpu)
-    kinds = {name for node in nodes for name in node if name.startswith("accelerator_type:")}
-    # Ray does not tell a GPU's memory, so that is known only if all are like the driver's.
-    if on_gpu and len(kinds) == 1 and layout != GpuLayout():
-        parameters = sum(each.numel() for each in model_skeleton(model).get_decoder().parameters())
-        check_memory(demand, layout, parameters, torch.cuda.get_device_properties(device).total_memory)
-    return layout
+    nodes = sorted((node for node in ray.nodes() if node["Alive"]), key=lambda node: node["NodeID"] != here)
+    return tuple(int(node["Resources"].get("GPU", 0)) for node in nodes)
 
 
 @contextmanager

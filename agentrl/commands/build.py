@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from agentrl.cluster import ray_cluster
-from agentrl.cluster.placement import FROZEN_BYTES, TRAINED_BYTES, Demand, EngineDemand, Places
+from agentrl.cluster.placement import EngineDemand, Places
 from agentrl.cluster.shipped_code import ShippedCode
 from agentrl.commands.setup import Setup
 from agentrl.engines.pool import EnginePool, LocalReplica, Replica, Replicas
@@ -15,6 +15,7 @@ from agentrl.errors import ConfigError
 from agentrl.models.hardware import ComputeThread, pick_device
 from agentrl.models.policy import Policy
 from agentrl.models.process import serial_loop, tuned_for
+from agentrl.planning.demand import demand_of
 from agentrl.rollouts.endpoint import Endpoint, EndpointSession
 from agentrl.rollouts.group import GroupRunner
 from agentrl.rollouts.session import Session
@@ -49,7 +50,7 @@ class TrainingRuntime(Runtime):
 @asynccontextmanager
 async def start_sampling(setup: Setup, folder: RunFolder | None) -> AsyncIterator[Runtime]:
     async with AsyncExitStack() as stack:
-        run = _Run(setup, replace(setup.settings, ranks=0, colocate=False), folder, stack, trains=False)
+        run = _Startup(setup, replace(setup.settings, ranks=0, colocate=False), folder, stack, trains=False)
         if setup.settings.endpoint:
             if setup.settings.workers:
                 raise ConfigError("episodes on an endpoint run in this process, so it takes no workers")
@@ -72,7 +73,7 @@ async def start_sampling(setup: Setup, folder: RunFolder | None) -> AsyncIterato
 @asynccontextmanager
 async def start_training(setup: Setup, folder: RunFolder | None) -> AsyncIterator[TrainingRuntime]:
     async with AsyncExitStack() as stack:
-        run = _Run(setup, setup.settings, folder, stack, trains=True)
+        run = _Startup(setup, setup.settings, folder, stack, trains=True)
         provider = await run.connect()
         build = run.place(provider.demand(run.settings))
         learner, replica = await build.learner_and_replica(provider)
@@ -85,22 +86,8 @@ async def start_training(setup: Setup, folder: RunFolder | None) -> AsyncIterato
         yield TrainingRuntime(episodes=episodes, runner=runner, engines=engines, learner=learner, frozen=build.frozen)
 
 
-def demand_of(settings: Settings, engines: EngineDemand, *, trains: bool, own_backend: bool = False) -> Demand:
-    """What a run with these settings has to place."""
-    trained_bytes = FROZEN_BYTES if settings.lora_rank or settings.freeze_layers else TRAINED_BYTES
-    loads_teacher = trains and settings.teacher and not settings.teacher_url
-    return Demand(
-        device=settings.device,
-        engines=engines,
-        ranks=settings.ranks if trains else 0,
-        trains_in_driver=trains and not settings.ranks,
-        training_bytes=trained_bytes if trains and not own_backend else 0,
-        frozen_models=bool(settings.reward_model) + bool(loads_teacher),
-    )
-
-
 @dataclass(frozen=True)
-class _Run:
+class _Startup:
     """A run that is starting. Each part goes on the stack, which stops them in reverse.
 
     Ray is optional, and so is imported late.
@@ -135,13 +122,13 @@ class _Run:
         settings = self.settings
         host = SessionHost()
         code = ShippedCode.of((setup.chat_format, setup.programs, host)) if settings.workers else None
-        demand = demand_of(settings, engines, trains=self.trains, own_backend=bool(setup.recipe.backend))
+        demand = demand_of(settings, engines, trains=self.trains)
         places = Places()
         if settings.workers or settings.shards or settings.ranks or engines.actors:
             self.stack.enter_context(ray_cluster(settings.ray_address))
             from agentrl.cluster.reservation import cluster_layout, reserve
 
-            places = self.stack.enter_context(reserve(demand, cluster_layout(setup.recipe.model, demand)))
+            places = self.stack.enter_context(reserve(demand, cluster_layout(demand)))
         elif settings.ray_address:
             raise ConfigError("ray_address needs workers or shards, or ranks or vLLM: nothing else runs on Ray")
         if self.trains or engines.in_driver or settings.reward_model:
@@ -180,7 +167,7 @@ class _Run:
 class _Builder:
     """Starts the parts of a run that has its devices."""
 
-    run: _Run
+    run: _Startup
     places: Places
     engine_demand: EngineDemand
     engine_threads: int
@@ -216,7 +203,7 @@ class _Builder:
         if recipe.backend:
             replica = await self.local_replica(provider, like=None)
             backend = await self.compute.run(recipe.backend, recipe.model, settings)
-            check_backend(backend, needs, settings.algorithm, colocate=settings.colocate)
+            check_backend(backend, needs, settings.algorithm, colocate=bool(settings.colocate))
             return LocalLearner(backend, self.compute, recipe.model), replica
         policy = await self.compute.run(load_policy, recipe.model, settings, needs, provider.copies_policy)
         replica = await self.local_replica(provider, like=policy)  # before the backend changes the policy

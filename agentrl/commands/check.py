@@ -46,11 +46,11 @@ async def check(recipe: Recipe) -> None:
     # One engine and the trainer, as the run would have them: a large model may need its ranks to fit.
     first_url = next(iter(recipe.vllm_servers), None)
     recipe = recipe.override(workers=0, shards=0, max_lag=0, kl_coef=0.0, engines=1, vllm_urls=first_url)
-    if not (recipe.ranks or provider_named(recipe.engine).demand(recipe).actors):
+    if not (recipe.ranks or provider_named(recipe.engine_without_plan).demand(recipe).actors):
         recipe = recipe.override(ray_address=None)
     inputs = TrainingInputs.load(recipe)
     tasks = inputs.tasks
-    async with Setup.load(recipe, inputs.plans, needs_reward=True) as setup:
+    async with Setup.load(recipe, inputs.plans, needs_reward=True, trains=True) as setup:
         _show("tool format", setup.chat_format.tool_format)
         _show("template forks", " ".join(setup.chat_format.forks()) or "never")
         for line in inputs.reports:

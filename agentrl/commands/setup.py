@@ -2,6 +2,7 @@
 
 import functools
 import json
+import sys
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from dataclasses import dataclass, field, replace
@@ -14,8 +15,10 @@ from agentrl.chat import ChatFormat
 from agentrl.errors import ConfigError
 from agentrl.identity.run_identity import former_hashes, identity, watching_state
 from agentrl.messages import Task
-from agentrl.models.hardware import pick_device
 from agentrl.models.pretrained import context_length, load_config, load_processor
+from agentrl.planning.hardware import Hardware
+from agentrl.planning.report import choices
+from agentrl.planning.search import Planner
 from agentrl.recipe import Recipe, check_agent, importing_from
 from agentrl.rewards import Rewards
 from agentrl.rollouts.agent_loop import AgentLoop
@@ -34,21 +37,17 @@ from agentrl.trajectory import Trajectory
 class Setup:
     recipe: Recipe
     settings: Settings
-    """The recipe's, with `max_tokens` filled in."""
+    """The recipe's, with `max_tokens`, the engine and whatever else a plan decides filled in."""
     plans: Sequence[Plan]
     programs: dict[str, Program] = field(default_factory=dict)
 
     @classmethod
     @asynccontextmanager
-    async def load(cls, recipe: Recipe, plans: Sequence[Plan], *, needs_reward: bool) -> AsyncIterator[Self]:
-        pick_device(recipe.device)
+    async def load(
+        cls, recipe: Recipe, plans: Sequence[Plan], *, needs_reward: bool, trains: bool = False
+    ) -> AsyncIterator[Self]:
         verify_model(Path(recipe.model))
-        limit = None if recipe.endpoint else context_length(load_config(recipe.model))
-        if recipe.max_tokens and limit and recipe.max_tokens > limit:
-            raise ConfigError(f"max_tokens is {recipe.max_tokens}, but {recipe.model} takes at most {limit} tokens")
-        setup = cls(
-            recipe=recipe, settings=replace(recipe.settings, max_tokens=recipe.max_tokens or limit), plans=plans
-        )
+        setup = cls(recipe=recipe, settings=_planned(recipe, trains), plans=plans)
         async with AsyncExitStack() as stack:
             stack.enter_context(importing_from(recipe.import_folders))
             for each in plans:
@@ -71,10 +70,7 @@ class Setup:
 
     @functools.cached_property
     def algorithm(self) -> Algorithm:
-        recipe = self.recipe
-        overrides = Overrides(advantage=recipe.advantage, loss=recipe.loss, keep_group=recipe.keep_group)
-        kind = algorithm_named(recipe.algorithm)
-        return kind(config=self.settings, max_new_tokens=recipe.max_new_tokens, overrides=overrides)
+        return algorithm_of(self.recipe, self.settings)
 
     async def demonstrations(self, rows: TaskSet) -> Demonstrations:
         """Rows to imitate, ready to be encoded as the recipe's episodes are."""
@@ -133,6 +129,32 @@ class Setup:
         if program.agent.env or program.agent.task_tools:
             return None
         return frozenset(schema["function"]["name"] for schema in schemas)
+
+
+def algorithm_of(recipe: Recipe, settings: Settings) -> Algorithm:
+    overrides = Overrides(advantage=recipe.advantage, loss=recipe.loss, keep_group=recipe.keep_group)
+    kind = algorithm_named(recipe.algorithm)
+    return kind(config=settings, max_new_tokens=recipe.max_new_tokens, overrides=overrides)
+
+
+def check_context(recipe: Recipe) -> int | None:
+    """The longest episode: `max_tokens` if the model takes that many, or else the model's own limit."""
+    limit = None if recipe.endpoint else context_length(load_config(recipe.model))
+    if recipe.max_tokens and limit and recipe.max_tokens > limit:
+        raise ConfigError(f"max_tokens is {recipe.max_tokens}, but {recipe.model} takes at most {limit} tokens")
+    return recipe.max_tokens or limit
+
+
+def _planned(recipe: Recipe, trains: bool) -> Settings:
+    """On GPUs, fit the run to them, and say how."""
+    hardware = Hardware.found(recipe)
+    max_tokens = check_context(recipe)
+    if recipe.endpoint or not hardware.gpus:
+        return replace(recipe.settings, max_tokens=max_tokens, engine=recipe.engine_without_plan)
+    needs = algorithm_of(recipe, recipe.settings).needs() if trains else None
+    settings = Planner.of(recipe, needs, hardware).choose().settings
+    print("plan:", ", ".join(choices(settings, recipe.settings)), file=sys.stderr)
+    return settings
 
 
 async def _no_task_reward(trajectory: Trajectory, task: Task) -> float:

@@ -18,8 +18,8 @@ class VllmLaunchConfig(Config):
 
     vllm_python: str | None = setting(None, "the Python that starts vLLM, if it has its own environment", free=True)
     vllm_args: str | None = setting(None, "more flags for each vLLM server that is started", free=True)
-    tensor_parallel: int = setting(1, "GPUs for each vLLM server that is started", at_least=1, free=True)
-    colocate: bool = setting(False, "vLLM and the trainer take turns on the same GPUs", free=True)
+    tensor_parallel: int | None = setting(None, "GPUs for each vLLM; by default the fewest", at_least=1, free=True)
+    colocate: bool | None = setting(None, "vLLM and the trainer share GPUs; by default if needed", free=True)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +32,11 @@ class VllmConfig(VllmLaunchConfig):
     )
 
     @property
+    def vllm_settings(self) -> list[str]:
+        """The names of those that are given and switched on."""
+        return [name for name in self.changed(VllmConfig) if vars(self)[name]]
+
+    @property
     def vllm_servers(self) -> list[str]:
         """The base URL of each running server, without the /v1 that an OpenAI client adds."""
         urls = [] if self.vllm_urls is None else self.vllm_urls.split(",")
@@ -42,12 +47,12 @@ class VllmConfig(VllmLaunchConfig):
 class EngineConfig(VllmConfig, ClusterConfig, DeviceConfig):
     """Which engine generates, and how many replicas it has."""
 
-    engine: str = setting("embedded", "what generates", choices=ENGINES, free=True)
-    cache_gb: float | None = setting(None, "for the KV cache; by default 2, or a quarter of a GPU", above=0, free=True)
+    engine: str = setting("auto", "auto is vllm on a GPU, if it is installed", choices=("auto", *ENGINES), free=True)
+    cache_gb: float | None = setting(None, "for the KV cache; by default 2, or what a GPU has left", above=0, free=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        if self.engine != "vllm" and (unused := self.changed(VllmConfig)):
+        if self.engine not in ("auto", "vllm") and (unused := self.vllm_settings):
             raise ConfigError(f"{unused[0]} has no effect without engine='vllm'")
         if self.vllm_urls is not None:
             self._check_running_servers()
@@ -60,9 +65,16 @@ class EngineConfig(VllmConfig, ClusterConfig, DeviceConfig):
                 "NCCL cannot send to the GPU that it sends from: with colocate, use weight_transfer ipc, disk or lora"
             )
 
+    @property
+    def engine_without_plan(self) -> str:
+        """Where there is no GPU to plan for, "auto" is vLLM only if one of its settings is given."""
+        if self.engine != "auto":
+            return self.engine
+        return "vllm" if self.vllm_settings else "embedded"
+
     def _check_running_servers(self) -> None:
         for name in self.changed(EngineConfig):
-            if name in ("engines", "cache_gb", *self.changed(VllmLaunchConfig)):
+            if name in ("engines", "cache_gb", *self.changed(VllmLaunchConfig)) and vars(self)[name]:
                 raise ConfigError(f"{name} has no effect with vllm_urls, whose servers are already running")
         urls = self.vllm_servers
         if len(set(urls)) < len(urls) or not all(url.startswith(("http://", "https://")) for url in urls):

@@ -12,7 +12,9 @@ class EpisodeConfig(SeedConfig):
 
     group_size: int = setting(8, "episodes of each task, compared with each other", at_least=1)
     max_new_tokens: int = setting(256, "limit on one reply", at_least=1)
-    max_tokens: int | None = setting(None, "limit on an episode's context; by default the model's", at_least=2)
+    max_tokens: int | None = setting(
+        None, "limit on an episode's context; by default the model's, if that fits", at_least=2
+    )
     temperature: float = setting(1.0, "for training and rollouts", at_least=0)
     top_p: float = setting(1.0, "sample among the likeliest tokens that have this share", above=0, at_most=1)
     top_k: int = setting(0, "sample among this many of the likeliest tokens; 0 is all", at_least=0)

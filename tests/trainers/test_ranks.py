@@ -282,7 +282,7 @@ def test_a_checkpoint_that_is_partial_newer_or_of_another_model_is_refused(both,
 
 def test_files_that_the_driver_cannot_see_are_an_error(tmp_path):
     ranks = RankGroup([None])
-    ranks.run = lambda job: None
+    ranks.run = lambda job: []
     elsewhere = RankBackend(ranks)
     for write in (elsewhere.save, elsewhere.export):
         with pytest.raises(AgentRLError, match="every node must share the run folder"):

@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from agentrl.cluster.placement import GpuLayout, check_memory, plan_layout
+from agentrl.cluster.placement import GpuLayout, plan_layout
 from agentrl.errors import ConfigError
 from agentrl.settings import Settings
 from agentrl.trainers.torch.backend import load_policy
@@ -65,17 +65,6 @@ def test_a_layout_that_does_not_fit_is_refused_with_the_arithmetic(nodes, settin
         layout_of(nodes, **settings)
 
 
-def test_weights_that_cannot_fit_a_gpu_are_refused():
-    def check(gpu_gb, **settings):
-        check_memory(demand(**VLLM, **settings), layout_of([16], **VLLM, **settings), 32e9, gpu_gb * 1e9)
-
-    with pytest.raises(ConfigError, match=r"32\.0 billion parameters x 16 bytes / 4 = 128 GB .* 80 GB: raise --ranks"):
-        check(80, ranks=4)
-    with pytest.raises(ConfigError, match=r"x 2 bytes / 1 = 64 GB .* raise --tensor-parallel"):
-        check(40, ranks=4, lora_rank=8)
-    check(40, ranks=4, lora_rank=8, tensor_parallel=2)
-
-
 @pytest.mark.parametrize(("critic", "loaded_as"), [("shared", torch.bfloat16), ("separate", torch.float32)])
 def test_a_base_under_adapters_loads_in_the_compute_type_and_masters_stay_float32(critic, loaded_as, tmp_path):
     model, segments = stock_model().bfloat16(), branching_segments(0)
@@ -109,7 +98,7 @@ with ray_cluster():
         found.append(str(error))
     for options in ({"ranks": 1}, {"ranks": 5, "colocate": True}):
         wanted = demand(engine="vllm", workers=1, engines=2, tensor_parallel=2, **options)
-        with reserve(wanted, cluster_layout("unread", wanted)) as places:
+        with reserve(wanted, cluster_layout(wanted)) as places:
             actors = [ray.remote(num_cpus=0, **place)(Actor).remote() for place in places.ranks + places.engines]
             found.append([ray.get([actor.gpus.remote() for actor in actors]), places.engine_gpus])
 print(json.dumps(found))

@@ -83,7 +83,7 @@ def test_a_server_finds_the_programs_of_its_own_environment(tmp_path):
         (lambda: Client("http://me:secret@127.0.0.1"), "^a vLLM URL takes no password"),
         (lambda: Client("http://127.0.0.1:port"), "not a URL"),
         (lambda: Client("http://"), "needs a host"),
-        (lambda: Settings(tensor_parallel=2), "no effect without engine='vllm'"),
+        (lambda: Settings(engine="embedded", tensor_parallel=2), "no effect without engine='vllm'"),
         (lambda: Settings(engine="vllm", vllm_urls="127.0.0.1:1"), "http or https"),
         (lambda: Settings(engine="vllm", vllm_urls="http://a,http://a/v1", workers=1), "distinct"),
         (lambda: Settings(engine="vllm", vllm_urls="http://a,http://b"), "need workers"),

@@ -1,0 +1,100 @@
+"""A model's sizes, read from its config. No weights are needed."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import torch
+import transformers
+
+from agentrl.models.layer_kinds import ATTENTION, RECURRENT, layer_kinds
+from agentrl.models.pretrained import context_length, decoder_layers, loading, model_skeleton, takes_images
+from agentrl.trainers.torch.config import TorchConfig
+from agentrl.trainers.torch.layers import freeze_lower_layers
+from agentrl.trainers.torch.lora import Lora
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSizes:
+    """Each is a count of numbers, whatever their type."""
+
+    parameters: int
+    trained: int
+    """With LoRA, those of the adapters, which `parameters` leaves out."""
+    embeddings: int
+    """Those of the input embeddings and the output projection."""
+    largest_layer: int
+    layers: int
+    width: int
+    vocabulary: int
+    context: int | None
+    heads: int
+    cache: int
+    """The keys and values of one token, in all layers."""
+    outputs: int
+    """What the matrices of all layers give for one token. The backward pass keeps a multiple of it."""
+    recurrent_outputs: int
+    """The part of that which is in recurrent and convolution layers."""
+
+    @classmethod
+    def of(cls, model: str, config: TorchConfig) -> Self:
+        skeleton = model_skeleton(model)
+        text = skeleton.config.get_text_config()
+        layers = decoder_layers(skeleton)
+        kinds = layer_kinds(text)
+        outputs = [_outputs(layer, getattr(text, "num_experts_per_tok", 1)) for layer in layers]
+        head = skeleton.get_output_embeddings().weight
+        heads = getattr(text, "num_attention_heads", 1)
+        return cls(
+            parameters=skeleton.num_parameters(),
+            embeddings=sum(each.numel() for each in {head, skeleton.get_input_embeddings().weight}),
+            largest_layer=max(sum(each.numel() for each in layer.parameters()) for layer in layers),
+            layers=len(layers),
+            width=head.shape[1],
+            vocabulary=head.shape[0],
+            context=context_length(skeleton.config),
+            heads=heads,
+            cache=sum(kind not in RECURRENT - ATTENTION | {"mlp", "moe"} for kind in kinds) * _layer_cache(text),
+            outputs=sum(outputs),
+            recurrent_outputs=sum(count for count, kind in zip(outputs, kinds, strict=False) if kind in RECURRENT),
+            trained=_trained(skeleton, config),  # last, since it adds the adapters
+        )
+
+
+def parameter_count(model: str) -> int:
+    """Of a teacher or a reward model."""
+    with loading(model), torch.device("meta"):
+        config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
+        return transformers.AutoModel.from_config(config).num_parameters()
+
+
+def _outputs(layer: torch.nn.Module, experts_per_token: int) -> int:
+    total = 0
+    for module in layer.modules():
+        for name, weight in module.named_parameters(recurse=False):
+            if isinstance(module, torch.nn.Conv1d) or "bias" in name or weight.ndim < 2:
+                continue
+            inputs_first = isinstance(module, transformers.Conv1D) or getattr(module, "is_transposed", False)
+            total += weight.shape[-1 if inputs_first else -2] * (experts_per_token if weight.ndim == 3 else 1)
+    return total
+
+
+def _layer_cache(config: Any) -> int:
+    heads = getattr(config, "num_attention_heads", 0)
+    if getattr(config, "kv_lora_rank", None):  # latent attention is expanded before it is cached
+        return heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
+    size = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
+    return 2 * (getattr(config, "num_key_value_heads", None) or heads) * size
+
+
+def _trained(skeleton: Any, config: TorchConfig) -> int:
+    """Freeze the skeleton as the backend would, and count what is left."""
+    if takes_images(skeleton.config) and not config.train_vision:
+        skeleton.requires_grad_(False)
+        skeleton.get_decoder().requires_grad_(True)
+        skeleton.get_output_embeddings().requires_grad_(True)
+    if config.freeze_layers:
+        freeze_lower_layers(skeleton, config.freeze_layers)
+    if config.lora_rank:
+        with torch.device("meta"):
+            Lora(skeleton, config.lora_rank, config.lora_alpha, config.seed)
+    return skeleton.num_parameters(only_trainable=True)

@@ -109,6 +109,7 @@ class _Startup:
             processor_kwargs=dict(recipe.processor_kwargs or {}),
             max_tokens=self.settings.max_tokens,
             trains=self.trains,
+            sampling=self.settings.episode_sampling(),
             lora_rank=recipe.lora_rank,
             adapter_suffices=recipe.lora_rank > 0 and not (recipe.train_vision or recipe.backend),
         )

@@ -118,7 +118,7 @@ async def serving(
     limits = Limits(**{spec.name: overrides.pop(spec.name) for spec in fields(Limits) if spec.name in overrides})
     recipe = (recipe if isinstance(recipe, Recipe) else Recipe(model=recipe, tasks=None)).override(**overrides)
     _check_servable(recipe, train)
-    recipe = with_recorded_defaults(recipe, out)
+    recipe = with_recorded_defaults(recipe, out).override(colocate=False)  # or else the plan might choose it
     # Clients bring the tasks. The recipe's own only say which agents and rewards there are.
     served = plan(recipe, "serve", [{"prompt": "?"}] if recipe.tasks is None else recipe.tasks)
     inputs = TrainingInputs.load(recipe, with_tasks=False) if train else None
@@ -126,7 +126,7 @@ async def serving(
         listener = Listener.bind_guarded(host, port, api_key)  # first, since loading a model can take minutes
         stack.push_async_callback(listener.aclose)
         plans = [served, *inputs.plans] if inputs else [served]
-        setup = await stack.enter_async_context(Setup.load(recipe, plans, needs_reward=False))
+        setup = await stack.enter_async_context(Setup.load(recipe, plans, needs_reward=False, trains=train))
         setup.chat_format.check()
         runtime: Runtime
         feed = training = engines = None

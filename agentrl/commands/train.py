@@ -44,7 +44,7 @@ async def atrain(recipe: Recipe, out: str | PathLike[str] | None = None, **overr
     recipe = with_recorded_defaults(recipe, out)
     inputs = TrainingInputs.load(recipe)
     async with AsyncExitStack() as stack:
-        setup = await stack.enter_async_context(Setup.load(recipe, inputs.plans, needs_reward=True))
+        setup = await stack.enter_async_context(Setup.load(recipe, inputs.plans, needs_reward=True, trains=True))
         tasks = inputs.tasks.tasks if inputs.tasks else None
         folder = stack.enter_context(setup.claim("train", Path(out or _new_folder()), tasks, inputs.data))
         display = stack.enter_context(Display(recipe.steps, "step"))

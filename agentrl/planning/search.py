@@ -135,7 +135,8 @@ class Planner:
     def _engines(self) -> list[str]:
         if self.settings.engine != "auto" or self.settings.vllm_settings:
             return [self.settings.engine_without_plan]
-        return ["vllm", "embedded"] if self.hardware.has_vllm else ["embedded"]
+        takes_weights = not (self.work.trains and self.work.model.is_quantized)
+        return ["vllm", "embedded"] if self.hardware.has_vllm and takes_weights else ["embedded"]
 
     def _passes(self, layout: Settings) -> Iterator[Settings]:
         """The layout with each way to train on it, fastest first."""

@@ -7,7 +7,15 @@ import torch
 import transformers
 
 from agentrl.models.layer_kinds import ATTENTION, RECURRENT, layer_kinds
-from agentrl.models.pretrained import context_length, decoder_layers, loading, model_skeleton, takes_images
+from agentrl.models.pretrained import (
+    context_length,
+    decoder_layers,
+    load_config,
+    loading,
+    model_skeleton,
+    quantization_of,
+    takes_images,
+)
 from agentrl.trainers.torch.config import TorchConfig
 from agentrl.trainers.torch.layers import freeze_lower_layers
 from agentrl.trainers.torch.lora import Lora
@@ -28,6 +36,7 @@ class ModelSizes:
     vocabulary: int
     context: int | None
     heads: int
+    is_quantized: bool
     cache: int
     """The keys and values of one token, in all layers."""
     outputs: int
@@ -53,6 +62,7 @@ class ModelSizes:
             vocabulary=head.shape[0],
             context=context_length(skeleton.config),
             heads=heads,
+            is_quantized=bool(quantization_of(load_config(model))),
             cache=sum(kind not in RECURRENT - ATTENTION | {"mlp", "moe"} for kind in kinds) * _layer_cache(text),
             outputs=sum(outputs),
             recurrent_outputs=sum(count for count, kind in zip(outputs, kinds, strict=False) if kind in RECURRENT),

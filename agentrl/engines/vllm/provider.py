@@ -28,7 +28,7 @@ from agentrl.engines.vllm.server import LOOPBACK, Launch, start_replica
 from agentrl.errors import AgentRLError, ConfigError
 from agentrl.models.hardware import ComputeThread
 from agentrl.models.policy import Policy
-from agentrl.models.pretrained import model_skeleton, portable_name
+from agentrl.models.pretrained import load_config, model_skeleton, portable_name, quantization_of
 
 logger = logging.getLogger(__name__)
 
@@ -41,9 +41,14 @@ class VllmProvider(EngineProvider):
         if spec.trains and spec.sampling.top_k > MOST_KEPT:
             raise ConfigError(f"training on vLLM takes a top_k of at most {MOST_KEPT}, not {spec.sampling.top_k}")
         self.model = ModelFacts.load(portable_name(spec.model), spec.processor, spec.max_tokens)
+        if spec.trains and (method := quantization_of(load_config(spec.model))):
+            raise ConfigError(
+                f"{spec.model!r} is quantized with {method}, so vLLM would expect packed weights from the trainer. "
+                "Train an unquantized copy (see docs/models.md), or use engine='embedded'"
+            )
         self.transfer = spec.config.weight_transfer if spec.trains else None
         if self.transfer == "auto":
-            self.transfer = "lora" if spec.adapter_suffices else "disk"
+            self.transfer = "lora" if spec.adapter_suffices and _takes_adapter(spec.model) else "disk"
         self._clients = [Client(url, os.environ.get("AGENTRL_VLLM_KEY")) for url in spec.config.vllm_servers]
         self._connected: list[VllmEngine] = []
         self.launch = None if self._clients else self._checked_launch()
@@ -147,6 +152,13 @@ class VllmProvider(EngineProvider):
         if self.transfer == "nccl":  # the trainer's end is vLLM's code too
             replace(launch, python=None).check()
         return launch
+
+
+def _takes_adapter(model: str) -> bool:
+    """vLLM adapts experts only as a gated pair of stacks. Other mixtures, such as Nemotron-H, are sent merged."""
+    parameters = model_skeleton(model).named_parameters()
+    stacks = {name.rpartition(".")[2] for name, each in parameters if each.ndim == 3 and "expert" in name}
+    return stacks in (set(), {"gate_up_proj", "down_proj"})
 
 
 def _report_failure(watch: asyncio.Task[None]) -> None:

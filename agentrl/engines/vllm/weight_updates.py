@@ -30,7 +30,9 @@ class Adapter:
 
     async def load(self, client: Client, label: str) -> None:
         if label not in [card["id"] for card in (await client.get("/v1/models"))["data"]]:
-            await client.post("/v1/load_lora_adapter", {"lora_name": label, "lora_path": _visible(self.folder)})
+            # In peft's layout, all experts of a layer are one tensor.
+            body = {"lora_name": label, "lora_path": _visible(self.folder), "is_3d_lora_weight": True}
+            await client.post("/v1/load_lora_adapter", body)
 
 
 @dataclass(frozen=True, kw_only=True)

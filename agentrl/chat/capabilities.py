@@ -9,6 +9,8 @@ from agentrl.chat.normalise import arguments_of, joined
 from agentrl.messages import Message, ToolSchema
 from agentrl.sampling import derive_seed
 
+_INSTRUCTING = ("system", "developer")
+
 
 @dataclass(kw_only=True)
 class Capabilities:
@@ -18,12 +20,20 @@ class Capabilities:
     """Else content must be a list of parts."""
     system_role: bool = True
     developer_role: bool = True
+    late_system: bool = True
+    """Whether a system message may follow another message. Else those at the start are joined, and others demoted."""
     repeated_roles: bool = True
+    needs_reasoning: bool = False
+    """Whether every reply must have a field for its thought, if only an empty one."""
+    needs_tools: bool = False
+    """Whether it must be given a list of tools, if only an empty one."""
     calls: Literal["dict", "json", "text"] = "dict"
     """How the template takes a call's arguments. With `text` it knows no calls, and the built-in format is used."""
     lists_tools: bool = True
     any_call_id: bool = True
     """Else an id must be nine letters and digits."""
+    named_ids: bool = False
+    """Whether a call's id is all that shows its tool, so that it must be `functions.NAME:NUMBER`, as for Kimi K2."""
     parallel_calls: bool = True
     lone_results: bool = True
     """Whether a tool message may follow a reply that made no call."""
@@ -34,6 +44,8 @@ class Capabilities:
         shaped = [message for head, results in _exchanges(messages) for message in self._exchange(head, results)]
         if not self.developer_role:
             shaped = [{**m, "role": "system"} if m["role"] == "developer" else m for m in shaped]
+        if not self.late_system:
+            shaped = _one_system_message(shaped)
         if tools and not self.lists_tools:
             listing = _text_listing(tools) if self.calls == "text" else _json_listing(tools)
             system = [shaped.pop(0)["content"], "\n"] if shaped[0]["role"] == "system" else []
@@ -55,8 +67,10 @@ class Capabilities:
             message["content"] = [part if "text" in part else {"type": "image"} for part in content]
         elif not self.text_content:
             message["content"] = [{"type": "text", "text": content}]
+        if self.needs_reasoning and message["role"] == "assistant":
+            message.setdefault("reasoning_content", "")
         if "reasoning_content" in message:
-            message["thinking"] = message["reasoning_content"]
+            message["thinking"] = message["reasoning"] = message["reasoning_content"]
         if "tool_calls" in message:
             message["tool_calls"] = [self._call(call) for call in message["tool_calls"]]
         if "tool_call_id" in message:
@@ -67,6 +81,13 @@ class Capabilities:
         calls = head.get("tool_calls", [])
         order = {call["id"]: position for position, call in enumerate(calls)}
         results = sorted(results, key=lambda result: order.get(result.get("tool_call_id"), len(order)))
+        if self.named_ids and calls:
+            ids = {call["id"]: _named_id(call, position) for position, call in enumerate(calls)}
+            calls = [{**call, "id": ids[call["id"]]} for call in calls]
+            head = {**head, "tool_calls": calls}
+            results = [
+                {**r, "tool_call_id": ids[r["tool_call_id"]]} if r.get("tool_call_id") in ids else r for r in results
+            ]
         if self.calls == "text" or not (calls or self.lone_results):
             if calls:
                 lines = [f"CALL {call['function']['name']} {_json(arguments_of(call))}" for call in calls]
@@ -99,6 +120,24 @@ class Capabilities:
 def short_id(*parts: object) -> str:
     """A call id in the one form that every template accepts."""
     return f"c{derive_seed(*parts) % 16**8:08x}"
+
+
+def _named_id(call: dict[str, Any], position: int) -> str:
+    stem = f"functions.{call['function']['name']}:"
+    return call["id"] if call["id"].startswith(stem) else f"{stem}{position}"
+
+
+def _one_system_message(messages: list[Message]) -> list[Message]:
+    """Join the instructions at the start. Later ones become user turns, so that what came before stays as it was."""
+    shaped: list[Message] = []
+    for message in messages:
+        if message["role"] not in _INSTRUCTING or not shaped:
+            shaped.append(message)
+        elif shaped[-1]["role"] in _INSTRUCTING:
+            shaped[-1] = {**shaped[-1], "content": joined(shaped[-1]["content"], "\n\n", message["content"])}
+        else:
+            shaped.append({**message, "role": "user"})
+    return shaped
 
 
 def _exchanges(messages: list[Message]) -> list[tuple[Message, list[Message]]]:

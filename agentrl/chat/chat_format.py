@@ -6,21 +6,23 @@ from dataclasses import dataclass, field
 from functools import cached_property, partial
 from typing import Any
 
-from agentrl.chat import formats, probing, trials
+from agentrl.chat import probing, trials
 from agentrl.chat.codec import SEAM, Codec, common_start
 from agentrl.chat.continuation import Continuation, Sampled
-from agentrl.chat.formats import Fields
 from agentrl.chat.images import ImageCache
+from agentrl.chat.jinja_prelude import without_prelude
 from agentrl.chat.normalise import chosen_tool, image_urls, plain_messages, tool_schemas, without_reasoning
-from agentrl.chat.parsing import CALLS, ReplyParser
+from agentrl.chat.parsing import ReplyParser
+from agentrl.chat.reply_format import ReplyFormat
+from agentrl.chat.response_fields import response_fields
+from agentrl.chat.syntax import CallSyntax, ReplySyntax
 from agentrl.chat.template import Template
+from agentrl.chat.thinking import thinking_switch
 from agentrl.chat.trials import ARGUMENT, TOOL_NAME, TOOLS
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema, text_of
 from agentrl.trajectory import PlacedImage
 
-TEXT_FORMAT = "built-in text"
-UNKNOWN_FORMAT = "unknown"
 _PLAIN_TEXT = (
     "{% for message in messages %}{% if not loop.first and message.role != 'assistant' %}{{ '\n\n' }}{% endif %}"
     "{{ message.content }}{% endfor %}"
@@ -41,7 +43,7 @@ class ChatFormat:
     """Turns messages into ids and replies into messages. One serves any number of sessions.
 
     The template is probed on first use. `response_format` is a transformers response template, for a model whose
-    calls none of the known formats can read.
+    call format cannot be found from its template.
     """
 
     def __init__(
@@ -61,21 +63,55 @@ class ChatFormat:
         self._response_format = response_format
         sees = self._owner is not self.tokenizer and hasattr(self._owner, "image_token")
         self._images = ImageCache(self._owner) if sees else None
+        self._twin: ChatFormat | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        make = partial(
+        return self._maker(self._template_kwargs), (self._owner,)
+
+    def _maker(self, template_kwargs: dict[str, Any] | None) -> "partial[ChatFormat]":
+        return partial(
             ChatFormat,
             chat_template=self._chat_template,
-            template_kwargs=self._template_kwargs,
+            template_kwargs=template_kwargs,
             keep_reasoning=self._keep_reasoning,
             response_format=self._response_format,
         )
-        return make, (self._owner,)
 
     @property
     def tool_format(self) -> str:
         """The name of the format in which this model calls tools."""
-        return self._call_format[0]
+        return self._replies.calls.name
+
+    @property
+    def call_syntax(self) -> CallSyntax | None:
+        """How the model spells calls. None if that is unknown, or known only to a response template."""
+        return self._replies.calls.syntax
+
+    @property
+    def reply_syntax(self) -> ReplySyntax:
+        return self._replies.syntax
+
+    @property
+    def can_think(self) -> bool:
+        return self._replies.text_parser.reasoning or bool(self._thinking_switch)
+
+    @property
+    def can_stop_thinking(self) -> bool:
+        return bool(self._thinking_switch) or not self.can_think
+
+    def with_thinking(self, enabled: bool | None) -> "ChatFormat":
+        """This format with thinking switched on or off. It is `self` if that changes nothing, or cannot be done."""
+        variables = None if enabled is None else self._thinking_switch.get(enabled)
+        if not variables:
+            return self
+        if self._twin is None:
+            self._twin = self._maker((self._template_kwargs or {}) | variables)(self._owner)
+            self._twin._images = self._images
+        return self._twin
+
+    def response_fields(self) -> dict[str, Any]:
+        """The `fields` of a transformers response template, with `tool_calls` if its parser can read this format."""
+        return response_fields(self._replies)
 
     def check(self, tools: Iterable[Any] | None = None) -> None:
         """Raise ConfigError if the template is unusable, or there are tools and their calls could not be read."""
@@ -131,16 +167,15 @@ class ChatFormat:
     def encode_reply(self, history: list[Message], reply: Message, tools: list[ToolSchema]) -> list[int]:
         """The ids that a model would sample to say `reply`, its stop token included."""
         tools = tool_schemas(tools)
-        thought = self._text_parser.reasoning
-        ends = tuple(thought.close_literals or ()) if thought else ()
+        parser = self._replies.text_parser
+        closer = self.reply_syntax.thought_close
         prompt = self.template.render(history, tools)
-        if prompt.rstrip().endswith(ends):  # The prompt has closed the thought.
-            reply = without_reasoning(reply)
+        if closer and not self.reply_syntax.answer_close.endswith(closer) and prompt.rstrip().endswith(closer):
+            reply = without_reasoning(reply)  # The prompt has closed the thought.
         text = self._spelling(history, reply, tools)
-        opened = thought and ends and self._text_parser.opened_by(prompt).startswith(tuple(thought.open_literals or ()))
-        if opened and not any(end in text for end in ends):  # The template opens a thought, but never shows one.
-            reasoning = reply.get("reasoning_content") or self._text_parser.parse(text_of(reply), []).reasoning
-            text = self.codec.escape(reasoning) + ends[0] + text
+        if parser.opened_by(prompt) and closer not in text:  # The template opens a thought, but never shows one.
+            reasoning = reply.get("reasoning_content") or parser.parse(text_of(reply), []).reasoning
+            text = self.codec.escape(reasoning) + closer + text
         stop = self._closers.stop_or_eos
         if not stop.search(text):  # The closer opens the next turn, so a final turn shows none.
             following = [{"role": "tool", "tool_call_id": c["id"], "content": "?"} for c in reply.get("tool_calls", ())]
@@ -199,7 +234,7 @@ class ChatFormat:
 
     def parser(self, *, with_calls: bool) -> ReplyParser:
         """The parser for replies. Without tools, nothing that a model writes is taken for a call."""
-        return self._call_parser if with_calls else self._text_parser
+        return self._replies.call_parser if with_calls else self._replies.text_parser
 
     @cached_property
     def stop_ids(self) -> frozenset[int]:
@@ -234,7 +269,8 @@ class ChatFormat:
     def _sources(self) -> dict[str, str]:
         owners = (self._owner, self.tokenizer)
         source: Any = self._chat_template or next(filter(None, (getattr(o, "chat_template", None) for o in owners)), {})
-        return {"default": source} if isinstance(source, str) else source
+        sources = {"default": source} if isinstance(source, str) else source
+        return {name: without_prelude(text) for name, text in sources.items()}
 
     @cached_property
     def _closers(self) -> probing.Closers:
@@ -243,53 +279,18 @@ class ChatFormat:
     @cached_property
     def _continuation(self) -> Continuation:
         markup = None
-        if self._keep_reasoning and (reasoning := self._text_parser.reasoning):
-            tags = [*(reasoning.open_literals or ()), *(reasoning.close_literals or ())]
+        if self._keep_reasoning and self.reply_syntax.thought_close:
+            tags = [self.reply_syntax.thought_open, self.reply_syntax.thought_close]
             markup = re.compile("|".join([*map(re.escape, tags), r"\s"]))
         return Continuation(template=self.template, closers=self._closers, kept_reasoning=markup)
 
     @cached_property
-    def _reply_fields(self) -> Fields:
-        fields = probing.reply_fields(self.template, self._closers)
-        try:
-            fields = fields | (self._response_format["fields"] if self._response_format is not None else {})
-            ReplyParser(fields)
-        except (KeyError, TypeError, ValueError, AttributeError) as error:
-            raise ConfigError(f"response_format is not a response template with `fields`: {error}") from error
-        return {name: spec for name, spec in fields.items() if name != CALLS}
+    def _thinking_switch(self) -> dict[bool, dict[str, Any]]:
+        return thinking_switch(self.template)
 
     @cached_property
-    def _call_format(self) -> tuple[str, Fields | None]:
-        rest = self._reply_fields
-        given = (self._response_format or {}).get("fields", {})
-        if self.template.capabilities.calls == "text":
-            if CALLS in given:
-                raise ConfigError("response_format has calls, but the chat template shows none; pass `chat_template`")
-            return TEXT_FORMAT, formats.TEXT_CALLS
-        if CALLS in given:
-            candidates = {"response_format": given}
-        else:
-            candidates = formats.CALL_FORMATS | probing.delimited_json(self.template, self._closers)
-            if shipped := getattr(self.tokenizer, "response_template", None):
-                candidates["the tokenizer's response_template"] = shipped["fields"]
-        name = probing.call_format(self.template, self._closers, candidates, rest)
-        return (name, candidates[name]) if name else (UNKNOWN_FORMAT, None)
-
-    @cached_property
-    def _text_parser(self) -> ReplyParser:
-        return ReplyParser(self._reply_fields, strip=bool(self._sources))
-
-    @cached_property
-    def _call_parser(self) -> ReplyParser:
-        fields = self._call_format[1]
-        if fields is None:
-            example = probing.written(self.template, self._closers, trials.exchange(ARGUMENT)[0])
-            raise ConfigError(
-                f"the chat template writes tool calls in an unknown format: {example!r}. Describe it with "
-                "`response_format`, a transformers response template whose `tool_calls` field reads that "
-                "(see docs/chat.md)"
-            )
-        return ReplyParser(self._reply_fields | fields, strip=bool(self._sources))
+    def _replies(self) -> ReplyFormat:
+        return ReplyFormat(self.template, self._closers, self._response_format, strip=bool(self._sources))
 
     def _encode(self, text: str, urls: list[str], after: str = "") -> Encoded:
         ending = text[-200:].replace(SEAM, "")

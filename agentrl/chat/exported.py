@@ -7,8 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.chat import trials
-from agentrl.chat.chat_format import UNKNOWN_FORMAT, ChatFormat
+from agentrl.chat.chat_format import ChatFormat
 from agentrl.chat.jinja_prelude import with_prelude
+from agentrl.chat.reply_format import UNKNOWN_FORMAT
 
 
 def save_chat_files(processor: Any, chat_format: ChatFormat, folder: Path) -> None:
@@ -29,7 +30,7 @@ def standalone_template(chat_format: ChatFormat) -> str | dict[str, str]:
     """The chat template, with all that training did around it. Several come by name, as in transformers."""
     template = chat_format.template
     opening = _start_token(chat_format) + _defaults(template.kwargs)
-    sources = {name: opening + with_prelude(source, template.capabilities) for name, source in template.sources.items()}
+    sources = {name: with_prelude(opening + source, template.capabilities) for name, source in template.sources.items()}
     return sources["default"] if len(sources) == 1 or template.capabilities.calls == "text" else sources
 
 
@@ -37,11 +38,13 @@ def _response_template(chat_format: ChatFormat) -> dict[str, Any] | None:
     if chat_format.tool_format == UNKNOWN_FORMAT:
         return None
     prompt = chat_format.template.render([trials.user()], [])
-    anchor = prompt.rpartition(trials.QUESTION)[2].strip() or "\n\n"
-    fields = chat_format.parser(with_calls=True).fields
+    anchor = prompt.rpartition(trials.QUESTION)[2]
+    for mark in filter(None, (chat_format.reply_syntax.thought_open, chat_format.reply_syntax.thought_close)):
+        anchor = anchor.partition(mark)[0]  # The parser must see a thought that the prompt opens.
+    fields = chat_format.response_fields()
     stops = [chat_format.codec.decode([stop]) for stop in sorted(chat_format.stop_ids)]
     fields = fields | {"content": {"close": stops, "repeats": True, "join": ""} | fields["content"]}
-    return {"defaults": {"role": "assistant"}, "start_anchor": anchor, "fields": fields}
+    return {"defaults": {"role": "assistant"}, "start_anchor": anchor.strip() or "\n\n", "fields": fields}
 
 
 def _start_token(chat_format: ChatFormat) -> str:

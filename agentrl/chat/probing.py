@@ -1,18 +1,15 @@
-"""Learn from a template's own output how its replies end, and how they spell reasoning and calls."""
+"""Learn from a template's own output how its replies end, and what a model would write for a given reply."""
 
-import json
 import re
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import Self
 
-from agentrl.chat import formats, trials
-from agentrl.chat.codec import any_of, common_start
-from agentrl.chat.formats import Fields
-from agentrl.chat.normalise import arguments_of
-from agentrl.chat.parsing import ReplyParser
+from agentrl.chat import trials
+from agentrl.chat.atoms import beyond
+from agentrl.chat.codec import any_of
 from agentrl.chat.template import Template
-from agentrl.chat.trials import ANSWER, ARGUMENT, QUESTION, REASONING, RESULT, TOOL_NAME, TOOLS
+from agentrl.chat.trials import ANSWER, ARGUMENT, QUESTION, REASONING, RESULT, TOOLS
 from agentrl.messages import Message
 
 _TAG = re.compile(r"<[^<>\s]+>|\[/?[A-Z_]+\]")
@@ -52,6 +49,9 @@ class Closers:
             between_calls = tokens(calls, ARGUMENT, ANSWER) if template.capabilities.parallel_calls else []
             closers += [token for token in after_call if token not in between_calls][:1]
         inside = tokens([trials.answer(reasoning=True)], REASONING, ANSWER, for_reply=False)
+        prompt = template.attempt([trials.user()], TOOLS)
+        with_call = template.attempt([trials.user(), trials.exchange(ARGUMENT)[0]], TOOLS, for_reply=False)
+        inside += marks.findall(after_prompt(prompt, with_call).partition(ARGUMENT)[0]) if ARGUMENT in with_call else []
         stops = frozenset(closers) - set(inside)
         stop_or_eos = any_of([*stops, *filter(None, [template.codec.tokenizer.eos_token])])
         return cls(any=any_of(closers), stops=stops, replaceable=replaceable, stop_or_eos=stop_or_eos)
@@ -68,52 +68,4 @@ def after_prompt(prompt: str, whole: str) -> str:
     """What `whole` has beyond `prompt`, or beyond as much of it as it begins with."""
     if QUESTION in prompt and QUESTION in whole:  # What comes before may change with the reply.
         prompt, whole = prompt.partition(QUESTION)[2], whole.partition(QUESTION)[2]
-    shared = common_start(prompt, whole)
-    if shared != prompt:
-        shared = re.sub(r"[<\[][^<>\[\]]*\Z", "", shared)  # Not half of a tag.
-    return whole[len(shared) :]
-
-
-def reply_fields(template: Template, closers: Closers) -> Fields:
-    """The fields for all of a reply but its calls."""
-    fields = _reasoning_fields(template, closers)
-    content = ReplyParser(fields).parse(written(template, closers, trials.answer()), []).content
-    lead, _, trail = content.partition(ANSWER)
-    wrappers = _TAG.findall(lead + trail) if _TAG.search(trail) else []  # As in <answer>...</answer>.
-    tags = [*wrappers, *(closers.stops - template.codec.control_ids.keys())]
-    return fields | (formats.markup(any_of(tags).pattern, "wrapper") if tags else {})
-
-
-def _reasoning_fields(template: Template, closers: Closers) -> Fields:
-    text = written(template, closers, trials.answer(reasoning=True))
-    known = [fields for markup, fields in formats.REPLY_FORMATS.items() if markup in text]
-    # The opening tag may be in the prompt.
-    shown = text if known else template.attempt([trials.user(), trials.answer(reasoning=True)], [], for_reply=False)
-    tags = re.search(rf"([<\[][^<>\[\]]+[>\]])\s*{REASONING}\s*(\S+?)\s*{ANSWER}", shown)
-    if tags and not any(ReplyParser(fields).parse(text, []).reasoning == REASONING for fields in known):
-        return formats.reasoning_between(*tags.groups())
-    # Some templates never show reasoning, and only open it for the model or cut it out of old replies.
-    source = "".join(template.sources.values())
-    known += [fields for markup, fields in formats.REPLY_FORMATS.items() if markup in source]
-    return known[0] if known else {}
-
-
-def call_format(template: Template, closers: Closers, candidates: dict[str, Fields], rest: Fields) -> str | None:
-    """The first candidate that reads back the calls which the template wrote, leaving nothing over."""
-    reply = trials.exchange(ARGUMENT, "two words")[0]
-    reply["tool_calls"] = reply["tool_calls"][: 2 if template.capabilities.parallel_calls else 1]
-    text = written(template, closers, reply)
-    expected = [(TOOL_NAME, arguments_of(call)) for call in reply["tool_calls"]]
-    for name, fields in candidates.items():
-        parsed = ReplyParser(rest | fields).parse(text, TOOLS)
-        found = [(call["name"], json.loads(call["arguments"])) for call in parsed.calls]
-        if found == expected and not parsed.malformed:
-            return name
-    return None
-
-
-def delimited_json(template: Template, closers: Closers) -> dict[str, Fields]:
-    """A candidate for a template that writes a call as JSON between tags of its own."""
-    text = written(template, closers, trials.exchange(ARGUMENT)[0])
-    found = re.search(r"(<[^<>]+>|\[\w+\])\s*(?:\[\s*\{.*\}\s*\]|\{.*\})\s*(<[^<>]+>|\[/?\w+\]|\S*)", text, re.DOTALL)
-    return {f"JSON after {found[1]}": formats.json_between(found[1], found[2])} if found else {}
+    return beyond(prompt, whole)

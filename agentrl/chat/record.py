@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import count
 
-from agentrl.chat.chat_format import Encoded
+from agentrl.chat.chat_format import ChatFormat, Encoded
 from agentrl.chat.continuation import Sampled
 from agentrl.chat.history import Node
 from agentrl.messages import ToolSchema
@@ -33,6 +33,8 @@ class TurnRecord:
 class TurnTokens:
     """The tokens that a turn adds to its parent's. So a session stores each token once."""
 
+    chat_format: ChatFormat
+    """The session's own, or its twin that thinks otherwise."""
     prompt: Encoded
     reply: list[Token]
     reply_ids: list[int]

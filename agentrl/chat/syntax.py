@@ -58,6 +58,8 @@ class KeyedArguments:
     between: str = ""
     item_key: str = ""
     """If set, a list or object is written as arguments within the argument, and each item of a list has this key."""
+    entities: bool = False
+    """Whether bare text is escaped as in HTML."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,6 +75,8 @@ class CallSyntax:
     end: str = ""
     notation: Notation = Notation()
     first_index: int = 0
+    named_ids: bool = False
+    """Whether `functions.NAME:INDEX` in `head` is the call's id, as in Kimi K2."""
     after_text: str | None = None
     """What comes between an answer's text and `start`. None if the template shows no text before calls."""
     after_thought: str = ""

@@ -6,7 +6,7 @@ from typing import Any
 from agentrl.chat import trials
 from agentrl.chat.capabilities import Capabilities
 from agentrl.chat.codec import Codec
-from agentrl.chat.trials import ANSWER, ARGUMENT, QUESTION, RESULT, TOOLS
+from agentrl.chat.trials import ANSWER, ARGUMENT, QUESTION, REASONING, RESULT, TOOLS
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema
 
@@ -23,7 +23,11 @@ class Template:
         """Set `capabilities` by trial. Each trial is rendered with what the earlier ones have found."""
         can = self.capabilities
         user = trials.user()
-        can.text_content = self.shows([user], QUESTION)
+        for can.needs_tools, can.text_content in ((False, True), (False, False), (True, True), (True, False)):
+            if self.shows([user], QUESTION):
+                break
+        else:
+            can.needs_tools, can.text_content = False, True
         try:
             if QUESTION not in self.render([user], []):
                 raise ConfigError("the chat template leaves out the user's message")
@@ -35,6 +39,8 @@ class Template:
         knows_developer = "developer" in "".join(self.sources.values())
         can.developer_role = knows_developer and self.shows([{"role": "developer", "content": ANSWER}, user], ANSWER)
         can.repeated_roles = self.shows([user, trials.user(ANSWER)], QUESTION, ANSWER)
+        can.needs_reasoning = not self.shows([user, trials.answer(), user], ANSWER)
+        can.late_system = all(self._shows_late(role) for role in ("system", "developer"))
 
         exchange = [user, *trials.exchange(ARGUMENT)]
         if not self.shows(exchange, ARGUMENT, RESULT, tools=TOOLS):
@@ -44,12 +50,24 @@ class Template:
             can.lists_tools = False
             return
         can.lists_tools = self.shows([user], trials.TOOL_NAME, tools=TOOLS)
+        can.named_ids = self._names_by_id()
         long_ids = [user, *trials.exchange(ARGUMENT, id_prefix="call_with_a_long_id")]
         can.any_call_id = self.shows(long_ids, RESULT, tools=TOOLS)
         can.parallel_calls = self.shows([user, *trials.exchange(ARGUMENT, ANSWER)], ARGUMENT, ANSWER, tools=TOOLS)
         can.lone_results = self.shows([user, trials.answer(), {"role": "tool", "content": RESULT}], RESULT, tools=TOOLS)
         with_image = [*exchange[:-1], {**exchange[-1], "content": [{"type": "image_url"}]}]
         can.result_images = not placeholder or self.shows(with_image, placeholder, tools=TOOLS)
+
+    def _shows_late(self, role: str) -> bool:
+        """Whether it shows two instructions at the start, and one in its place in the middle."""
+        first, second, late = ({"role": role, "content": word} for word in (ARGUMENT, REASONING, RESULT))
+        text = self.attempt([first, second, trials.user(), trials.answer(), late, trials.user()], [])
+        return ARGUMENT in text and REASONING in text and RESULT in text.partition(ANSWER)[2]
+
+    def _names_by_id(self) -> bool:
+        reply = {**trials.answer(), "tool_calls": [trials.call({}, name=ARGUMENT, call_id=RESULT)]}
+        text = self.attempt([trials.user(), reply], TOOLS, for_reply=False)
+        return RESULT in text and ARGUMENT not in text
 
     def render(self, messages: list[Message], tools: list[ToolSchema], *, for_reply: bool = True) -> str:
         """The text of plain messages, escaped for `Codec.encode`; `for_reply` adds the opening of the model's turn."""
@@ -60,7 +78,7 @@ class Template:
         try:
             return self.codec.tokenizer.apply_chat_template(
                 [self._escaped(self.capabilities.template_input(message)) for message in shaped],
-                tools=listed,
+                tools=listed or ([] if self.capabilities.needs_tools else None),
                 chat_template=(listed and self.sources.get("tool_use")) or self.sources["default"],
                 add_generation_prompt=for_reply,
                 tokenize=False,

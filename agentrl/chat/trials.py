@@ -6,6 +6,8 @@ from typing import Any
 from agentrl.messages import Message, ToolSchema
 
 QUESTION, ANSWER, REASONING, ARGUMENT, RESULT = "Zq7question", "Zq7answer", "Zq7thought", "Zq7value", "Zq7result"
+AWKWARD = "Zq7 \"a\" 'b' \\ <c> &\nd"
+"""A string that shows whether, and how, a template escapes."""
 TOOL_NAME = "zq7tool"
 TOOLS: list[ToolSchema] = [
     {

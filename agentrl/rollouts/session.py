@@ -36,26 +36,35 @@ class Session(BaseSession):
         )
 
     async def _answer(self, request: TurnRequest) -> Reply:
-        chat = self.chat_format
+        chat = self.chat_format.with_thinking(request.thinking)
         parser = chat.parser(with_calls=bool(request.tools))
         prefill = chat.prefill(request.tool_choice, request.tools)
-        parent, added = await self._encode_new(request)
+        parent, added = await self._encode_new(request, chat)
         if prefill:
             added = replace(added, ids=added.ids + chat.codec.encode(prefill, "\n"))
         prompt = whole_prompt(parent, added, self._tokens)
         room = self.context_limit.reply_tokens(len(prompt.ids), request.sampling.max_new_tokens)
         sampling = replace(request.sampling, max_new_tokens=room)
 
-        stream = ReplyStream(chat, parser, parser.opened_by(added.ending) + prefill, request.stop, request.on_delta)
+        stream = ReplyStream(
+            chat,
+            parser,
+            parser.opened_by(added.ending) + prefill,
+            request.stop,
+            request.on_delta,
+            on_call=request.on_call,
+            tools=request.tools,
+            id_seed=(len(request.path), request.number),
+        )
         generation = await self._generate(request, prompt, sampling, stream)
         ids = [token.id for token in generation.tokens]
         was_cut = generation.finish == "length"
-        sampled, parsed = stream.close(ids, request.tools, was_cut)
+        sampled, parsed = stream.close(ids, was_cut)
 
-        turn = self._add_turn(request, parsed.message(id_seed=(len(request.path), request.number)), parent, was_cut)
+        turn = self._add_turn(request, parsed.message(), parent, was_cut)
         sampled = Sampled(prefill + sampled.text, sampled.stop_token)
         self._tokens[turn] = TurnTokens(
-            prompt=added, reply=generation.tokens, reply_ids=ids, sampled=sampled, sampling=sampling
+            chat_format=chat, prompt=added, reply=generation.tokens, reply_ids=ids, sampled=sampled, sampling=sampling
         )
         return Reply(
             message=turn.reply.handed_out or {},
@@ -67,12 +76,11 @@ class Session(BaseSession):
             malformed=parsed.malformed,
         )
 
-    async def _encode_new(self, request: TurnRequest) -> tuple[TurnRecord | None, Encoded]:
+    async def _encode_new(self, request: TurnRequest, chat: ChatFormat) -> tuple[TurnRecord | None, Encoded]:
         """The turn that a prompt continues, and what follows it. If it continues none, the whole prompt."""
-        chat = self.chat_format
         messages = [node.message for node in request.path]
         parent = self._latest_turn(request.path)
-        if parent and parent.tools == request.tools:
+        if parent and parent.tools == request.tools and self._tokens[parent].chat_format is chat:
             at = request.path.index(parent.reply)
             sampled = self._tokens[parent].sampled
             tail = await off_loop_if_images(
@@ -91,7 +99,7 @@ class Session(BaseSession):
             sampling=sampling,
             stop_ids=self.chat_format.stop_ids,
             top_logprobs=turn.top_logprobs,
-            streamed=bool(turn.stop or turn.on_delta),
+            streamed=bool(turn.stop or turn.on_delta or turn.on_call),
         )
 
         def on_token(token: Token) -> None:

@@ -63,7 +63,10 @@ def conversation(rng, images=False):
 def test_the_prelude_reshapes_as_training_does_whatever_a_template_accepts(seed):
     rng = random.Random(seed)
     flags = {name: rng.random() < 0.5 for name, value in vars(Capabilities()).items() if value is True}
-    can = Capabilities(**flags | {"any_call_id": True, "lists_tools": False}, calls=["text", "dict", "json"][seed % 3])
+    can = Capabilities(
+        **flags | {"any_call_id": True, "late_system": True, "lists_tools": False},
+        calls=["text", "dict", "json"][seed % 3],
+    )
     shown = "{{ messages | tojson(sort_keys=True) }}"
     tokenizer = tokenizer_for(with_prelude(shown, can))
     assert without_prelude(tokenizer.chat_template) == shown
@@ -115,6 +118,7 @@ def test_the_saved_tokenizer_keeps_the_variables_and_reads_calls(tmp_path):
 
     again = ChatFormat(saved)
     assert again.encode([user("Hi")], [WEATHER]).ids == prompt
+    assert again.tool_format == chat.tool_format
     assert standalone_template(again) == saved.chat_template
 
 

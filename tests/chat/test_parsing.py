@@ -4,8 +4,6 @@ import random
 import pytest
 
 from agentrl.chat import ChatFormat
-from agentrl.chat.formats import CALL_FORMATS
-from agentrl.chat.parsing import ReplyParser
 from agentrl.errors import ConfigError
 from agentrl.sampling import Sampling
 from tests.chat.kit import TEMPLATES, WEATHER, call, called, chat_format, hermes, results, scripted, tokenizer_for, user
@@ -138,9 +136,9 @@ async def test_text_that_is_no_call_stays_content(name, text, tools):
     assert (reply.message, reply.malformed) == ({"role": "assistant", "content": text}, [])
 
 
-def test_pythonic_calls_take_json_words_and_hyphens():
-    parsed = ReplyParser(CALL_FORMATS["bare pythonic list"]).parse("[get-the-sky(a=true, b={'c': None}), a.b()]", [])
-    assert [(c["name"], json.loads(c["arguments"])) for c in parsed.calls] == [
+async def test_pythonic_calls_take_json_words_and_hyphens():
+    text = "<|tool_call_start|>[get-the-sky(a=true, b={'c': None},), a.b()]<|tool_call_end|></s>"
+    assert called((await reply_to("lfm2_v2", text)).message) == [
         ("get-the-sky", {"a": True, "b": {"c": None}}),
         ("a.b", {}),
     ]
@@ -183,8 +181,9 @@ async def test_a_new_template_with_its_own_tags_is_understood():
 
 
 async def test_an_unknown_format_is_refused_at_start_up_until_it_is_described():
+    value = "{{ v | string | replace('&', '%26') }}"  # An escape of its own.
     tokenizer = with_calls_as(
-        "@{{ c.function.name }};{% for k, v in c.function.arguments.items() %}{{ k }}={{ v }};{% endfor %}@@"
+        "@{{ c.function.name }};{% for k, v in c.function.arguments.items() %}{{ k }}=" + value + ";{% endfor %}@@"
     )
     ChatFormat(tokenizer).check([])
     with pytest.raises(ConfigError, match=r"unknown format: '@zq7tool;count=3.*`response_format`"):

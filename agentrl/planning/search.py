@@ -66,7 +66,7 @@ class Planner:
                 try:
                     found = estimate(settings, self.work, self.hardware)
                 except ConfigError as error:
-                    too_few = str(error)
+                    too_few = too_few or str(error)
                     break
                 if problem := found.problem(self.hardware):
                     too_large.append((found.fullness, problem))

@@ -40,7 +40,7 @@ class Workspace:
         timeout: Seconds for one command.
         memory_mb: For a shell's processes together.
         disk_mb: For all that is written. It is held in memory.
-        processes: Processes and threads at once.
+        processes: Processes and threads at once, the shell included.
         cpus: The cores that it may use.
         concurrency: Calls of the tool at once, over all the episodes of a worker.
     """
@@ -67,7 +67,7 @@ class Workspace:
         for name, value, least in (
             ("memory_mb", memory_mb, 16),
             ("disk_mb", disk_mb, 1),
-            ("processes", processes, 1),
+            ("processes", processes, 2),
             ("cpus", cpus, 1),
         ):
             if not (isinstance(value, int | float) and least <= value < math.inf):
@@ -171,6 +171,7 @@ class Workspace:
         if missing := [path for path in self.read_only if not Path(path).exists()]:
             raise ConfigError(f"a workspace's read_only path {missing[0]} does not exist")
         try:
+            workspace_jail.setting(self.env)
             _folder("image", None if callable(self.image) else self.image)
             _folder("folder", None if callable(self.folder) else self.folder)
             _contents({} if callable(self.files) else self.files or {}, self.workdir)

@@ -37,7 +37,7 @@ class Keeper:
             self._disk.add_system(*system)
         self._disk.add_folders()
         with disk.InRoot():
-            os.makedirs(workdir, exist_ok=True)  # noqa: PTH103
+            os.makedirs(os.path.realpath(workdir), exist_ok=True)  # noqa: PTH103
         for path in shown:
             self._disk.show(path, path)
         for path, content in files.items():

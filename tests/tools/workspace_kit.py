@@ -1,0 +1,22 @@
+"""Finding a test's own processes in a workspace, from outside it."""
+
+import asyncio
+import random
+
+import psutil
+
+
+def sleeper():
+    """A long `sleep` with a command line that no other process has."""
+    return f"sleep 120.{random.SystemRandom().randrange(10**9)}"
+
+
+def marked(command):
+    processes = psutil.process_iter(["cmdline"])
+    return [each for each in processes if each.info["cmdline"] == command.split()]
+
+
+async def until(condition):
+    async with asyncio.timeout(60):
+        while not condition():
+            await asyncio.sleep(0.02)

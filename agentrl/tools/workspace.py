@@ -136,11 +136,10 @@ class Workspace:
         return opened
 
     def _held_by(self, holdings: Holdings) -> OpenWorkspace:
-        """The last one that the episode opened. If it opened none, one as it would have been."""
-        for owner, item in reversed(holdings.items):
-            if owner is self and isinstance(item, OpenWorkspace):
-                return item
-        return self._open(holdings.task, holdings)
+        """The last one that the episode opened, by preference from this object. If none, one as it would have been."""
+        opened = [(owner, item) for owner, item in holdings.items if isinstance(item, OpenWorkspace)]
+        own = [(owner, item) for owner, item in opened if owner is self]
+        return (own or opened)[-1][1] if opened else self._open(holdings.task, holdings)
 
     def _plan(self, task: Task) -> WorkspacePlan:
         def for_task(setting: Any) -> Any:

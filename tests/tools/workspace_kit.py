@@ -1,6 +1,7 @@
 """Finding a test's own processes in a workspace, from outside it."""
 
 import asyncio
+import json
 import random
 
 import psutil
@@ -20,3 +21,8 @@ async def until(condition):
     async with asyncio.timeout(60):
         while not condition():
             await asyncio.sleep(0.02)
+
+
+def call(command):
+    """A reply that runs a command, as SmolLM2 writes it."""
+    return f"CALL bash {json.dumps({'command': command})}"

@@ -1,0 +1,2 @@
+#!/bin/bash
+sed -i "s|//|/|" /app/stats.py

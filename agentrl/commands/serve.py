@@ -17,6 +17,7 @@ from agentrl.commands.setup import Setup
 from agentrl.commands.train import restored_trainer
 from agentrl.commands.trainable import check_trainable
 from agentrl.concurrency import cancel_all, run_blocking
+from agentrl.engines.pool import EnginePool
 from agentrl.errors import ConfigError, import_extra
 from agentrl.identity.run_identity import with_recorded_defaults
 from agentrl.recipe import Recipe
@@ -133,8 +134,8 @@ async def serving(
         if inputs:
             folder = stack.enter_context(setup.claim("serve --train", Path(out), None, inputs.data))
             runtime = await stack.enter_async_context(start_training(setup, folder))
-            feed = SessionFeed(recipe.group_size, compares=setup.algorithm.compares_episodes)
             engines = runtime.engines
+            feed = _new_feed(setup, engines, limits)
             restored: asyncio.Future[None] = asyncio.Future()  # clients must not reach the weights of before
             learning = _learn(setup, runtime, folder, feed, inputs, restored)
             training = await stack.enter_async_context(_in_background(learning, restored))
@@ -162,6 +163,16 @@ def _check_servable(recipe: Recipe, train: bool) -> None:
         raise ConfigError("a server learns from its clients' rewards, so it takes no reward_model, sft or distill")
     if train:
         check_trainable(recipe)
+
+
+def _new_feed(setup: Setup, engines: EnginePool, limits: Limits) -> SessionFeed:
+    return SessionFeed(
+        setup.settings.group_size,
+        max_lag=setup.settings.max_lag,
+        version=lambda: engines.version,
+        limits=limits,
+        compares=setup.algorithm.compares_episodes,
+    )
 
 
 def _jobs(served: Plan) -> dict[str, Job]:

@@ -1,29 +1,39 @@
 """A `Session` that is reached over HTTP, and the call that every API's request becomes."""
 
 import asyncio
-import json
 import secrets
 import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from cachetools import FIFOCache
 
+from agentrl.chat.reply import CallDelta
 from agentrl.concurrency import gather_or_cancel
 from agentrl.errors import EngineError
-from agentrl.messages import Message, ToolSchema
+from agentrl.messages import Message
 from agentrl.rollouts.base_session import BaseSession, Reply
 from agentrl.rollouts.context_limit import ContextFull, PromptTooLong
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.server.errors import ApiError
-from agentrl.server.limits import MAX_CALLS_PER_SESSION, REMEMBERED_BYTES
+from agentrl.server.limits import MAX_CALLS_PER_SESSION
+from agentrl.server.memory import Memory, new_memory
+from agentrl.server.noise import Steadier
+from agentrl.server.toolset import ClientTool, Toolset
 
-OnChoiceDelta = Callable[[int, str, str], None]
-"""Gets the choice's index, "content" or "reasoning", and the text."""
+
+class TextDelta(NamedTuple):
+    kind: str
+    """Either "content" or "reasoning"."""
+    text: str
+
+
+Delta = TextDelta | CallDelta
+OnChoiceDelta = Callable[[int, Delta], None]
+"""Gets the choice's index too."""
 
 
 @dataclass(eq=False)
@@ -40,18 +50,18 @@ PLAYING: ContextVar[Play] = ContextVar("play")
 class Call:
     id: str
     messages: list[Message]
-    tools: list[ToolSchema]
+    toolset: Toolset
+    lasting_tools: list[ClientTool] = field(default_factory=list)
+    """Those that carry over to a request that names this one as the previous."""
+    hosted_tools: Sequence[str] = ()
+    """The kinds of tools that were left out, since only a provider could run them."""
     tool_choice: str | dict[str, Any] = "auto"
     sampling: dict[str, Any] = field(default_factory=dict)
     """Fields of `Sampling`. Where one is None, the session's own holds."""
+    thinking: bool | None = None
     stop: Sequence[str] = ()
     n: int = 1
     top_logprobs: int = 0
-
-
-def new_memory() -> FIFOCache[str, list[Message]]:
-    """Holds the histories that `previous_response_id` can name. The oldest go first."""
-    return FIFOCache(REMEMBERED_BYTES, lambda messages: 1024 + len(json.dumps(messages)))
 
 
 @dataclass(eq=False)
@@ -60,7 +70,7 @@ class Conversation:
 
     session: BaseSession
     trained: bool = False
-    memory: FIFOCache[str, list[Message]] = field(default_factory=new_memory)
+    memory: Memory = field(default_factory=new_memory)
     ready: Callable[[], Awaitable[object]] | None = None
     """The first reply waits for this."""
     play: Play = field(default_factory=Play)
@@ -72,6 +82,7 @@ class Conversation:
         self.failure: Exception | None = None
         """What ended the latest call, if that would have ended an episode in process."""
         self.closed = False
+        self.steadier = Steadier()
         self.last_used = time.monotonic()
         self._running: set[asyncio.Task[list[Reply]]] = set()
         self._calls = 0
@@ -109,21 +120,39 @@ class Conversation:
             task.cancel()
 
     async def _complete(self, call: Call, sampling: Sampling, on_delta: OnChoiceDelta | None) -> list[Reply]:
+        messages = self.steadier.messages(call.messages, call.toolset)
+        tools = self.steadier.tools(call.toolset.schemas)
+
         async def complete(index: int) -> Reply:
+            dropped: list[str] = []
+
+            def on_text(kind: str, text: str) -> None:
+                assert on_delta
+                on_delta(index, TextDelta(kind, text))
+
+            def on_call(delta: CallDelta) -> None:
+                assert on_delta
+                if delta.state == "dropped":
+                    dropped.append(delta.id)
+                on_delta(index, delta)
+
             reply = await self.session.complete(
-                call.messages,
-                call.tools,
+                messages,
+                tools,
                 sampling=sampling,
                 stop=call.stop,
                 tool_choice=call.tool_choice,
+                thinking=call.thinking,
                 top_logprobs=call.top_logprobs,
-                on_delta=on_delta and partial(on_delta, index),
+                on_delta=on_text if on_delta else None,
+                on_call=on_call if on_delta else None,
             )
             self._choices[call.id].append(reply.turn)
+            self.steadier.remember(reply.message, dropped)
             return reply
 
         try:
-            self.session.context_limit.check_characters(call.messages, call.tools)
+            self.session.context_limit.check_characters(call.messages, tools)
             if self.ready and not self.turns:
                 await self.ready()
             # A session takes the last reply to start for the answer, and a client most likely took the first choice.
@@ -147,13 +176,7 @@ class Conversation:
         sampling = Sampling(**asked)
         if not self.trained:
             return sampling
-        if not sampling.is_trainable:
-            message = (
-                "this session is trained on, so it needs a temperature above 0, top_p=1 and no top_k: "
-                "other samples do not follow the policy, and would bias the gradient"
-            )
-            cutoff = "top_k" if sampling.top_k else "top_p"
-            raise ApiError(400, message, code="unsupported_value", param=cutoff if temperature else "temperature")
+        sampling = sampling.for_training(own)
         # One fixed seed would make a group's episodes equal, which leaves nothing to learn.
         return sampling if sampling.seed == own.seed else replace(sampling, seed=derive_seed(own.seed, sampling.seed))
 

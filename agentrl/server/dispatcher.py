@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 from collections.abc import AsyncGenerator, Iterator
 from contextlib import aclosing, contextmanager
 from dataclasses import replace
@@ -16,10 +17,14 @@ from agentrl.chat import plain_messages
 from agentrl.errors import AgentRLError
 from agentrl.messages import Message
 from agentrl.rollouts.base_session import Reply
-from agentrl.server.apis.base import ModelRequest, Writer
-from agentrl.server.conversation import Call, Conversation, OnChoiceDelta, ended
+from agentrl.rollouts.session import Session
+from agentrl.server.apis.base import ModelRequest
+from agentrl.server.apis.writers import Writer
+from agentrl.server.conversation import Call, Conversation, Delta, OnChoiceDelta, ended
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import Limits
+from agentrl.server.noise import without_headers
+from agentrl.server.notices import Notices
 
 
 class Metrics:
@@ -43,21 +48,35 @@ class Dispatcher:
         self.limits = limits
         self.metrics = Metrics()
         self.queued = 0
+        self._notices = Notices()
         self.metrics.queue.set_function(lambda: self.queued)
 
     async def answer(self, conversation: Conversation, request: ModelRequest, writer_class: type[Writer]) -> Response:
-        call = request.call(conversation)
-        call = replace(call, messages=await self.plain(call.messages))
+        call = await self._call(conversation, request)
+        self._notices.review(request, call, conversation)
         writer = writer_class(request, call, conversation, self.model)
         if request.stream:
             return Stream(self._events(conversation, call, writer), "text/event-stream")
         return json_response(writer.whole(await self._replies(conversation, call, None)))
 
+    async def count_tokens(self, conversation: Conversation, request: ModelRequest) -> int:
+        """The length of a request's prompt. Nothing is sampled or recorded."""
+        session = conversation.session
+        if not isinstance(session, Session):
+            raise ApiError.unsupported("counting tokens", "an endpoint's tokenizer is not known")
+        call = await self._call(conversation, request)
+        tools = [] if call.tool_choice == "none" else call.toolset.schemas
+        session.context_limit.check_characters(call.messages, tools)
+        conversation.last_used = time.monotonic()
+        return await asyncio.to_thread(
+            session.chat_format.with_thinking(call.thinking).prompt_length, call.messages, tools
+        )
+
     async def plain(self, messages: list[Any]) -> list[Message]:
         """Turn a client's images into data URLs, so that no later code reads a path or a URL for it."""
         paths = self.limits.allow_image_paths
         urls = self.limits.allow_image_urls
-        normalise = partial(plain_messages, messages, allow_paths=paths, allow_urls=urls)
+        normalise = partial(plain_messages, without_headers(messages), allow_paths=paths, allow_urls=urls)
         return await asyncio.to_thread(normalise) if paths or urls else normalise()
 
     @contextmanager
@@ -69,6 +88,10 @@ class Dispatcher:
             yield
         finally:
             self.queued -= count
+
+    async def _call(self, conversation: Conversation, request: ModelRequest) -> Call:
+        call = request.call(conversation)
+        return replace(call, messages=await self.plain(call.messages))
 
     async def _replies(self, conversation: Conversation, call: Call, on_delta: OnChoiceDelta | None) -> list[Reply]:
         with self.admit(call.n), self.metrics.seconds.time():
@@ -88,8 +111,8 @@ class Dispatcher:
         return replies
 
     async def _events(self, conversation: Conversation, call: Call, writer: Writer) -> AsyncGenerator[str, None]:
-        """Nothing is sent before the first text, so a call that cannot start fails with a status of its own."""
-        deltas: asyncio.Queue[tuple[int, str, str] | None] = asyncio.Queue()
+        """Nothing is sent before the first delta, so a call that cannot start fails with a status of its own."""
+        deltas: asyncio.Queue[tuple[int, Delta] | None] = asyncio.Queue()
         task = asyncio.create_task(self._replies(conversation, call, lambda *delta: deltas.put_nowait(delta)))
         task.add_done_callback(lambda _: deltas.put_nowait(None))
         try:

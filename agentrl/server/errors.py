@@ -26,8 +26,9 @@ class ApiError(AgentRLError):
         return cls(400 if isinstance(error, ConfigError | TaskError) else 500, str(error))
 
     @classmethod
-    def unsupported(cls, param: str, instead: str = "leave it out") -> "ApiError":
-        return cls(400, f"{param:.200} is not supported: {instead}", code="unsupported_parameter", param=param[:200])
+    def unsupported(cls, what: str, instead: str = "leave it out", *, param: str | None = None) -> "ApiError":
+        message = f"{what:.200} is not supported: {instead}"
+        return cls(400, message, code="unsupported_parameter", param=param or what[:200])
 
     @property
     def headers(self) -> dict[str, str]:

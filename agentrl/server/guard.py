@@ -22,7 +22,7 @@ from agentrl.server.listener import is_loopback
 
 
 def refusal(error: ApiError, scope: Scope) -> Response:
-    anthropic = scope["path"].endswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+    anthropic = "/v1/messages" in scope["path"] or "anthropic-version" in Headers(scope=scope)
     text = json.dumps(error.for_anthropic() if anthropic else error.for_openai())
     return Response(text, error.status, error.headers, "application/json")
 

@@ -20,5 +20,6 @@ class Limits(Config):
     max_queue: int = setting(4096, "replies that are being sampled or wait for it; one more gets 429", above=0)
     session_timeout: float = setting(3600.0, "idle seconds until a session expires", above=0)
     group_timeout: float = setting(60.0, "idle seconds until a group with no open session is trained as it is", above=0)
+    straggler_timeout: float = setting(300.0, "idle seconds until a step goes on without a session", above=0)
     allow_image_urls: bool = setting(False, "fetch the http(s) images that clients name")
     allow_image_paths: bool = setting(False, "read the image files that clients name")

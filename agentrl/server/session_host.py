@@ -44,7 +44,7 @@ class SessionHost:
             with self._lock:
                 self._listener = self._listener or self._listen(loop, thread, session)
                 if seat not in conversations:
-                    is_trained = trained and seat.sampling.is_trainable
+                    is_trained = trained and seat.trained and not seat.sampling.is_greedy
                     conversations[seat] = Conversation(seat, trained=is_trained, play=play)
                 if not play.has_ended:
                     self._directory.add(conversations[seat])

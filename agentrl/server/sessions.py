@@ -4,24 +4,28 @@ import asyncio
 import logging
 import secrets
 import time
+from dataclasses import replace
+from functools import partial
 from typing import Annotated
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
 from agentrl.errors import AgentRLError
 from agentrl.messages import Message
+from agentrl.rollouts.attempt import NEVER_CALLED
 from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.context_limit import ContextFull
 from agentrl.rollouts.group import Group
 from agentrl.rollouts.summary import session_summary, stored_summaries
 from agentrl.rollouts.worker import AgentLoopWorker
-from agentrl.sampling import Sampling
+from agentrl.server.admission import GroupName
 from agentrl.server.apis.base import Json
 from agentrl.server.apis.chat_completions import ChatMessage
-from agentrl.server.conversation import Conversation, Directory, new_memory
+from agentrl.server.conversation import Conversation, Directory
 from agentrl.server.dispatcher import Dispatcher
 from agentrl.server.errors import ApiError
 from agentrl.server.feed import SessionFeed
+from agentrl.server.memory import new_memory
 from agentrl.store import Episode
 from agentrl.trajectory import StopReason
 
@@ -30,6 +34,8 @@ logger = logging.getLogger(__name__)
 TIDY_SECONDS = 1.0
 ROLLOUT = "rollout-"
 """How the keys of episodes from POST /rollouts begin."""
+TOO_STALE = "too_stale"
+"""A counter, in the episode of a session that a step went on without."""
 Reward = Annotated[float, Field(ge=-1e12, le=1e12, strict=True)]
 
 
@@ -41,6 +47,7 @@ class SessionStart(Body):
     group: str | None = Field(
         default=None, min_length=1, max_length=256, validation_alias=AliasChoices("group", "group_id")
     )
+    role: str | None = Field(default=None, description="Its seat. It is compared with the same seat in its group.")
     task: Json = Field(default_factory=dict, description="Kept with the episode.")
 
 
@@ -96,7 +103,11 @@ class Sessions:
             self._warned = True
             feed = None
         session = self._new_session(seed=secrets.randbits(63))
-        conversation = Conversation(session, trained=feed is not None, ready=feed.ready if feed else None)
+        if start.role is not None:
+            session = session.role(start.role)
+        conversation = Conversation(session, trained=feed is not None)
+        if feed:
+            conversation.ready = partial(feed.admit, conversation, GroupName(start.group, session.role_name))
         self.directory.add(conversation)
         self._starts[conversation.id] = start
         return conversation
@@ -118,7 +129,7 @@ class Sessions:
         if not error and body.outage:
             error = "the client reported an outage"
         if not error and not conversation.turns:
-            error = "the session never called the model"
+            error = NEVER_CALLED
         if error or conversation.failure:
             session.finish(StopReason.ERROR if error else StopReason.MAX_TOKENS, messages, error)
         elif messages is not None:
@@ -145,7 +156,7 @@ class Sessions:
                 conversation.session.finish(StopReason.TIMEOUT, error=error)
                 await self._store(conversation, None, "expired")
         if self.feed:
-            self.feed.close_idle_groups(limits.group_timeout, {each.group for each in self._starts.values()})
+            self.feed.tidy({each: self._starts[key].group for key, each in self.directory.open.items()})
             self._to_archive += self.feed.passed_over
             self.feed.passed_over.clear()
         if keys := self._to_archive[:]:
@@ -158,9 +169,7 @@ class Sessions:
 
     def _new_session(self, seed: int | None) -> BaseSession:
         config = self._worker.config
-        sampling = Sampling(
-            temperature=config.temperature, top_p=config.top_p, max_new_tokens=config.max_new_tokens, seed=seed
-        )
+        sampling = replace(config.episode_sampling(), seed=seed)
         return self._worker.new_session(sampling=sampling, max_tokens=config.max_tokens)
 
     async def _store(
@@ -169,16 +178,20 @@ class Sessions:
         key = conversation.id
         start = self._starts[key]
         conversation.close()
+        conversation.last_used = time.monotonic()  # so that a step waits while it is stored
         trajectory = conversation.session.trajectory()
         if reward is not None:
             trajectory.reward = reward
+        is_late = self.feed is not None and key in self.feed.late
+        if is_late:
+            trajectory.counters[TOO_STALE] = 1
         outage = outage or conversation.session.engine_watch.error is not None
         summary = session_summary(conversation.session, trajectory, start.group or key, "sessions", outage=outage)
         if conversation.trained or trajectory.reward is not None:
             # The feed applies the rule again once it has the whole group.
             group = Group(episodes={key: summary | {"reward": trajectory.reward}})
             trajectory.reward = group.counted().rewards.get(key)
-        summary |= {"reward": trajectory.reward, "to_train": conversation.trained, "ended": time.time()}
+        summary |= {"reward": trajectory.reward, "to_train": conversation.trained and not is_late, "ended": time.time()}
         self.directory.remove(key, fate)
         try:
             await self._worker.episodes.put(key, trajectory, start.task, summary)

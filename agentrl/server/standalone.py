@@ -12,6 +12,7 @@ from agentrl.engines.pool import EnginePool
 from agentrl.rollouts.group import Job
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.server.apis.base import Json
+from agentrl.server.apis.chat_completions import with_function_calls
 from agentrl.server.dispatcher import Dispatcher, json_response
 from agentrl.server.feed import SessionFeed
 from agentrl.server.listener import Listener
@@ -71,6 +72,8 @@ def _add_session_routes(app: FastAPI, sessions: Sessions) -> None:
     @app.post("/sessions/{session}/finish")
     async def finish(session: str, body: Finish | None = None) -> Response:
         body = body or Finish()
-        messages = None if body.messages is None else await sessions.dispatcher.plain(body.messages)
+        messages = (
+            None if body.messages is None else await sessions.dispatcher.plain(with_function_calls(body.messages))
+        )
         episode = await uninterrupted(sessions.finish(session, body, messages))
         return json_response(episode.exported())

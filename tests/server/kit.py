@@ -1,6 +1,7 @@
 """A real server on a free loopback port, around a scripted engine."""
 
 import asyncio
+import json
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -16,6 +17,7 @@ from agentrl.rollouts.group import Job
 from agentrl.rollouts.worker import AgentLoopWorker, Program
 from agentrl.sampling import Sampling
 from agentrl.server.dispatcher import Dispatcher
+from agentrl.server.feed import SessionFeed
 from agentrl.server.limits import Limits
 from agentrl.server.listener import Listener
 from agentrl.server.sessions import Sessions
@@ -60,6 +62,19 @@ def saying(*texts):
     return ScriptedEngine(map(ids, texts))
 
 
+def call_of(name, **arguments):
+    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+
+
+def prompts(engine):
+    return [chat_format("qwen3").tokenizer.decode(request.prompt) for request in engine.requests]
+
+
+def events_of(answer):
+    lines = answer.raise_for_status().text.splitlines()
+    return [json.loads(line.removeprefix("data: ")) for line in lines if line.startswith("data: {")]
+
+
 def adding():
     """Plays SCRIPT, by the number of tool results in the prompt."""
     decode = chat_format("qwen3").tokenizer.decode
@@ -87,6 +102,29 @@ class HeldEngine:
             self.cancelled += 1
             raise
         return Generation(tokens=tokens, finish="stop")
+
+
+class Training:
+    """A feed, an engine that marks tokens with the step, and what the trainer's loop does with the feed."""
+
+    def __init__(self, group_size=2, *, max_lag=0, groups_per_step=1, places=None, **limits):
+        self.version, self.lags, self.step_sizes, self.groups_per_step = 0, {}, [], groups_per_step
+        self.engine = self
+        self.feed = SessionFeed(group_size, max_lag=max_lag, version=lambda: self.version, limits=Limits(**limits))
+        self.feed.open((max_lag + 1) * groups_per_step if places is None else places)
+
+    async def generate(self, request, on_token=None):
+        return Generation(tokens=[Token(token, 0.0, self.version) for token in ids("a")], finish="stop")
+
+    async def run(self, steps):
+        for _ in range(steps):
+            groups = await asyncio.wait_for(self.feed.take(self.groups_per_step), 30)
+            self.step_sizes.append(len(groups))
+            for group in groups:
+                self.lags |= {key: self.version - summary["version"] for key, summary in group.episodes.items()}
+            await asyncio.sleep(0.02)  # the update
+            self.version += 1
+            self.feed.open(self.groups_per_step)
 
 
 async def until(condition):
@@ -124,7 +162,7 @@ def anthropic_client(base_url, api_key="none"):
 
 
 @asynccontextmanager
-async def serve(engine, *, chat=None, feed=None, api_key=None, folder=None, max_tokens=4096, **limits):
+async def serve(engine, *, chat=None, feed=None, api_key=None, folder=None, engines=None, max_tokens=4096, **limits):
     async with await LocalStore.open(folder) as store:
         programs = {"sums": Program(agent=AgentLoop(tools=[add]), rewards=Rewards.of(exact_match))}
         settings, episodes = Settings(max_tokens=max_tokens), Episodes(store)
@@ -132,7 +170,9 @@ async def serve(engine, *, chat=None, feed=None, api_key=None, folder=None, max_
         jobs = {"sums": Job(group="", task={}, source="sums", program="sums", size=2, sampling=Sampling())}
         listener, dispatcher = Listener.bind("127.0.0.1", 0), Dispatcher(model="scripted", limits=Limits(**limits))
         async with (
-            run_standalone(listener, dispatcher, worker, jobs=jobs, feed=feed, api_key=api_key) as sessions,
+            run_standalone(
+                listener, dispatcher, worker, jobs=jobs, feed=feed, api_key=api_key, engines=engines
+            ) as sessions,
             httpx.AsyncClient(base_url=listener.url, timeout=60, trust_env=False, verify=False) as http,
         ):
             yield Served(listener.url, http, sessions, episodes)

@@ -11,7 +11,7 @@ import pytest
 
 from agentrl import ChatFormat
 from agentrl.errors import EngineError
-from agentrl.server import conversation
+from agentrl.server import memory
 from agentrl.testing import ScriptedEngine
 from tests.chat.kit import chat_format
 from tests.chat.test_images import qwen_vl
@@ -106,20 +106,20 @@ async def test_tool_choice_starts_the_call_for_the_model(api, fields):
     [
         ("chat/completions", {"frequency_penalty": 0.5}, "frequency_penalty"),
         ("chat/completions", {"logit_bias": {"5": 10}}, "logit_bias"),
-        ("chat/completions", {"response_format": {"type": "json_object"}}, "response_format"),
-        ("chat/completions", {"reasoning_effort": "high"}, "reasoning_effort"),
+        ("chat/completions", {"response_format": {"type": "json_schema"}}, "response_format"),
+        ("chat/completions", {"chat_template_kwargs": {"tone": "dry"}}, "tone"),
         ("chat/completions", {"min_p": 0.1}, "min_p"),
-        ("chat/completions", {"tools": TOOLS, "parallel_tool_calls": False}, "parallel_tool_calls"),
         ("chat/completions", {"tool_choice": "required"}, "tool_choice"),
         ("chat/completions", {"temperature": -1}, "temperature"),
         ("chat/completions", {"messages": [{"role": "user", "content": [{"type": "input_audio"}]}]}, "input_audio"),
         ("responses", {"background": True}, "background"),
-        ("responses", {"truncation": "auto"}, "truncation"),
-        ("responses", {"tools": [{"type": "web_search"}]}, "tools.0"),
+        ("responses", {"conversation": "conv_1"}, "conversation"),
+        ("responses", {"tools": [{"type": "local_shell"}]}, "local_shell"),
+        ("responses", {"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "tool_choice"),
         ("responses", {"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
         ("responses", {"previous_response_id": "resp_0"}, "resp_0"),
-        ("messages", {"thinking": {"type": "enabled", "budget_tokens": 2000}}, "thinking"),
-        ("messages", {"thinking": {"type": "disabled"}}, "thinking"),
+        ("messages", {"tools": [{"type": "bash_20250124", "name": "bash"}]}, "bash_20250124"),
+        ("messages", {"container": "container_1"}, "container"),
         ("messages", {"messages": [*QUESTION, {"role": "assistant", "content": "It is"}]}, "prefilled"),
     ],
 )
@@ -168,7 +168,7 @@ async def test_text_is_streamed_while_the_engine_is_still_sampling(api, fails):
 
 
 async def test_previous_response_id_stays_in_its_session_and_leaves_instructions_behind(monkeypatch):
-    monkeypatch.setattr(conversation, "REMEMBERED_BYTES", 3000)
+    monkeypatch.setattr(memory, "REMEMBERED_BYTES", 4500)
     async with serve(engine := adding()) as server:
         mine, other = await server.create(), await server.create()
         first = (await server.ask(mine, "responses", instructions="Be terse.")).json()["id"]
@@ -190,7 +190,7 @@ async def test_an_image_gives_the_same_tokens_through_each_api():
     data = base64.b64encode(buffer.getvalue()).decode()
     parts = {
         "chat/completions": {"type": "image_url", "image_url": {"url": f"data:image/png;base64,{data}"}},
-        "responses": {"type": "input_image", "image_url": f"data:image/png;base64,{data}", "detail": "auto"},
+        "responses": {"type": "input_image", "image_url": f"data:image/png;base64,{data}", "detail": "high"},
         "messages": {"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}},
     }
     engine = ScriptedEngine([ids("Red.", chat)] * 3)

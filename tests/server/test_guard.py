@@ -42,15 +42,6 @@ async def test_json_as_curl_and_urllib_send_it_is_taken(headers):
         assert (await post("/sessions", content="group=a")).status_code == 400
 
 
-async def test_an_images_detail_is_refused():
-    image = {"url": "data:image/png;base64,", "detail": "low"}
-    chat = [{"role": "user", "content": [{"type": "image_url", "image_url": image}]}]
-    items = [{"role": "user", "content": [{"type": "input_image", "image_url": image["url"], "detail": "high"}]}]
-    async with serve(adding()) as server:
-        for answer in (await server.ask(messages=chat), await server.ask(api="responses", input=items)):
-            assert (answer.status_code, answer.json()["error"]["param"]) == (400, "detail")
-
-
 async def test_a_key_guards_all_but_health():
     async with serve(adding(), api_key="none") as server:
         for headers in ({}, {"authorization": "Bearer wrong"}, {"x-api-key": "é".encode()}):

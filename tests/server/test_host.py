@@ -55,6 +55,7 @@ async def test_a_url_is_private_to_its_episode_and_can_be_read_on_a_thread(host)
     async with httpx.AsyncClient(base_url=urls[0].partition("/sessions")[0], trust_env=False) as http:
         assert (await http.get(f"{urls[1]}/models")).status_code == 409
         assert [(await http.post(path)).status_code for path in ("/sessions", "/v1/responses")] == [404, 404]
+        assert {(await http.get(path)).status_code for path in ("/metrics", "/openapi.json", "/v1/models")} == {404}
 
 
 def ask_blocking(session):
@@ -100,12 +101,14 @@ async def test_a_call_outlasts_a_block_by_another_agent(host, monkeypatch):
         assert await asking == "Hi"
 
 
-@pytest.mark.parametrize(("own", "trained", "refused"), [(1, True, True), (1, False, False), (0, True, False)])
-async def test_a_greedy_call_is_refused_only_in_an_episode_that_is_trained_on(host, own, trained, refused):
-    session = Session(adding(), chat_format("qwen3"), sampling=Sampling(temperature=own))
-    with host.expose(session, trained=trained), suppress(openai.BadRequestError):
+@pytest.mark.parametrize(("own", "trained", "used"), [(0.8, True, 0.8), (0.8, False, 0), (0, True, 0)])
+async def test_a_greedy_call_is_sampled_as_the_recipe_says_only_in_an_episode_that_is_trained_on(
+    host, own, trained, used
+):
+    session = Session(engine := adding(), chat_format("qwen3"), sampling=Sampling(temperature=own))
+    with host.expose(session, trained=trained):
         await ask(session, temperature=0)
-    assert session.trajectory().num_turns == (0 if refused else 1)
+    assert engine.requests[0].sampling.temperature == used
 
 
 @pytest.mark.parametrize("swallowed", [(), (openai.APIError,)])

@@ -10,6 +10,7 @@ import subprocess
 import sys
 from collections import Counter
 from pathlib import Path
+from unittest.mock import AsyncMock
 
 import httpx
 import openai
@@ -20,9 +21,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from agentrl import ConfigError, Recipe
 from agentrl.cli import main
 from agentrl.commands.serve import serve_in_background, serving
+from agentrl.engines.pool import LocalReplica
+from agentrl.engines.vllm.pool import VllmPool
+from agentrl.models.policy import Policy
+from agentrl.settings import Settings
 from agentrl.store import read_episodes
 from tests.commands.toy import save_model, toy_recipe
-from tests.server.kit import QUESTION, openai_client
+from tests.server.kit import QUESTION, adding, openai_client, serve
+from tests.trainers.kit import torch_backend
 
 SMALL = {"groups_per_step": 1, "group_size": 2, "max_new_tokens": 4, "learning_rate": 0.01, "port": 0}
 
@@ -73,6 +79,27 @@ async def test_finished_sessions_survive_restarts_and_are_trained_once(tiny_mode
     assert (tmp_path / "model" / "config.json").exists()
     with pytest.raises(ConfigError, match="different run"):  # it would serve the untrained model
         await serving(tiny_model, tmp_path, **SMALL).__aenter__()
+
+
+async def test_health_follows_the_weights_that_vllm_was_sent(tmp_path):
+    model = save_model(tmp_path / "toy")
+    weights = torch_backend(Policy.load(model, torch.device("cpu")), Settings()).weights()
+    pool = VllmPool(LocalReplica(AsyncMock()), None, "disk", model, tmp_path)
+    async with serve(adding(), engines=pool) as server:
+        await pool.update_weights(weights, 3)
+        assert (await server.http.get("/health")).json()["step"] == 3
+
+
+@pytest.mark.parametrize("max_lag", [0, pytest.param(1, marks=pytest.mark.slow)])
+async def test_a_backlog_of_sessions_is_all_trained_within_max_lag(max_lag, tmp_path):
+    options = SMALL | {"steps": 5, "max_lag": max_lag}
+    async with serving(save_model(tmp_path / "toy"), tmp_path / "run", train=True, **options) as server:
+        keys = await asyncio.gather(*(play(server.url, group, reward) for group in "abcde" for reward in (0, 1)))
+        await asyncio.wait_for(server.training, 60)
+    lags = {
+        each.key: each.tags["step"] - 1 - each.tags["version"] for each in read_episodes(tmp_path / "run" / "store")
+    }
+    assert sorted(lags) == sorted(keys) and max(lags.values()) == max_lag
 
 
 async def test_a_restart_feeds_the_trainer_no_replayed_refused_or_evaluated_episode(tmp_path):

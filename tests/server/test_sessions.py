@@ -4,18 +4,17 @@ import json
 import openai
 import pytest
 
-from agentrl.server.feed import SessionFeed
 from agentrl.store import StoreError, read_episodes
-from tests.server.kit import BODIES, QUESTION, HeldEngine, adding, ids, openai_client, saying, serve, until
+from tests.server.kit import BODIES, QUESTION, HeldEngine, Training, adding, ids, openai_client, saying, serve, until
 
 
 def sampled(row):
     return [[i for i, on in zip(each["ids"], each["mask"], strict=True) if on] for each in row["segments"]]
 
 
-def feed_of(group_size, slots):
-    feed = SessionFeed(group_size, compares=group_size > 1)
-    feed.open(slots)
+def feed_of(group_size, slots, **limits):
+    feed = Training(group_size, places=slots, **limits).feed
+    feed.compares = group_size > 1
     return feed
 
 
@@ -74,8 +73,7 @@ async def test_a_choice_that_was_sampled_for_a_client_that_left_is_not_trained_o
 
 
 async def test_sessions_that_fail_or_expire_rank_last_and_outages_are_left_out():
-    feed = SessionFeed(7)
-    feed.open(1)
+    feed = feed_of(7, 1)
     async with serve(saying(*"abcdefg"), feed=feed) as server:
         sessions = [await server.create(group="g") for _ in range(7)]
         for session in sessions:
@@ -175,15 +173,23 @@ async def test_idle_sessions_expire_finished_ones_leave_memory_and_shutdown_keep
     assert stored == {idle["id"]: (None, "timeout"), early: (1, "done"), late: (2, "done")}
 
 
-@pytest.mark.parametrize("fields", [{"temperature": 0}, {"top_p": 0.9}, {"top_k": 5}])
-async def test_sampling_off_the_policy_is_refused_only_where_it_would_be_trained_on(fields):
-    async with serve(adding(), feed=feed_of(2, 1)) as server:
+@pytest.mark.parametrize(
+    ("fields", "trained_as"),
+    [
+        ({"temperature": 0}, {"temperature": 1}),
+        ({"top_k": 1}, {"top_k": 0}),
+        ({"top_p": 0.95, "temperature": 0.7}, {}),
+        ({"top_k": 5}, {}),
+    ],
+)
+async def test_a_trained_session_samples_as_asked_unless_that_is_greedy(fields, trained_as):
+    async with serve(engine := adding(), feed=feed_of(2, 1)) as server:
         trained, ungrouped = await server.create(group="g"), await server.create()
         assert (trained["trained"], ungrouped["trained"]) == (True, False)
-        error = (await server.ask(trained, **fields)).json()["error"]
-        assert [(await server.ask(where, **fields)).status_code for where in (ungrouped, None)] == [200, 200]
-        assert (await server.ask(trained, temperature=0.7)).status_code == 200
-    assert [error["param"]] == list(fields) and "bias the gradient" in error["message"]
+        for where in (trained, ungrouped, None):
+            (await server.ask(where, reasoning_effort="low", **fields)).raise_for_status()
+    used = [{name: getattr(request.sampling, name) for name in fields} for request in engine.requests]
+    assert used == [fields | trained_as, fields, fields]
 
 
 async def test_one_seed_does_not_make_a_trained_group_equal():
@@ -195,19 +201,17 @@ async def test_one_seed_does_not_make_a_trained_group_equal():
 
 async def test_sessions_are_grouped_by_id_and_new_ones_wait_for_the_next_weights():
     async with serve(engine := adding(), feed=(feed := feed_of(2, 2))) as server:
-        await server.ask(slow := await server.create(group="slow"))
         a1, b1, _, b2, a2 = [await play(server, n, group=group) for n, group in enumerate(["a", "b", None, "b", "a"])]
         assert [group.rewards for group in await feed.take(2)] == [{b1: 1, b2: 3}, {a1: 0, a2: 4}]
         waiting = asyncio.create_task(play(server, 1, group="a"))
         await until(lambda: server.sessions.dispatcher.queued)
-        assert (await server.ask(slow)).status_code == 200  # an episode under way is not held up
-        assert (len(engine.requests), waiting.done()) == (7, False)
+        assert (len(engine.requests), waiting.done()) == (5, False)
         feed.open(2)
         await waiting
 
 
 async def test_a_short_group_closes_once_idle_and_one_with_nothing_to_compare_is_passed_over(caplog):
-    async with serve(adding(), feed=(feed := feed_of(8, 9)), group_timeout=1e-9) as server:
+    async with serve(adding(), feed=(feed := feed_of(8, 9, group_timeout=1e-9))) as server:
         last, lonely = await server.create(group="short"), await server.create(group="lonely")
         first, _ = await play(server, 1, group="short"), await play(server, 1, group="lonely")
         await server.finish(lonely, reward=1)

@@ -1,15 +1,27 @@
 """OpenAI's Chat Completions."""
 
-from typing import Annotated, Literal, Required
+from typing import Annotated, Any, Literal, Required
 
-from pydantic import ConfigDict, Field, with_config
+from pydantic import BaseModel, ConfigDict, Discriminator, Field, Tag, with_config
 from typing_extensions import TypedDict
 
-from agentrl.rollouts.base_session import Reply
-from agentrl.server.apis.base import Function, Json, OpenAIRequest, Shape, StopString, Writer, check_detail, new_id
+from agentrl.messages import Message
+from agentrl.server.apis.base import (
+    ANY_OBJECT,
+    Effort,
+    Json,
+    OpenAIRequest,
+    Reasoning,
+    Shape,
+    StopString,
+    Thinking,
+    new_id,
+)
+from agentrl.server.apis.tools import BuiltInTool, Custom, Function, hosted_kinds, type_of
 from agentrl.server.conversation import Call, Conversation
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import MAX_CHOICES
+from agentrl.server.toolset import Toolset
 
 
 @with_config(ConfigDict(extra="allow"))
@@ -22,14 +34,57 @@ class ChatMessage(TypedDict, total=False):
     audio: None
 
 
-class ChatTool(Shape):
+class ChatFunction(Shape):
+    HINTS = ("cache_control",)
     type: Literal["function"] = "function"
-    function: Function
+    spec: Function = Field(alias="function")
 
 
-class ChatToolChoice(Shape):
-    type: Literal["function"]
-    function: Function
+class ChatCustom(Shape):
+    type: Literal["custom"]
+    spec: Custom = Field(alias="custom")
+
+
+ChatTool = Annotated[
+    Annotated[ChatFunction, Tag("function")]
+    | Annotated[ChatCustom, Tag("custom")]
+    | Annotated[BuiltInTool, Tag("built-in")],
+    Discriminator(lambda tool: type_of(tool, ("function", "custom"), "function")),
+]
+
+
+class AllowedTools(BaseModel):
+    mode: Literal["auto", "required"]
+    tools: list[ChatFunction | ChatCustom]
+
+
+class AllowedChoice(BaseModel):
+    type: Literal["allowed_tools"]
+    allowed_tools: AllowedTools
+
+
+class NamedSchema(BaseModel):
+    schema_: Json = Field(ANY_OBJECT, alias="schema")
+
+
+class ResponseFormat(Shape):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+    @property
+    def answer_schema(self) -> Json | None:
+        if self.type != "json_schema":
+            return ANY_OBJECT if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise ApiError(400, "response_format.json_schema is missing", param="response_format.json_schema")
+        return self.json_schema.schema_
+
+
+class TemplateSwitches(Shape):
+    """How vLLM's and SGLang's clients turn thinking on or off."""
+
+    enable_thinking: bool | None = None
+    thinking: bool | None = None
 
 
 class StreamOptions(Shape):
@@ -38,17 +93,24 @@ class StreamOptions(Shape):
 
 
 class ChatRequest(OpenAIRequest):
-    HINTS = (*OpenAIRequest.HINTS, "store", "prediction")
+    HINTS = (*OpenAIRequest.HINTS, "store", "prediction", "verbosity")
     NEUTRAL = {  # noqa: RUF012 (a ClassVar of Shape)
         "frequency_penalty": [0],
         "presence_penalty": [0],
+        "repetition_penalty": [1],
+        "min_p": [0],
         "logit_bias": [{}],
         "modalities": [["text"]],
-        "response_format": [{"type": "text"}],
     }
     messages: list[ChatMessage] = Field(min_length=1)
     tools: list[ChatTool] | None = None
-    tool_choice: Literal["auto", "none", "required"] | ChatToolChoice | None = None
+    tool_choice: Literal["auto", "none", "required"] | ChatFunction | ChatCustom | AllowedChoice | None = None
+    web_search_options: Json | None = None
+    response_format: ResponseFormat | None = None
+    reasoning_effort: Effort | None = None
+    thinking: Thinking | None = None
+    enable_thinking: bool | None = None
+    chat_template_kwargs: TemplateSwitches | None = None
     max_tokens: int | None = Field(None, ge=1)
     max_completion_tokens: int | None = Field(None, ge=1)
     n: int | None = Field(None, ge=1, le=MAX_CHOICES)
@@ -57,68 +119,45 @@ class ChatRequest(OpenAIRequest):
     stream_options: StreamOptions | None = None
 
     def call(self, conversation: Conversation) -> Call:
-        self.check_parallel(self.parallel_tool_calls, "parallel_tool_calls")
         if self.top_logprobs and not self.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs=true", param="top_logprobs")
-        for content in (message.get("content") for message in self.messages):
-            for part in content if isinstance(content, list) else ():
-                check_detail(part.get("image_url"))
-        choice = self.tool_choice or "auto"
+        tools = self.tools or []
+        toolset = Toolset(tool.spec.client_tool() for tool in tools if not isinstance(tool, BuiltInTool))
+        choice: Any = self.tool_choice or "auto"
+        if isinstance(choice, AllowedChoice):
+            toolset = toolset.only(tool.spec.name for tool in choice.allowed_tools.tools)
+            choice = choice.allowed_tools.mode
+        schema = self.response_format.answer_schema if self.response_format else None
         return Call(
             id=new_id("chatcmpl-"),
-            messages=self.messages,  # type: ignore[arg-type]
-            tools=[tool.function.shown() for tool in self.tools or ()],
-            tool_choice=choice if isinstance(choice, str) else {"name": choice.function.name},
-            sampling=self.sampling(self.max_completion_tokens or self.max_tokens),
+            messages=with_function_calls(self.messages),
+            toolset=toolset,
+            hosted_tools=hosted_kinds(tools) + ([] if self.web_search_options is None else ["web_search"]),
+            tool_choice=choice if isinstance(choice, str) else {"name": choice.spec.name},
+            sampling=self.sampling(self.max_completion_tokens or self.max_tokens, schema, self.parallel_tool_calls),
+            thinking=self._thinking(),
             stop=[self.stop] if isinstance(self.stop, str) else self.stop or (),
             n=self.n or 1,
             top_logprobs=self.top_logprobs or 0,
         )
 
-
-class ChatWriter(Writer):
-    request: ChatRequest
-
-    def whole(self, replies: list[Reply]) -> Json:
-        choices = []
-        for index, reply in enumerate(replies):
-            content = reply.message["content"] or (None if "tool_calls" in reply.message else "")
-            choices.append({"index": index, "message": reply.message | {"content": content}} | self._ending(reply))
-        return self._envelope("chat.completion", choices) | _usage(replies)
-
-    def begin(self) -> None:
-        for index in range(self.call.n):
-            self._chunk(index, {"role": "assistant", "content": ""})
-
-    def delta(self, choice: int, kind: str, text: str) -> None:
-        self._chunk(choice, {"content" if kind == "content" else "reasoning_content": text})
-
-    def end(self, replies: list[Reply]) -> None:
-        for index, reply in enumerate(replies):
-            for position, call in enumerate(reply.message.get("tool_calls", ())):
-                self._chunk(index, {"tool_calls": [{"index": position, **call}]})
-            self._chunk(index, {}, **self._ending(reply))
-        if self.request.stream_options and self.request.stream_options.include_usage:
-            self.emit(self._envelope("chat.completion.chunk", []) | _usage(replies))
-        self.emit("[DONE]")
-
-    def fail(self, error: ApiError) -> None:
-        self.emit(error.for_openai())
-
-    def _chunk(self, index: int, delta: Json, **ending: object) -> None:
-        choice = {"index": index, "delta": delta, "finish_reason": None, **ending}
-        self.emit(self._envelope("chat.completion.chunk", [choice]))
-
-    def _envelope(self, kind: str, choices: list[Json]) -> Json:
-        return {"id": self.call.id, "object": kind, "created": self.created, "model": self.model, "choices": choices}
-
-    def _ending(self, reply: Reply) -> Json:
-        called = reply.finish == "stop" and "tool_calls" in reply.message
-        logprobs = {"content": self.logprobs(reply)} if self.request.logprobs else None
-        return {"finish_reason": "tool_calls" if called else reply.finish, "logprobs": logprobs}
+    def _thinking(self) -> bool | None:
+        """Providers spell it in several ways. The most direct one that is given holds."""
+        switches = self.chat_template_kwargs or TemplateSwitches()
+        shapes = (self.thinking, self.reasoning, Reasoning(effort=self.reasoning_effort))
+        wishes = [switches.enable_thinking, switches.thinking, self.enable_thinking]
+        wishes += [shape.is_on for shape in shapes if shape]
+        return next((wish for wish in wishes if wish is not None), None)
 
 
-def _usage(replies: list[Reply]) -> Json:
-    prompt = replies[0].prompt_tokens
-    sampled = sum(len(reply.tokens) for reply in replies)
-    return {"usage": {"prompt_tokens": prompt, "completion_tokens": sampled, "total_tokens": prompt + sampled}}
+def with_function_calls(messages: list[ChatMessage]) -> list[Message]:
+    """The messages, with each call of a custom tool as the function call that the model knows."""
+
+    def function_call(call: Json) -> Json:
+        if not isinstance(custom := call.get("custom"), dict):
+            return call
+        return {"id": call.get("id"), "name": custom.get("name"), "arguments": {"input": custom.get("input")}}
+
+    return [
+        {**message, "tool_calls": list(map(function_call, message.get("tool_calls") or ()))} for message in messages
+    ]

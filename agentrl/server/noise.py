@@ -1,0 +1,105 @@
+"""What clients change between requests without meaning anything by it. Each such change would start a new segment."""
+
+import re
+from collections.abc import Iterable
+from itertools import zip_longest
+from typing import Any
+
+from agentrl.chat.normalise import arguments_of
+from agentrl.messages import Message, ToolSchema, text_of
+from agentrl.server.toolset import ClientTool, Toolset, text_argument
+
+INSTRUCTING_ROLES = ("system", "developer")
+CHANGES_BEFORE_WARNING = 3
+_HEADER = re.compile(r"^ *x-anthropic-[\w-]+:(?:(?: *\w+=[^;\s]*;?)++|.*)\s*", re.IGNORECASE | re.MULTILINE)
+"""Claude Code puts a line for Anthropic's servers into its system prompt, with a checksum of the request."""
+
+
+def without_headers(messages: Iterable[Message]) -> list[Message]:
+    """A client's messages, less the lines of its system prompt that are meant for a provider and not for the model."""
+    kept = []
+    for message in messages:
+        content = message.get("content")
+        if message["role"] in INSTRUCTING_ROLES and content:
+            parts = [_without_header(part) for part in (content if isinstance(content, list) else [content])]
+            if all(part == "" for part in parts):
+                continue
+            message = {**message, "content": parts}
+        kept.append(message)
+    return kept
+
+
+def _without_header(part: Any) -> Any:
+    text = part.get("text") if isinstance(part, dict) and part.get("type") == "text" else part
+    return _HEADER.sub("", text) if isinstance(text, str) else part
+
+
+class Steadier:
+    """Remembers enough of one conversation to spell each request as the earlier ones were spelled."""
+
+    def __init__(self) -> None:
+        self._tools: list[ToolSchema] = []
+        self._calls: dict[str, dict[str, Any]] = {}
+        self._broken_calls: set[str] = set()
+        self._messages: list[Message] = []
+        self._changes = 0
+
+    def tools(self, schemas: list[ToolSchema]) -> list[ToolSchema]:
+        """The same tools in another order keep their first order."""
+        if schemas and _by_name(schemas) != _by_name(self._tools):
+            self._tools = schemas
+        return self._tools if schemas else []
+
+    def remember(self, reply: Message, broken_ids: Iterable[str]) -> None:
+        """`broken_ids` are those of calls that began to stream, and turned out to be cut or malformed."""
+        calls = {call["id"]: call for call in reply.get("tool_calls", ())}
+        self._calls |= calls
+        self._broken_calls.update(broken_ids)
+        self._broken_calls.difference_update(calls)
+
+    def messages(self, messages: list[Message], toolset: Toolset) -> list[Message]:
+        """Plain messages, with each of the model's calls as the model wrote it."""
+        return [self._restored(message, toolset) if "tool_calls" in message else message for message in messages]
+
+    def restless_line(self, messages: list[Message]) -> str | None:
+        """A line of the system prompt that has changed, if it has on several turns in a row.
+
+        It may be a clock or the state of a game. Only the user can tell whether the model needs it.
+        """
+        earlier, self._messages = self._messages, messages
+        if len(earlier) < 2 or messages[0]["role"] not in INSTRUCTING_ROLES or earlier[1:2] != messages[1:2]:
+            return None
+        lines = zip_longest(text_of(messages[0]).splitlines(), text_of(earlier[0]).splitlines(), fillvalue="")
+        line = next((new for new, old in lines if new != old), None)
+        self._changes = 0 if line is None else self._changes + 1
+        return line if self._changes >= CHANGES_BEFORE_WARNING else None
+
+    def _restored(self, message: Message, toolset: Toolset) -> Message:
+        if all(call["id"] in self._broken_calls for call in message["tool_calls"]):
+            return {key: value for key, value in message.items() if key != "tool_calls"}  # The content has their text.
+        calls = []
+        for echo in message["tool_calls"]:
+            call = self._calls.get(echo["id"], echo)
+            name = echo["function"]["name"]
+            is_same = call["function"]["name"] == name and _means_the_same(call, echo, toolset.called(name))
+            calls.append(call if is_same else echo)
+        return {**message, "tool_calls": calls}
+
+
+def _by_name(schemas: list[ToolSchema]) -> dict[str, ToolSchema]:
+    return {schema["function"]["name"]: schema for schema in schemas}
+
+
+def _means_the_same(call: dict[str, Any], echo: dict[str, Any], tool: ClientTool) -> bool:
+    """Whether a client's copy of a call differs only in form, or in defaults that the client has filled in."""
+    if call["function"] == echo["function"]:
+        return True
+    written = arguments_of(call)
+    echoed = arguments_of(echo)
+    if tool.takes_text:
+        return echoed == {"input": text_argument(call["function"]["arguments"])}
+    properties = (tool.parameters or {}).get("properties")
+    if not (isinstance(written, dict) and isinstance(echoed, dict) and isinstance(properties, dict)):
+        return False
+    defaults = {key: spec.get("default") for key, spec in properties.items() if isinstance(spec, dict)}
+    return echoed == {key: value for key, value in defaults.items() if key in echoed} | written

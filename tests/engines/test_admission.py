@@ -1,5 +1,6 @@
 """More episodes than the cache can hold. The model only counts: these tests are about what is computed, and when."""
 
+import asyncio
 import random
 from dataclasses import dataclass
 from types import SimpleNamespace
@@ -8,10 +9,11 @@ import pytest
 
 from agentrl.engines.embedded.admission import LEAST_PATIENCE, MOST_PATIENCE
 from agentrl.engines.embedded.decoding import Decoding
+from agentrl.engines.embedded.model_passes import measured
 from agentrl.engines.embedded.prefix_cache import PrefixCache
 from agentrl.engines.embedded.scheduler import Scheduler
-from tests.architectures import policy_of, stock_model
-from tests.engines.test_embedded import request
+from tests.architectures import VOCABULARY, policy_of, stock_model
+from tests.engines.test_embedded import engine_of, ids_of, request
 
 STEP_SECONDS = 0.02
 
@@ -67,7 +69,10 @@ class Simulation:
                     self.ended_at[player] = self.now
 
 
-@pytest.mark.parametrize(("first", "slowest_tool", "spread"), [(800, 0, 0), (800, 1.0, 600), (12000, 0.1, 0)])
+@pytest.mark.parametrize(
+    ("first", "slowest_tool", "spread"),
+    [(800, 1.0, 600), *(pytest.param(*each, marks=pytest.mark.slow) for each in [(800, 0, 0), (12000, 0.1, 0)])],
+)
 def test_32_episodes_in_a_cache_that_holds_nine_compute_little_more_than_they_need(
     first, slowest_tool, spread, monkeypatch
 ):
@@ -80,6 +85,25 @@ def test_32_episodes_in_a_cache_that_holds_nine_compute_little_more_than_they_ne
     )
     assert sim.needed == pytest.approx(32 * 16_000, rel=0.03)
     assert sim.computed < 1.2 * sim.needed
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["llama", "lfm2, convolutions"])
+async def test_the_real_engine_keeps_to_that_too(name):
+    model, rng, final = stock_model(name), random.Random(0), 40 + 20 * 44
+    sample = measured(policy_of(model))
+    states = 2 if sample.states else 1  # they take half
+    engine = engine_of(model, cache_gb=states * 9 * final * sample.store.bytes_per_slot / 1e9)
+
+    async def episode(seed):
+        context = rng.choices(range(VOCABULARY), k=40)
+        for _ in range(20):
+            context += rng.choices(range(VOCABULARY), k=40)
+            context += ids_of(await engine.generate(request(context, 4, seed=seed)))
+            await asyncio.sleep(rng.uniform(0, 0.02))
+
+    await asyncio.gather(*map(episode, range(32)))
+    assert engine.decoder.computed_tokens < 1.2 * 32 * final
 
 
 def test_episodes_that_fit_all_run_at_once(monkeypatch):

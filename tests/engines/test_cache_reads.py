@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import suppress
 
 import pytest
 import torch
@@ -124,15 +125,52 @@ async def test_a_hybrid_whose_template_drops_reasoning_computes_what_it_needs(na
     assert needed <= engine.decoder.computed_tokens < 1.1 * needed
 
 
-@pytest.mark.parametrize(
-    "name", ["lfm2, convolutions", *(pytest.param(each, marks=pytest.mark.slow) for each in HYBRIDS)]
-)
+@pytest.mark.parametrize("name", HYBRIDS)
 async def test_states_and_keys_together_stay_within_the_cache_and_exact(name):
     model = stock_model(name)
-    state_bytes = measured(policy_of(model)).states.bytes_per_state
-    budget = 2 * max(7 * state_bytes, 50_000)
+    sample = measured(policy_of(model))
+    budget = 2 * max(7 * sample.states.bytes_per_state, 400 * sample.store.bytes_per_slot)
     engine = engine_of(model, cache_gb=budget / 1e9)
     engine.decoder.prefill_tokens = 50
     await play_with_dropped_reasoning(engine, 2, model, turns=3)
     passes = engine.decoder.passes
     assert sum(each.nbytes for each in tree_leaves([passes.store.layers, passes.states.layers])) <= budget
+
+
+async def test_long_episodes_turn_the_room_of_states_into_room_for_tokens():
+    model = stock_model("lfm2, convolutions")
+    engine = engine_of(model, cache_gb=1e-4)
+    passes, pages = engine.decoder.passes, engine.decoder.cache.pages
+    await engine.generate(request([1], 100))
+    await engine.generate(request([1] * 200, 1))
+    await engine.update_weights(dict(model.named_parameters()), 1)
+    assert engine.decoder.cache.pages > 1.4 * pages
+    await play_with_dropped_reasoning(engine, 2, model, turns=2)
+    assert sum(each.nbytes for each in tree_leaves([passes.store.layers, passes.states.layers])) <= 1e5
+
+
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(1, 12))])
+async def test_random_traffic_on_a_starved_cache_stays_exact(seed, monkeypatch):
+    """Prompts fork anywhere, callers cancel, and episodes that were given up come back."""
+    monkeypatch.setattr("agentrl.engines.embedded.admission.MOST_PATIENCE", 0)
+    monkeypatch.setattr("agentrl.engines.embedded.admission.LEAST_PATIENCE", 0.002)
+    monkeypatch.setattr("agentrl.engines.embedded.tree_decoder.FEWEST_PAGES", 24)
+    rng, name = random.Random(seed), ["nemotron-h", "lfm2, convolutions", "mistral, all sliding"][seed % 3]
+    model = stock_model(name)
+    sample = measured(policy_of(model))
+    state_bytes = sample.states.bytes_per_state if sample.states else 0
+    engine = engine_of(model, cache_gb=2 * max(6 * state_bytes, 120 * sample.store.bytes_per_slot) / 1e9)
+    engine.decoder.prefill_tokens = rng.choice([5, 30, 1000])
+    texts = [[1]]
+
+    async def client(number):
+        for _ in range(6):
+            text = rng.choice(texts[-6:])
+            cut = rng.choice([len(text), rng.randint(1, len(text))])
+            asked = request(text[: min(cut, 70)] + rng.choices(range(3), k=rng.choice([0, 1, 25])), 5, seed=number % 2)
+            with suppress(TimeoutError):
+                reply = await asyncio.wait_for(engine.generate(asked), rng.choice([0.02, None, None, None]))
+                assert_exact(model, asked, reply)
+                texts.append(asked.prompt + ids_of(reply))
+
+    await asyncio.wait_for(asyncio.gather(*map(client, range(8))), 120)

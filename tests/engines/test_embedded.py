@@ -155,7 +155,7 @@ async def test_a_small_cache_evicts_and_preempts_and_stays_exact(seed):
     engine = engine_of(model, cache_gb=45.5 * BYTES_PER_TOKEN / 1e9)
     engine.decoder.prefill_tokens = 4
     await play_episodes(model, engine, seed, episodes=12)
-    assert engine.decoder.cache.capacity == 44  # and the scratch page
+    assert engine.decoder.capacity == 44  # and the scratch page
     assert sum(part.nbytes for layer in engine.decoder.passes.store.layers for part in layer) <= 45 * BYTES_PER_TOKEN
     with pytest.raises(EngineError, match="raise cache_gb"):
         await engine.generate(request(range(40)))

@@ -1,5 +1,6 @@
 """What a CPU can check of the GPU's paths: everything but the CUDA kernels and the recording of a graph."""
 
+import asyncio
 import shutil
 from contextlib import ExitStack
 from functools import partial
@@ -17,7 +18,7 @@ from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.models import attention
 from agentrl.models.process import tuned_for
 from tests.architectures import HYBRIDS, TREES, branching_segments, policy_of, stock_model
-from tests.engines.test_embedded import play_episodes
+from tests.engines.test_embedded import assert_exact, play_episodes, request
 from tests.models.test_tree_logprobs import assert_matches_naive
 
 
@@ -99,7 +100,7 @@ def flex_stand_in(query, key, value, *, score_mod, block_mask, scale, kernel_opt
     visible = block_mask.mask_mod(rows[:, None, None], None, queries[:, None], slots) & (read[:, None] == 1)
     scores = query @ key.mT * scale
     scores = (score_mod(scores) if score_mod else scores).masked_fill(~visible[:, None], -torch.inf)
-    output = scores.softmax(-1).nan_to_num() @ value
+    output = scores.softmax(-1).nan_to_num() @ value.masked_fill(~read.any(0)[:, None], 0)
     return (output, SimpleNamespace(lse=scores.logsumexp(-1))) if return_aux else output
 
 
@@ -111,9 +112,9 @@ def flex(monkeypatch):
     monkeypatch.setattr("agentrl.engines.embedded.weight_loader.pack_layers", lambda policy: [])
 
 
-def flex_engine(model, record=None):
+def flex_engine(model, record=None, cache_gb=1e-3):
     """An engine with the parts that a GPU gets."""
-    engine = EmbeddedEngine(policy_of(model), cache_gb=1e-3)
+    engine = EmbeddedEngine(policy_of(model), cache_gb=cache_gb)
     decoder = engine.decoder
     store = flex_attention.FlexStore(decoder.cache.pages, decoder.cache.page_size, engine.policy.device)
     decoder.passes.store = store
@@ -185,10 +186,15 @@ def test_a_flex_kernel_that_is_wrong_is_not_used(flex, monkeypatch):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not shutil.which("g++"), reason="compiling needs a C++ compiler")
-@torch.no_grad()
-def test_the_compiled_flex_kernel_takes_our_pages():
-    policy = policy_of(stock_model("qwen3"))
-    assert model_passes.flex_works(policy, model_passes.measured(policy).store)
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+async def test_the_compiled_flex_kernel_reads_our_pages(monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, dynamic=False))  # the CPU's kernel needs fixed shapes
+    monkeypatch.setattr(flex_attention, "compiled_flex", flex_attention.compiled_flex.__wrapped__)
+    model = stock_model("gemma2, soft caps")
+    engine = flex_engine(model, cache_gb=1)
+    asked = [request([*range(90), *range(90), *range(first, 50)], 3) for first in (0, 1, 40)]
+    for each, reply in zip(asked, await asyncio.gather(*map(engine.generate, asked)), strict=True):
+        assert_exact(model, each, reply)
 
 
 def test_cudnns_attention_is_off_only_while_some_run_lasts():

@@ -5,6 +5,7 @@ their end, with room set aside for their growth, and the rest wait. The engine s
 by a prompt that lengthens an earlier one, and takes it to be over when no such prompt comes.
 """
 
+import sys
 import time
 from collections import deque
 from collections.abc import Iterator
@@ -51,13 +52,14 @@ class Episode:
 
 
 class Admission:
-    def __init__(self, cache: PrefixCache, most_episodes: int | None, context: int) -> None:
-        """`most_episodes` is how many have room for their recurrent states. None can grow past `context` tokens."""
+    def __init__(self, cache: PrefixCache, context: int) -> None:
+        """No episode can grow past `context` tokens."""
+        self.most_episodes = sys.maxsize
+        """How many have room for their recurrent states."""
         self.live: list[Episode] = []
         """Oldest first: those with a request, and those that are expected back."""
         self._rewritten: deque[int] = deque(maxlen=REMEMBERED)
         self._cache = cache
-        self._most_episodes = most_episodes
         self._context = context
         self._numbers = count()
         self._ended: deque[Episode] = deque(maxlen=REMEMBERED)
@@ -108,7 +110,15 @@ class Admission:
                     self.start(episode, episode.sequence)
                 if episode is last:
                     break
+        for episode in self.live[self.most_episodes :]:  # older ones may have come back after all
+            if episode.admitted:
+                self.evict(episode)
         return [episode for episode in self.live if episode.admitted]
+
+    def usual_growth(self) -> float:
+        """How many tokens recent episodes added to their first prompt."""
+        growths = [episode.size - episode.first_size for episode in chain(self.live, self._ended)]
+        return sum(growths) / max(1, len(growths))
 
     def start(self, episode: Episode, sequence: Decoding) -> None:
         """Hold as much of its request as is cached, in place of what it held."""
@@ -124,7 +134,7 @@ class Admission:
         growths = np.sort([episode.size - episode.first_size for episode in self._ended])
         held = np.zeros(self._cache.pages + 1, bool)
         claimed = 0
-        for rank, episode in enumerate(self.live[: self._most_episodes]):
+        for rank, episode in enumerate(self.live[: self.most_episodes]):
             pages, cached = self._cached(episode)
             claimed += len(pages) - np.count_nonzero(held[pages])
             held[pages] = True

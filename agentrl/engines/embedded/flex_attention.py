@@ -27,7 +27,7 @@ DECODING_OPTIONS = {"BLOCK_M": 16, "FORCE_USE_FLEX_ATTENTION": True}
 @cache
 def compiled_flex() -> Callable[..., Any]:
     """Uncompiled, it would score every row against the whole cache."""
-    compiled = torch.compile(flex_attention, dynamic=True, fullgraph=True)
+    compiled = torch.compile(flex_attention, fullgraph=True)
     return torch.compiler.config.patch(recompile_limit=MOST_KERNELS)(compiled)  # type: ignore[attr-defined]
 
 

@@ -90,9 +90,17 @@ class PageStore(ABC):
         """It grows to at most `pages`, and the scratch page."""
         self.page_size = page_size
         self.device = device
+        self.resize(pages)
+
+    def resize(self, pages: int) -> None:
+        """Free all memory, and set how far it may grow again."""
         self.layers: list[list[Tensor]] = []
         self.allocated = 0
         self._most = pages + 1
+        self.clear()
+
+    def clear(self) -> None:
+        self._zeroed = 0
 
     @property
     def bytes_per_slot(self) -> int:
@@ -100,19 +108,20 @@ class PageStore(ABC):
 
     def reserve(self, highest_page: int) -> None:
         """Allocate memory for the pages that have come into use."""
-        if highest_page < self.allocated:
-            return
-        self.allocated = min(self._most, max(FIRST_SLOTS // self.page_size, 2 * highest_page + 1))
-        for layer in self.layers:
-            for place, part in enumerate(layer):
-                layer[place] = part.new_zeros(self.allocated, *part.shape[1:])
-                layer[place][: len(part)] = part
-
-    def clear(self) -> None:
-        """A kernel may multiply an unused slot by zero, so none may keep a value that is not finite."""
-        for layer in self.layers:
-            for part in layer:
-                part.zero_()
+        step = FIRST_SLOTS // self.page_size
+        if highest_page >= self.allocated:
+            self.allocated = min(self._most, max(step, 2 * highest_page + 1))
+            for layer in self.layers:
+                for place, part in enumerate(layer):
+                    layer[place] = part.new_empty(self.allocated, *part.shape[1:])
+                    layer[place][: self._zeroed] = part[: self._zeroed]
+        if highest_page >= self._zeroed:
+            # A kernel multiplies a page's unused slots by zero, so they must be finite.
+            fresh = slice(self._zeroed, min(self.allocated, highest_page + 1 + step))
+            for layer in self.layers:
+                for part in layer:
+                    part[fresh].zero_()
+            self._zeroed = fresh.stop
 
     def attention(self, decoding: Sequence[Piece], prompts: Sequence[Piece], window: int | None) -> Kernel:
         """The kernel for a row of these pieces: first those of one token, then the others."""

@@ -70,10 +70,6 @@ class PrefixCache:
         self._unheld: OrderedDict[Page, None] = OrderedDict()
         """In the order of eviction. A path is released from its end, so a page comes after all its children."""
 
-    @property
-    def capacity(self) -> int:
-        return self.pages * self.page_size
-
     def matches(self, path: Path, keys: list[int]) -> Iterator[tuple[Page, int]]:
         """The pages in which `keys` go on after `path`, each with how many more of its tokens agree."""
         page, offset = self._end(path)

@@ -28,10 +28,14 @@ class _Prompts(NamedTuple):
 
 class StatePool:
     def __init__(self, capacity: int, device: torch.device) -> None:
+        self._device = device
+        self.resize(capacity)
+
+    def resize(self, capacity: int) -> None:
+        """Free all memory, and set how many states it may come to hold."""
         self.capacity = capacity
         self.layers: list[State] = []
         self.allocated = 0
-        self._device = device
         self.clear()
 
     def clear(self) -> None:

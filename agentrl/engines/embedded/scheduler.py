@@ -32,7 +32,7 @@ class Scheduler:
     """With `states`, a sequence can go on only from a token whose state is kept. Without, from any cached token."""
 
     def __init__(self, cache: PrefixCache, states: StatePool | None, context: int) -> None:
-        self.admission = Admission(cache, states.capacity // STATES_PER_EPISODE if states else None, context)
+        self.admission = Admission(cache, context)
         self._cache = cache
         self._states = states
 
@@ -40,6 +40,8 @@ class Scheduler:
         for sequence in sequences:
             if sequence.state is None:
                 sequence.state = self.admission.arrive(sequence)
+        if self._states:
+            self.admission.most_episodes = self._states.capacity // STATES_PER_EPISODE
         schedule = Schedule(budget)
         for episode in self.admission.admit():
             if episode.sequence and episode.admitted:  # an older one may have taken its room just now

@@ -1,11 +1,13 @@
 """Decoding on a prefix tree, for attention, sliding, recurrent and convolution layers alike."""
 
+from dataclasses import dataclass
+
 from torch import Tensor
 
-from agentrl.engines.embedded import flex_attention
 from agentrl.engines.embedded.admission import MAX_BATCH
 from agentrl.engines.embedded.bag_attention import BagStore
 from agentrl.engines.embedded.decoding import Decoding
+from agentrl.engines.embedded.flex_attention import PAGE_SIZE, FlexStore
 from agentrl.engines.embedded.model_passes import ModelPasses, exact_recorder, flex_works, measured
 from agentrl.engines.embedded.prefix_cache import PrefixCache
 from agentrl.engines.embedded.scheduler import STATES_PER_EPISODE, Scheduler
@@ -13,11 +15,37 @@ from agentrl.models.attention_blocks import power_of_two
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import context_length
 
-CPU_PAGE_SIZE = 64
+BAG_PAGE_SIZE = 64
 FEWEST_PAGES = 512
 """A small cache gets smaller pages, since the last page of every branch is partly empty."""
+FEWEST_FLEX_PAGES = 16
 LEAST_TOKEN_BYTES = 64
 """A model without attention stores no keys, but the tree still lists its tokens."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Room:
+    """How the cache's bytes are divided between tokens and recurrent states."""
+
+    total_bytes: int
+    token_bytes: int
+    state_bytes: int
+
+    def states(self, growth: float) -> int:
+        """They get half, or as little as an eighth if episodes grow by so many tokens that few fit anyway."""
+        if not self.state_bytes:
+            return 0
+        episode_bytes = STATES_PER_EPISODE * self.state_bytes
+        needed = episode_bytes / (episode_bytes + growth * self.token_bytes)
+        share = next((share for share in (1 / 8, 1 / 4) if share >= needed), 1 / 2)
+        fitting = int(share * self.total_bytes) // self.state_bytes
+        return max(STATES_PER_EPISODE, min(fitting, 2 * STATES_PER_EPISODE * MAX_BATCH))
+
+    def slots(self, states: int) -> int:
+        return max(0, self.total_bytes - states * self.state_bytes) // self.token_bytes
+
+    def pages(self, states: int, page_size: int) -> int:
+        return max(0, self.slots(states) // page_size - 1)  # one is the scratch page
 
 
 class TreeDecoder:
@@ -28,21 +56,22 @@ class TreeDecoder:
         self.prefill_tokens = 8192 if on_gpu else 1024
         self.computed_tokens = 0
         sample = measured(policy)
-        state_bytes = sample.states.bytes_per_state if sample.states else 0
-        states = _state_count(cache_bytes, state_bytes) if state_bytes else 0
-        slots = max(0, cache_bytes - states * state_bytes) // max(sample.store.bytes_per_slot, LEAST_TOKEN_BYTES)
-        flex = on_gpu and slots >= 16 * flex_attention.PAGE_SIZE and flex_works(policy, sample.store)
-        page_size = flex_attention.PAGE_SIZE if flex else _cpu_page_size(slots)
-        pages = max(0, slots // page_size - 1)  # one is the scratch page
-        store = (flex_attention.FlexStore if flex else BagStore)(pages, page_size, policy.device)
+        self._room = Room(
+            total_bytes=cache_bytes,
+            token_bytes=max(sample.store.bytes_per_slot, LEAST_TOKEN_BYTES),
+            state_bytes=sample.states.bytes_per_state if sample.states else 0,
+        )
+        states = self._room.states(growth=0)
+        slots = self._room.slots(states)
+        flex = on_gpu and slots >= FEWEST_FLEX_PAGES * PAGE_SIZE and flex_works(policy, sample.store)
+        page_size = PAGE_SIZE if flex else _bag_page_size(slots)
+        pages = self._room.pages(states, page_size)
+        self.capacity = pages * page_size
+        store = (FlexStore if flex else BagStore)(pages, page_size, policy.device)
         self.passes = ModelPasses(policy, store, states, exact_recorder(policy) if flex else None)
         pool = self.passes.states
         self.cache = PrefixCache(pages, page_size, pool.forget if pool else lambda slots: None)
-        self.scheduler = Scheduler(self.cache, pool, context_length(policy.model.config) or self.cache.capacity)
-
-    @property
-    def capacity(self) -> int:
-        return self.cache.capacity
+        self.scheduler = Scheduler(self.cache, pool, context_length(policy.model.config) or self.capacity)
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
         schedule = self.scheduler.schedule(sequences, self.prefill_tokens)
@@ -59,13 +88,15 @@ class TreeDecoder:
     def clear(self) -> None:
         self.scheduler.clear()
         self.passes.store.clear()
+        pool = self.passes.states
+        states = self._room.states(self.scheduler.admission.usual_growth())
+        if pool and states != pool.capacity:  # only an empty cache can be divided anew
+            pool.resize(states)
+            self.cache.pages = self._room.pages(states, self.cache.page_size)
+            self.passes.store.resize(self.cache.pages)
+            if self.passes.graphs:
+                self.passes.graphs.clear()
 
 
-def _state_count(cache_bytes: int, state_bytes: int) -> int:
-    """Recurrent states get half of the cache, unless a full batch needs less or one episode needs more."""
-    fitting = cache_bytes // 2 // state_bytes
-    return max(STATES_PER_EPISODE, min(fitting, 2 * STATES_PER_EPISODE * MAX_BATCH))
-
-
-def _cpu_page_size(slots: int) -> int:
-    return min(CPU_PAGE_SIZE, power_of_two(slots // FEWEST_PAGES + 2) // 2)
+def _bag_page_size(slots: int) -> int:
+    return min(BAG_PAGE_SIZE, power_of_two(slots // FEWEST_PAGES + 2) // 2)

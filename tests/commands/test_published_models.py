@@ -190,6 +190,25 @@ def test_an_fp8_checkpoint_is_unpacked_trained_and_exported_without_its_scales(s
     assert "quantization_config" not in (tmp_path / "run/model/config.json").read_text()
 
 
+def test_a_multimodal_checkpoint_with_one_scale_for_each_fp8_matrix_is_unpacked(tmp_path):
+    """As Ministral 3 is published."""
+    source = tmp_path / "source"
+    plain = load_file(shutil.copy(f"{publish('mistral 3', source)}/model.safetensors", tmp_path))
+
+    def pack(tensors):
+        for name in [name for name in tensors if "language_model" in name and name.endswith("proj.weight")]:
+            tensors[name] = (tensors[name] * 64).to(torch.float8_e4m3fn)
+            tensors[f"{name}_scale_inv"] = torch.tensor(1 / 64)
+            tensors[name.replace(".weight", ".activation_scale")] = torch.tensor(1.0)
+        return tensors
+
+    scheme = {"activation_scheme": "static", "weight_block_size": None}
+    whole = ["model.vision_tower", "model.multi_modal_projector", "lm_head"]
+    edit_tensors(source, pack, quantization_config={"quant_method": "fp8", "modules_to_not_convert": whole} | scheme)
+    exported = train(str(source), tmp_path / "run", learning_rate=1e-5)
+    torch.testing.assert_close(exported, plain, rtol=0.08, atol=1e-3, check_dtype=False)
+
+
 def test_an_mxfp4_checkpoint_is_unpacked_and_exported(tmp_path):
     source = tmp_path / "source"
     sizes = SIZES | WORDS | {"intermediate_size": 32, "head_dim": 8, "num_local_experts": 2, "num_experts_per_tok": 2}

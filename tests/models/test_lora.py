@@ -21,6 +21,7 @@ from agentrl.trainers.torch.backend import TorchBackend
 from agentrl.trainers.torch.config import TorchConfig
 from agentrl.trainers.torch.lora import Lora, lora_targets
 from tests.architectures import ARCHITECTURES, LINEAR, SIZES, TOKENS, naive_logprobs, policy_of, segment
+from tests.trainers.test_torch_backend import on_policy_batch, weighted
 
 IDS = list(range(5, 29))
 EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 16}
@@ -158,6 +159,21 @@ def test_the_engine_peft_and_the_merged_export_all_give_the_trainers_logprobs(na
         exports.append(peft.PeftModel.from_pretrained(model, tmp_path / "adapter").eval())
     for export in exports:
         torch.testing.assert_close(naive_logprobs(export, segments[0].ids)[-6:], sampled, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{"activation_checkpointing": True}, {"token_budget": 8}, pytest.param({"compile": True}, marks=pytest.mark.slow)],
+    ids=str,
+)
+def test_recomputing_or_compiling_layers_leaves_an_adapters_gradients_alone(settings):
+    gradients = []
+    for options in ({}, settings):
+        backend = backend_of(policy_of(model_of("mixtral")), 0.02, **options)
+        segments = [segment(IDS, [0] + [1] * (len(IDS) - 1))]
+        backend.update(on_policy_batch(backend, segments), weighted)
+        gradients.append({name: master.grad for name, master in backend.masters.items()})
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
 def test_a_recurrent_layers_projections_are_adapted():

@@ -17,7 +17,7 @@ _ESSENTIAL = ("text_content", "system_role", "repeated_roles", "lists_tools", "p
 def with_prelude(source: str, can: Capabilities) -> str:
     """A template that takes ordinary conversations as they are is left alone."""
     flags = asdict(can)
-    if can.calls == "dict" and all(flags[name] for name in _ESSENTIAL):
+    if can.calls == "dict" and all(flags[name] for name in _ESSENTIAL) and not can.needs_reasoning:
         return source
     settings = ", ".join(f"{name}={value!r}" for name, value in flags.items())
     prelude = (files("agentrl.chat") / "jinja_prelude.jinja").read_text()

@@ -62,9 +62,9 @@ def conversation(rng, images=False):
 @pytest.mark.parametrize("seed", range(12))
 def test_the_prelude_reshapes_as_training_does_whatever_a_template_accepts(seed):
     rng = random.Random(seed)
-    flags = {name: rng.random() < 0.5 for name, value in vars(Capabilities()).items() if value is True}
+    flags = {name: rng.random() < 0.5 for name, value in vars(Capabilities()).items() if isinstance(value, bool)}
     can = Capabilities(
-        **flags | {"any_call_id": True, "late_system": True, "lists_tools": False},
+        **flags | {"any_call_id": True, "named_ids": False, "lists_tools": False},
         calls=["text", "dict", "json"][seed % 3],
     )
     shown = "{{ messages | tojson(sort_keys=True) }}"

@@ -229,9 +229,10 @@ def test_an_mxfp4_checkpoint_is_unpacked_and_exported(tmp_path):
     torch.testing.assert_close(after, before, atol=1e-2, rtol=0)
 
 
-def test_another_quantization_is_refused_before_anything_runs(tmp_path):
+@pytest.mark.parametrize(("method", "engine"), [("awq", "embedded"), ("fp8", "vllm"), ("mxfp4", "vllm")])
+def test_weights_that_an_engine_cannot_take_unpacked_are_refused_before_anything_runs(method, engine, tmp_path):
     save_model(tmp_path / "source")
-    edit_tensors(tmp_path / "source", dict, quantization_config={"quant_method": "awq", "bits": 4})
-    with pytest.raises(ConfigError, match="quantized with awq"):
-        train(str(tmp_path / "source"), tmp_path / "run")
+    edit_tensors(tmp_path / "source", dict, quantization_config={"quant_method": method})
+    with pytest.raises(ConfigError, match=f"quantized with {method}"):
+        train(str(tmp_path / "source"), tmp_path / "run", engine=engine)
     assert not (tmp_path / "run/run.json").exists()

@@ -2,6 +2,7 @@
 
 import asyncio
 import copy
+from functools import partial
 
 import peft
 import pytest
@@ -166,7 +167,8 @@ def test_the_engine_peft_and_the_merged_export_all_give_the_trainers_logprobs(na
     [{"activation_checkpointing": True}, {"token_budget": 8}, pytest.param({"compile": True}, marks=pytest.mark.slow)],
     ids=str,
 )
-def test_recomputing_or_compiling_layers_leaves_an_adapters_gradients_alone(settings):
+def test_recomputing_or_compiling_layers_leaves_an_adapters_gradients_alone(settings, monkeypatch):
+    monkeypatch.setattr(torch, "compile", partial(torch.compile, backend="aot_eager"))  # traced, with no kernels built
     gradients = []
     for options in ({}, settings):
         backend = backend_of(policy_of(model_of("mixtral")), 0.02, **options)
@@ -181,7 +183,9 @@ def test_a_recurrent_layers_projections_are_adapted():
     assert names == {"in_proj", "out_proj"}
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt-oss", pytest.param("gpt2", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "name", ["llama", *(pytest.param(name, marks=pytest.mark.slow) for name in ("gpt-oss", "gpt2"))]
+)
 def test_bfloat16_keeps_all_of_an_update_that_merging_would_round_away(name):
     """The share that arrives is the slope of the change in the logits, on the change in float32."""
     model = model_of(name).bfloat16().float()

@@ -9,8 +9,9 @@ import numpy as np
 import torch
 
 from agentrl.models.hardware import pick_dtype
+from agentrl.models.pieces import grow_tree
 from agentrl.models.pretrained import load_model
-from agentrl.models.tree import node_keys, pack_trees
+from agentrl.models.tree import node_keys
 from agentrl.trajectory import Trajectory
 
 OPTIMIZER_BYTES = 28
@@ -23,8 +24,8 @@ def count_parameters(model: str) -> int:
 
 def distinct_depths(trajectories: Iterable[Trajectory]) -> np.ndarray:
     """The depth of each node of one prefix tree over them all."""
-    [tree] = pack_trees([node_keys(s.ids, s.images) for each in trajectories for s in each.segments], 2**62)
-    return np.concatenate([np.arange(branch.shared, len(branch.path)) for branch in tree])
+    root, _ = grow_tree(node_keys(s.ids, s.images) for each in trajectories for s in each.segments)
+    return np.concatenate([np.arange(limb.start, limb.end) for limb in root.subtree()])
 
 
 def _best_seconds(job: Callable[[], object], device: torch.device, repeats: int) -> float:

@@ -160,7 +160,9 @@ class Policy:
         return logits, seen[0] if "logits_to_keep" in self.arguments else seen[0][list(rows)]
 
     def hidden(self, spans: Sequence[Span], rows: Sequence[int], plan: TreePlan | None = None) -> Tensor:
-        """What the output projection would be given at those rows, for `project`. Needs `logit_scale`."""
+        """What the output projection would be given at those rows, without running it."""
+        if "logits_to_keep" not in self.arguments:
+            return self.logits_and_hidden(spans, rows, plan)[1]
         seen: list[Tensor] = []
 
         def intercept(_: Any, inputs: tuple[Tensor]) -> Tensor:
@@ -172,6 +174,7 @@ class Policy:
         return seen[0]
 
     def project(self, hidden: Tensor) -> Tensor:
+        """Logits from hidden states. Needs `logit_scale`."""
         logits = self.model.get_output_embeddings()(hidden)
         if cap := getattr(self.model.config.get_text_config(), "final_logit_softcapping", None):
             logits = torch.tanh(logits / cap) * cap
@@ -210,8 +213,8 @@ class Policy:
 
     def probe(self, ids: list[int], path: Sequence[int] | None = None, start: int = 0) -> Span:
         """A span of made-up text, for checking how the model behaves."""
-        if self.model.config.get_text_config().vocab_size > 2 * ORDINARY_IDS:
-            ids = [ORDINARY_IDS + each for each in ids]
+        vocabulary = self.model.config.get_text_config().vocab_size
+        ids = [ORDINARY_IDS + each if vocabulary > 2 * ORDINARY_IDS else each % vocabulary for each in ids]
         slots = np.array(path) if path else np.arange(len(ids))
         return Span(ids=ids, images=(), positions=self.positions(ids, ()), path=slots, start=start)
 

@@ -1,35 +1,51 @@
-"""The logprobs of sampled tokens under a policy, computed on prefix trees."""
+"""The logprobs of sampled tokens under a policy, computed on a prefix tree of any size.
 
-from collections.abc import Iterator, Sequence
+The tree is cut into pieces. On the way down, each stem is run without gradients, and leaves its keys, values and states.
+On the way up, each piece is run with gradients, and hands the gradient of what it read to the stems above it. So memory
+holds one piece and one path, and each token has one backward pass.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from enum import IntEnum
 from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from agentrl.models.logprobs import projected_logprobs, target_logprobs
+from agentrl.models.pieces import Piece, down_and_up
 from agentrl.models.policy import Policy
-from agentrl.models.tree import Span, node_keys, pack_trees
+from agentrl.models.targets import SegmentTree, Targets, segment_trees
+from agentrl.models.walk import PackedRow, Walk
 from agentrl.trajectory import Segment
 
 TREE_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOGITS_AT_ONCE = 2**27
 """On a CPU. A GPU takes eight times as many."""
+FILLER = Segment(ids=[11, 12, 13], mask=[0, 0, 1]).fill()
 
-Target = tuple[tuple[int, float, bytes], int, int]
-"""A sampled token: the node and the temperature that predict it, its id, and its place."""
+
+class Work(IntEnum):
+    NONE = 0
+    FORWARD = 1
+    BACKWARD = 2
+
+
+Pace = Callable[[Work], Work]
+"""From what this process needs of its next pass, to the most that any rank needs. All ranks then do that much."""
 
 
 @dataclass(frozen=True, kw_only=True)
 class TreeLogprobs:
-    """What one forward pass found. `places` index the sampled tokens of all the segments, laid end to end."""
+    """The results for some whole segments. `places` index the sampled tokens of all the segments, laid end to end."""
 
     places: Tensor
     logprobs: Tensor
     entropy: Tensor
     values: Tensor | None
     computed_tokens: int
+    """A share of the tree's tokens. The shares add up to all of them."""
 
 
 def end_to_end(trees: Sequence[TreeLogprobs], name: str) -> Tensor:
@@ -41,57 +57,120 @@ def end_to_end(trees: Sequence[TreeLogprobs], name: str) -> Tensor:
 
 
 def logprobs_by_tree(
-    policy: Policy, segments: Sequence[Segment], token_budget: int | None, value_head: torch.nn.Module | None = None
+    policy: Policy,
+    segments: Sequence[Segment],
+    token_budget: int | None,
+    value_head: torch.nn.Module | None = None,
+    *,
+    critic: Policy | None = None,
+    pace: Pace = Work,
 ) -> Iterator[TreeLogprobs]:
-    """Compute one tree at a time, so that the caller can run its backward pass before the next is built."""
-    segments = [segment for segment in segments if any(segment.mask)]
-    sampled = [np.flatnonzero(segment.mask) for segment in segments]
-    offsets = np.cumsum([0, *map(len, sampled)])
-    # The last sampled token is only a target, and whatever follows it predicts nothing that is trained.
-    keys = [node_keys(each.ids, each.images)[: depths[-1]] for each, depths in zip(segments, sampled, strict=True)]
-    # The longest sequence has to fit in any case, and with a little more room its siblings share its prefix.
-    usual = TREE_TOKENS[policy.device.type]
-    token_budget = token_budget or max(usual, max(map(len, keys), default=0) + usual // 2)
-    for tree in pack_trees(keys, token_budget if policy.shares_prefixes else 0):
-        spans = []
-        targets = []
-        for branch in tree:
-            segment = segments[branch.index]
-            if branch.shared < len(branch.path):
-                positions = policy.positions(segment.ids, segment.images)
-                spans.append(Span(segment.ids, segment.images, positions, branch.path, branch.shared))
-            depths = sampled[branch.index]
-            predictors = zip(branch.path[depths - 1].tolist(), depths.tolist(), strict=True)
-            for place, (node, depth) in enumerate(predictors, offsets[branch.index]):
-                targets.append(((node, segment.temperatures[depth], segment.allowed[depth]), segment.ids[depth], place))
-        yield _forward(policy, spans, sorted(targets), value_head)
+    """Yields segments as their logprobs become known. The value head sits on `critic`, if there is one.
+
+    To train, call `backward` on a loss of each result before asking for the next. That gradient then goes on into the
+    model, and is complete when the iteration ends.
+    """
+    budget = token_budget or TREE_TOKENS.get(policy.device.type, TREE_TOKENS["cuda"])
+    learning = torch.is_grad_enabled()
+    results = _Results(policy, critic, value_head, sum(sum(segment.mask) for segment in segments))
+    trees = segment_trees(policy, segments, budget)
+    if learning and len(trees) > 1:  # a loss needs its segment's tokens of earlier stages, whose own turn comes later
+        for tree in trees[:-1]:
+            list(results.walk(tree, pace, learning=False))
+        trees.reverse()
+    computed = sum(tree.size for tree in trees)
+    for tree in trees:
+        for places in results.walk(tree, pace, learning=learning):
+            found = results.of(places, computed, learning=learning)
+            computed = 0
+            yield found
+            results.add_gradient(found)
+    while work := pace(Work.NONE):
+        [filler] = segment_trees(policy, [FILLER], len(FILLER.ids))
+        list(_Results(policy, critic, value_head, 1).walk(filler, partial(max, work), learning=False))
 
 
-def _forward(
-    policy: Policy, spans: list[Span], targets: list[Target], value_head: torch.nn.Module | None
-) -> TreeLogprobs:
-    """One pass over a tree. Targets with the same node and temperature read one row of logits."""
-    on_device = partial(torch.tensor, device=policy.device)
-    predictors, ids, places = zip(*targets, strict=True)
-    rows = {predictor: row for row, predictor in enumerate(dict.fromkeys(predictors))}
-    readers = on_device([rows[predictor] for predictor in predictors])
-    nodes = [node for node, *_ in rows]
-    temperatures = on_device([temperature for _, temperature, _ in rows], dtype=torch.float32)
-    wanted = temperatures, policy.banned_ids, readers, on_device(ids), [allowed for *_, allowed in rows]
-    logits_at_once = LOGITS_AT_ONCE * (8 if policy.device.type == "cuda" else 1)
-    rows_at_once = max(1, logits_at_once // policy.model.config.get_text_config().vocab_size)
-    if len(nodes) > rows_at_once and policy.logit_scale:
-        hidden = policy.hidden(spans, nodes)
-        logprobs, entropy = projected_logprobs(policy.project, rows_at_once, hidden, *wanted)
-    elif value_head:
-        logits, hidden = policy.logits_and_hidden(spans, nodes)
-        logprobs, entropy = target_logprobs(logits, *wanted)
-    else:
-        logprobs, entropy = target_logprobs(policy.logits(spans, nodes), *wanted)
-    return TreeLogprobs(
-        places=on_device(places),
-        logprobs=logprobs,
-        entropy=entropy,
-        values=value_head(hidden.float())[readers, 0] if value_head else None,
-        computed_tokens=sum(map(len, spans)),
-    )
+class _Results:
+    """Holds each sampled token's logprob, entropy and value, and the gradient that the losses have given them."""
+
+    def __init__(self, policy: Policy, critic: Policy | None, value_head: torch.nn.Module | None, count: int) -> None:
+        self._trunks = [policy, critic] if critic else [policy]
+        self._value_head = value_head
+        names = ["logprobs", "entropy", *(["values"] if value_head else [])]
+        self._columns = {name: torch.zeros(count, device=policy.device) for name in names}
+        self._gradients = {name: torch.zeros(count, device=policy.device) for name in names if name != "entropy"}
+
+    def of(self, places: Tensor, computed_tokens: int, *, learning: bool) -> TreeLogprobs:
+        found = {name: column[places] for name, column in self._columns.items()}
+        for name in self._gradients:
+            found[name].requires_grad_(learning)
+        return TreeLogprobs(places=places, computed_tokens=computed_tokens, values=found.pop("values", None), **found)
+
+    def add_gradient(self, found: TreeLogprobs) -> None:
+        for name, tensor in (("logprobs", found.logprobs), ("values", found.values)):
+            if tensor is not None and tensor.grad is not None:
+                self._gradients[name][found.places] = tensor.grad
+
+    def walk(self, tree: SegmentTree, pace: Pace, *, learning: bool) -> Iterator[Tensor]:
+        """Go through the tree. Yields the places of the segments that end in a piece, before its backward pass."""
+        walks = [Walk(trunk, tree.deepest) for trunk in self._trunks]
+        for piece, going_down in down_and_up(tree.pieces):
+            if not going_down:
+                states = [walk.ascend() if piece.stem else {} for walk in walks]
+                if learning:
+                    pace(Work.BACKWARD)
+                    targets, outputs = self._forward(walks, tree, PackedRow(piece, with_twigs=True))
+                    yield from self._ending(tree, piece)
+                    roots = [(outputs[name], column[targets.places]) for name, column in self._gradients.items()]
+                    _backward(roots + [pair for w, s in zip(walks, states, strict=True) for pair in w.owed(s)])
+                    del outputs, roots
+            elif piece.stem or not learning:
+                self._go_down(walks, tree, PackedRow(piece, with_twigs=not learning), pace(Work.FORWARD))
+                if not learning:
+                    yield from self._ending(tree, piece)
+
+    def _go_down(self, walks: list[Walk], tree: SegmentTree, row: PackedRow, work: Work) -> None:
+        with torch.set_grad_enabled(work is Work.BACKWARD):
+            _, outputs = self._forward(walks, tree, row)
+            for walk in walks if row.stem else ():
+                walk.descend()
+            if work is Work.BACKWARD:  # only so that another rank's collectives are answered
+                _backward([(outputs[name], torch.zeros_like(outputs[name])) for name in self._gradients])
+
+    def _ending(self, tree: SegmentTree, piece: Piece) -> Iterator[Tensor]:
+        places = tree.places_ending_in(piece)
+        if len(places):
+            yield torch.from_numpy(places).to(self._trunks[0].device)
+
+    def _forward(self, walks: list[Walk], tree: SegmentTree, row: PackedRow) -> tuple[Targets, dict[str, Tensor]]:
+        """One pass of each trunk over a packed row."""
+        policy = self._trunks[0]
+        spans = tree.spans(row)
+        targets = tree.targets(row)
+        plan = walks[0].plan(row)
+        wanted = targets.temperatures, policy.banned_ids, targets.readers, targets.ids, targets.allowed
+        logits_at_once = LOGITS_AT_ONCE * (1 if policy.device.type == "cpu" else 8)
+        rows_at_once = max(1, logits_at_once // policy.model.config.get_text_config().vocab_size)
+        if len(targets.rows) > rows_at_once and policy.logit_scale:
+            hidden = policy.hidden(spans, targets.rows, plan)
+            logprobs, entropy = projected_logprobs(policy.project, rows_at_once, hidden, *wanted)
+        elif self._value_head:
+            logits, hidden = policy.logits_and_hidden(spans, targets.rows, plan)
+            logprobs, entropy = target_logprobs(logits, *wanted)
+        else:
+            logprobs, entropy = target_logprobs(policy.logits(spans, targets.rows, plan=plan), *wanted)
+        outputs = {"logprobs": logprobs, "entropy": entropy}
+        for walk in walks[1:]:
+            hidden = walk.policy.hidden(spans, targets.rows, walk.plan(row))
+        if self._value_head:
+            outputs["values"] = self._value_head(hidden.float())[targets.readers, 0]
+        for name, output in outputs.items():
+            self._columns[name][targets.places] = output.detach()
+        return targets, outputs
+
+
+def _backward(roots: list[tuple[Tensor, Tensor]]) -> None:
+    """From pairs of a tensor and its gradient. With a single root, all ranks reach their layers in the same order."""
+    terms = [(tensor * gradient).sum() for tensor, gradient in roots if tensor.requires_grad]
+    if terms:
+        sum(terms[1:], terms[0]).backward()

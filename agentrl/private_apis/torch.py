@@ -37,3 +37,24 @@ def layer_norm_backward(gradient: Tensor, inputs: Tensor, mean: Tensor, scale: T
 def onednn_linear_plus(inputs: Tensor, packed: Tensor, bias: Tensor | None, addend: Tensor) -> Tensor:
     """Like `onednn_linear`, with `addend` added before the result is rounded."""
     return torch.ops.mkldnn._linear_pointwise.binary(inputs, addend, packed, bias, "add")
+
+
+def flash_forward(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """Unmasked attention on `[batch, head, token, dim]`. Unlike the public call, it gives the log-sum-exp too."""
+    if query.is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
+    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[:2]
+
+
+def flash_backward(
+    upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, totals: Tensor, scale: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The gradients of query, key and value. `totals` is the log-sum-exp."""
+    tensors = upstream, query, key, value, output, totals
+    if query.is_cpu:
+        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, False, scale=scale)
+    seed = query.new_empty(2, dtype=torch.uint64)  # read only for dropout
+    sizes = None, None, query.shape[2], key.shape[2]
+    return torch.ops.aten._scaled_dot_product_flash_attention_backward(
+        *tensors, *sizes, 0.0, False, seed, seed[0], scale=scale
+    )

@@ -4,14 +4,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 from agentrl import ConfigError
 from agentrl.models import attention, attention_blocks, logprobs, tree_logprobs
 from agentrl.models.norms import FusedRMSNorm, fuse_norms
 from agentrl.models.policy import Policy
-from agentrl.models.tree import pack_trees
 from agentrl.models.tree_logprobs import logprobs_by_tree
 from tests.architectures import (
     ARCHITECTURES,
@@ -180,14 +177,3 @@ def test_entropy_is_that_of_the_distribution():
     logits = torch.randn(3, 7)
     _, entropy = logprobs.target_logprobs(logits, torch.full([3], 0.5), [6], torch.arange(3), torch.zeros(3).long())
     torch.testing.assert_close(entropy, torch.distributions.Categorical(logits=logits[:, :6] / 0.5).entropy())
-
-
-@settings(max_examples=200, derandomize=True, deadline=None)
-@given(st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), max_size=10), st.integers(1, 30))
-def test_packing_keeps_the_budget_and_gives_each_prefix_one_node(sequences, budget):
-    trees = pack_trees(sequences, budget)
-    assert sorted(branch.index for tree in trees for branch in tree) == list(range(len(sequences)))
-    for tree in trees:
-        nodes = {(tuple(sequences[b.index][: d + 1]), node) for b in tree for d, node in enumerate(b.path)}
-        assert len(nodes) == len({prefix for prefix, _ in nodes}) == len({node for _, node in nodes})
-        assert len(nodes) <= budget or len(tree) == 1

@@ -1,10 +1,10 @@
 """Sharing rows among ranks. A group stays together where it can, since its episodes share their first tokens."""
 
-import sys
 from collections import defaultdict
 from collections.abc import Sequence
 
-from agentrl.models.tree import node_keys, pack_trees
+from agentrl.models.pieces import grow_tree
+from agentrl.models.tree import node_keys
 from agentrl.trainers.stored_batch import BatchRow
 from agentrl.trajectory import Segment
 
@@ -13,8 +13,8 @@ Piece = list[int]
 
 
 def distinct_tokens(segments: Sequence[Segment]) -> int:
-    trees = pack_trees([node_keys(segment.ids, segment.images) for segment in segments], sys.maxsize)
-    return sum(len(branch.path) - branch.shared for tree in trees for branch in tree)
+    root, _ = grow_tree(node_keys(segment.ids, segment.images) for segment in segments)
+    return root.size
 
 
 def pieces(rows: Sequence[BatchRow], ranks: int) -> list[Piece]:

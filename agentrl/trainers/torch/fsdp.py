@@ -7,7 +7,7 @@ take part in collectives. Its gradients are summed once, before the step.
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,11 +20,9 @@ from torch.nn import Module, Parameter
 
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import decoder_layers
-from agentrl.models.tree_logprobs import TreeLogprobs, logprobs_by_tree
-from agentrl.trainers.torch.sharding import ForwardPasses, Sharding
-from agentrl.trajectory import Segment
+from agentrl.models.tree_logprobs import FILLER, Work, logprobs_by_tree
+from agentrl.trainers.torch.sharding import Sharding
 
-FILLER = Segment(ids=[11, 12, 13], mask=[0, 0, 1]).fill()
 IMAGES = "mm_encoder_outputs"
 
 
@@ -84,7 +82,7 @@ class Fsdp(Sharding):
             if not self.is_sharded(parameter):
                 parameter.data = parameter.data.to(dtype)
         # FSDP notes what is trained in its first pass, which must not be one with the adapters switched off.
-        list(self.passes(lambda segments: logprobs_by_tree(trunk, segments, None), [FILLER]))
+        list(logprobs_by_tree(trunk, [FILLER], None, pace=self.pace))
 
     def is_sharded(self, parameter: Tensor) -> bool:
         return isinstance(parameter, DTensor)
@@ -105,28 +103,15 @@ class Fsdp(Sharding):
         dist.all_gather(list(joined.split(rows)), padded)
         return joined[: len(parameter)]
 
-    def passes(self, forward: ForwardPasses, segments: Sequence[Segment]) -> Iterator[TreeLogprobs]:
-        """Every pass is a collective, so a rank that has run out of trees repeats a filler until all have."""
-        trees = forward(segments)
-        left = sum(sum(segment.mask) for segment in segments)
-        while self._summed([left])[0]:
-            tree = next(trees if left else forward([FILLER]))
-            if left:
-                left -= len(tree.places)
-                yield tree
-            elif torch.is_grad_enabled():
-                self.backward(None, tree)
-        for model in self._models:
-            model.reshard()  # the outermost unit stays whole after a pass that has no backward
-
-    def backward(self, loss: Tensor | None, tree: TreeLogprobs) -> None:
-        """Go back through every trunk, even one that this tree's loss does not read, since another rank's may."""
-        roots = [each for each in (tree.logprobs, tree.values) if each is not None]
-        gradients = [torch.zeros_like(each) for each in roots]
-        if loss is not None:
-            roots.append(loss)
-            gradients.append(torch.ones_like(loss))
-        torch.autograd.backward(roots, gradients)
+    def pace(self, needed: Work) -> Work:
+        """Every pass is a collective, so a rank does more than it needs while another needs more."""
+        most = torch.tensor(int(needed), device=self.device)
+        dist.all_reduce(most, dist.ReduceOp.MAX)
+        work = Work(int(most))
+        if work is Work.NONE:
+            for model in self._models:
+                model.reshard()  # the outermost unit stays whole after a pass that has no backward
+        return work
 
     def sum_gradients(self, parameters: Iterable[tuple[Tensor, Tensor]]) -> None:
         whole = []

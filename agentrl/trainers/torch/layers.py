@@ -34,6 +34,9 @@ def _same_plan_again() -> tuple[AbstractContextManager[None], AbstractContextMan
 
 
 def compile_layers(model: Any) -> None:
-    """Compile each layer on its own, so that they share one compilation."""
+    """Compile each layer on its own, so that they share one compilation.
+
+    Call this before `checkpoint_activations`: torch compiles nothing of a checkpoint that has a graph break inside.
+    """
     for layer in decoder_layers(model):
-        layer.compile(dynamic=True)
+        layer.forward = torch.compile(layer.forward, dynamic=True)

@@ -1,15 +1,12 @@
 """Where a backend's parameters live. Here one process holds them all; `fsdp.py` spreads them over ranks."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
 
 from agentrl.models.policy import Policy
-from agentrl.models.tree_logprobs import TreeLogprobs
-from agentrl.trajectory import Segment
-
-ForwardPasses = Callable[[Sequence[Segment]], Iterator[TreeLogprobs]]
+from agentrl.models.tree_logprobs import Work
 
 
 class Sharding:
@@ -50,11 +47,9 @@ class Sharding:
         """Joins every rank's `part` of something that is laid out like the parameter."""
         return part
 
-    def passes(self, forward: ForwardPasses, segments: Sequence[Segment]) -> Iterator[TreeLogprobs]:
-        return forward(segments)
-
-    def backward(self, loss: Tensor, tree: TreeLogprobs) -> None:
-        loss.backward()
+    def pace(self, needed: Work) -> Work:
+        """What every rank must do in its next pass, given what this one needs."""
+        return needed
 
     def sum_gradients(self, parameters: Iterable[tuple[Tensor, Tensor]]) -> None:
         """For pairs of a parameter and its master: afterwards the master has the gradient of every rank's passes."""

@@ -1,0 +1,114 @@
+"""Segments as a tree in pieces, and the tokens and targets of each pass over it."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agentrl.models.pieces import Limb, Piece, cut_tree, down_and_up, grow_tree, one_each
+from agentrl.models.policy import Policy
+from agentrl.models.tree import Span, node_keys
+from agentrl.models.walk import PackedRow
+from agentrl.trajectory import Segment
+
+
+class _Part(NamedTuple):
+    """The sampled tokens of a segment that one rotary stage predicts. With most models, that is all of them."""
+
+    segment: Segment
+    depths: np.ndarray
+    first_place: int
+    completes: range
+    """The places of the whole segment, if this is its last part."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Targets:
+    """The sampled tokens that a pass predicts. Those with the same node and way of sampling read one row of logits."""
+
+    rows: list[int]
+    temperatures: Tensor
+    allowed: list[bytes]
+    readers: Tensor
+    """For each target, its row of logits."""
+    ids: Tensor
+    places: Tensor
+
+
+class SegmentTree:
+    def __init__(self, policy: Policy, parts: list[_Part], stage: int, budget: int) -> None:
+        self._policy = policy
+        self._parts = parts
+        self._stage = stage
+        # The last sampled token is only a target, and whatever follows it predicts nothing that is trained.
+        keys = (node_keys(part.segment.ids, part.segment.images)[: part.depths[-1]] for part in parts)
+        root, lasts = grow_tree(keys, share=policy.shares_prefixes)
+        images = [part.segment.images for part in parts]
+        self.size = root.size
+        self.pieces = cut_tree(root, budget, images) if policy.shares_prefixes else one_each(root)
+        self.deepest = max((piece.stem[-1].end for piece, _ in down_and_up(self.pieces) if piece.stem), default=0)
+        self._ending: dict[Limb, list[_Part]] = defaultdict(list)
+        self._predicted: dict[Limb, list[tuple[_Part, range]]] = defaultdict(list)
+        for part, limb in zip(parts, lasts, strict=True):
+            self._ending[limb].append(part)
+            stop = len(part.depths)
+            while stop and limb.parent:
+                start = int(part.depths.searchsorted(limb.start, "right"))
+                self._predicted[limb].append((part, range(start, stop)))
+                stop = start
+                limb = limb.parent
+
+    def places_ending_in(self, piece: Piece) -> np.ndarray:
+        parts = [part for limb in piece.stem + piece.twigs for part in self._ending.get(limb, ())]
+        return np.array(sorted(place for part in parts for place in part.completes), np.int64)
+
+    def spans(self, row: PackedRow) -> list[Span]:
+        """The tokens of a pass, in the order of its row."""
+        segments = {limb.sequence: self._parts[limb.sequence].segment for limb in row.limbs}
+        positions = {index: self._policy.positions(each.ids, each.images) for index, each in segments.items()}
+        spans = []
+        for limb in row.limbs:
+            own = segments[limb.sequence]
+            spans.append(Span(own.ids, own.images, positions[limb.sequence], row.paths[limb], limb.start, self._stage))
+        return spans
+
+    def targets(self, row: PackedRow) -> Targets:
+        found = []
+        for limb, first_row in row.first_rows.items():
+            for part, indices in self._predicted.get(limb, ()):
+                segment = part.segment
+                for index, depth in zip(indices, part.depths[indices.start : indices.stop].tolist(), strict=True):
+                    predictor = first_row + depth - 1 - limb.start, segment.temperatures[depth], segment.allowed[depth]
+                    found.append((predictor, segment.ids[depth], part.first_place + index))
+        found.sort()
+        rows = {predictor: at for at, predictor in enumerate(dict.fromkeys(predictor for predictor, _, _ in found))}
+        on_device = partial(torch.tensor, dtype=torch.long, device=self._policy.device)
+        return Targets(
+            rows=[at for at, _, _ in rows],
+            temperatures=on_device([temperature for _, temperature, _ in rows], dtype=torch.float32),
+            allowed=[allowed for _, _, allowed in rows],
+            readers=on_device([rows[predictor] for predictor, _, _ in found]),
+            ids=on_device([token for _, token, _ in found]),
+            places=on_device([place for _, _, place in found]),
+        )
+
+
+def segment_trees(policy: Policy, segments: Sequence[Segment], budget: int) -> list[SegmentTree]:
+    """A tree for each rotary stage, in rising order. Most models have a single stage."""
+    by_stage: dict[int, list[_Part]] = defaultdict(list)
+    place = 0
+    for segment in segments:
+        depths = np.flatnonzero(segment.mask)
+        whole = range(place, place + len(depths))
+        for stage, alike in groupby(depths.tolist(), policy.rotary_stage):
+            own = np.fromiter(alike, np.int64)
+            is_last = place + len(own) == whole.stop
+            by_stage[stage].append(_Part(segment, own, place, whole if is_last else range(0)))
+            place += len(own)
+    return [SegmentTree(policy, by_stage[stage], stage, budget) for stage in sorted(by_stage)]

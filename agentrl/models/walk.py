@@ -1,0 +1,110 @@
+"""What a model carries from one piece of a tree to the next: a path's keys and values, and its recurrent states."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agentrl.models.attention import TreePlan
+from agentrl.models.path_attention import PiecePlan, Sight, Stack
+from agentrl.models.pieces import Limb, Piece
+from agentrl.models.policy import Policy
+from agentrl.models.recurrent import Runs, State
+
+EARLIER = -2
+"""The slot of every token before the piece. A token of the piece has its row as its slot."""
+LONGEST_GATHER = 2048
+"""On a CPU, longer paths attend in tiles of a fixed size. Gathering ever longer ones would fragment the heap."""
+
+
+class PackedRow:
+    """A piece's limbs laid end to end, the stem first."""
+
+    def __init__(self, piece: Piece, *, with_twigs: bool) -> None:
+        self.piece = piece
+        self.limbs = piece.stem + piece.twigs if with_twigs else piece.stem
+        lengths = [len(limb.keys) for limb in self.limbs]
+        self.first_rows = dict(zip(self.limbs, accumulate(lengths, initial=0), strict=False))
+        self.size = sum(lengths)
+        self.stem = sum(lengths[: len(piece.stem)])
+        self.paths: dict[Limb | None, np.ndarray] = {}
+        before = np.full(piece.depth, EARLIER)
+        for limb, row in self.first_rows.items():
+            self.paths[limb] = np.concatenate([self.paths.get(limb.parent, before), row + np.arange(len(limb.keys))])
+
+    def sight(self, device: torch.device) -> Sight:
+        depths = np.concatenate([np.arange(limb.start, limb.end) for limb in self.limbs])
+        reach = depths + 1
+        ends = np.zeros_like(depths)
+        for limb in self.limbs[len(self.piece.stem) :]:
+            row = self.first_rows[limb]
+            parent_row = self.first_rows.get(limb.parent, -1) if limb.parent else -1
+            reach[row : row + len(limb.keys)] = reach[parent_row] if parent_row >= self.stem else limb.start
+            ends[row : row + len(limb.keys)] = row + limb.size
+        return Sight(
+            stem=self.stem, depths=depths, reach=reach, horizon=np.arange(self.size) + 1, ends=ends, device=device
+        )
+
+
+@dataclass
+class _Handover:
+    """The recurrent states that one pass begins from, and those at the end of its stem. Both are by mixer."""
+
+    before: dict[int, State]
+    after: dict[int, State] = field(default_factory=dict)
+
+    def read(self, mixer: int, slots: Sequence[int]) -> State:
+        return {name: torch.cat([tensor] * len(slots)) for name, tensor in self.before[mixer].items()}
+
+    def write(self, mixer: int, slots: Sequence[int], state: State) -> None:
+        self.after.setdefault(mixer, state)  # a layer that is run again writes again
+
+
+class Walk:
+    """One model's way through the pieces of a tree. `deepest` is the length of the longest path of stems."""
+
+    def __init__(self, policy: Policy, deepest: int) -> None:
+        self.policy = policy
+        self._deepest = deepest
+        self._stacks: dict[int, Stack] = {}
+        self._states: list[dict[int, State]] = [{}]
+        """At the end of each stem of the path. They gather the gradient of the pieces below."""
+        self._handover = _Handover({})
+
+    def plan(self, row: PackedRow) -> TreePlan | None:
+        """For a pass over a piece that goes on from the end of the path."""
+        policy = self.policy
+        if policy.windows is None:
+            return None
+        paths = [(row.paths[limb], len(limb.keys)) for limb in row.limbs]
+        slots = torch.arange(row.size, device=policy.device)
+        self._handover = _Handover(self._states[-1])
+        keep = [row.stem - 1] if row.stem else []
+        runs = Runs(paths, policy.device, self._handover, keep, decoding=False) if policy.recurrent else None
+        too_long = policy.device.type == "cpu" and max(limb.end for limb in row.limbs) > LONGEST_GATHER
+        if not (row.stem or row.piece.depth or too_long):
+            return policy.plan(paths, slots, None, {}, runs)
+        shared = paths, policy.windows, slots, policy.large_scores, None, {}, runs
+        return PiecePlan(*shared, sight=row.sight(policy.device), stacks=self._stacks, capacity=self._deepest)
+
+    def descend(self) -> None:
+        """Lengthen the path by the stem that was just computed."""
+        after = self._handover.after
+        self._states.append({mixer: {name: _leaf(x) for name, x in state.items()} for mixer, state in after.items()})
+        after.clear()
+
+    def ascend(self) -> dict[int, State]:
+        """Take the last stem off the path. Returns its states, for `owed`."""
+        return self._states.pop()
+
+    def owed(self, states: dict[int, State]) -> list[tuple[Tensor, Tensor]]:
+        """The states that the last pass left, each with the gradient that the pieces below gave to its twin."""
+        pairs = [(self._handover.after[mixer][name], x.grad) for mixer in states for name, x in states[mixer].items()]
+        return [(tensor, gradient) for tensor, gradient in pairs if gradient is not None]
+
+
+def _leaf(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.is_floating_point())

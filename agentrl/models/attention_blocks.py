@@ -65,29 +65,24 @@ def power_of_two(least: int) -> int:
     return 1 << (least - 1).bit_length()
 
 
-def lay_out(paths: Paths, window: int | None, *, rounded: bool = False) -> BlockLayout:
-    """Group the queries into batches of blocks. With `rounded`, sizes are powers of two, so that shapes recur."""
+def lay_out(paths: Paths, window: int | None) -> BlockLayout:
+    """Group the queries into batches of blocks."""
     similar: dict[tuple[int, int], list[_Block]] = defaultdict(list)
-    fewest_queries, fewest_keys = (8, 512) if rounded else (1, 1)
     for block in _blocks(_pieces(paths, window)):
-        similar[power_of_two(max(block.queries, fewest_queries)), power_of_two(max(block.keys, fewest_keys))] += [block]
+        similar[power_of_two(block.queries), power_of_two(block.keys)].append(block)
     batches = []
     places = np.empty(sum(length for _, length in paths), np.int64)
     offset = 0
     for size, alike in sorted(similar.items()):
         most = max(1, BATCH_PAIRS // math.prod(size))
         for blocks in (alike[first : first + most] for first in range(0, len(alike), most)):
-            if rounded:
-                count = power_of_two(len(blocks))
-                queries, keys = size
-            else:  # oneDNN compiles a kernel for each shape, and whole vectors of keys are faster
-                count = len(blocks)
-                queries = max(block.queries for block in blocks)
-                keys = math.ceil(max(block.keys for block in blocks) / 32) * 32
-            batches.append(_pad(blocks, count, queries, keys))
+            queries = max(block.queries for block in blocks)
+            # oneDNN compiles a kernel for each shape, and whole vectors of keys are faster.
+            keys = math.ceil(max(block.keys for block in blocks) / 32) * 32
+            batches.append(_pad(blocks, queries, keys))
             for index, block in enumerate(blocks):
                 places[block.rows] = offset + index * queries + np.arange(block.queries)
-            offset += count * queries
+            offset += len(blocks) * queries
     return BlockLayout(batches, torch.from_numpy(places))
 
 
@@ -135,7 +130,8 @@ def _blocks(pieces: Iterable[tuple[np.ndarray, int]]) -> list[_Block]:
     return blocks
 
 
-def _pad(blocks: list[_Block], count: int, queries: int, keys: int) -> Blocks:
+def _pad(blocks: list[_Block], queries: int, keys: int) -> Blocks:
+    count = len(blocks)
     query_rows, query_columns = np.zeros((2, count, queries), np.int64)
     key_slots, key_ends, key_depths = np.zeros((3, count, keys), np.int64)
     key_slots[:] = blocks[0].pieces[0][0][0]

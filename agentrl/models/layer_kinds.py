@@ -7,7 +7,6 @@ SLIDING = {"sliding_attention", "hybrid_sliding"}
 ATTENTION = {"full_attention", "attention", "hybrid", *SLIDING}
 RECURRENT = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}
 TOKENWISE = {"mlp", "moe"}
-KNOWN = ATTENTION | RECURRENT | TOKENWISE
 
 
 def layer_kinds(config: Any) -> list[str]:
@@ -20,7 +19,7 @@ def attention_windows(model: Any) -> list[int | None] | None:
     config = model.config.get_text_config()
     kinds = layer_kinds(config)
     if (
-        not KNOWN.issuperset(kinds)
+        not set(kinds) <= ATTENTION | RECURRENT | TOKENWISE
         or not (model.is_backend_compatible() or RECURRENT.intersection(kinds))  # few hybrids declare it
         or getattr(config, "attn_temperature_tuning", None)  # it uses a token's place in the row, not its depth
     ):

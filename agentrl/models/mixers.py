@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.cache_utils import Cache, DynamicCache, LinearAttentionLayer
+from transformers import Cache, DynamicCache
 
 from agentrl.models.attention import current_plan
 from agentrl.models.recurrent import Mix, State
 from agentrl.private_apis.torch import tree_leaves
+from agentrl.private_apis.transformers import recurrent_cache_layer
 
 CACHE_ARGUMENTS = ("cache", "cache_params", "past_key_values")
 MOST_STATES = 8
@@ -96,7 +97,7 @@ class StateCheck:
         return output
 
 
-class _StateLayer(LinearAttentionLayer):
+class _StateLayer(recurrent_cache_layer()):  # type: ignore[misc]
     """A cache layer that begins from a given state. It never writes in place, so autograd can follow it."""
 
     def __init__(self, state: State) -> None:

@@ -1,7 +1,7 @@
 """Cutting a prefix tree into pieces that each fit in one pass.
 
-A piece is a stem, which is a stretch of one path, and whole subtrees that hang from the stem or from its start. The rest
-of the tree goes on from the stem's end. So only stems are ever needed again, and those that are needed form one path.
+A piece is a stem, which is a stretch of one path, and twigs, which are whole subtrees that hang from the stem or from
+its start. The rest of the tree goes on from the stem's end. So only stems are needed again, and they form one path.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

@@ -21,7 +21,6 @@ from agentrl.models.norms import fuse_norms
 from agentrl.models.pretrained import load_model, takes_images
 from agentrl.models.recurrent import Mixers, Runs
 from agentrl.models.rotary import Stages, rotate_by_stage, rotating
-from agentrl.models.rotary import rescales_positions as rescales_positions
 from agentrl.models.tree import Span, image_rows
 from agentrl.models.vision import caching_encoder, encode_image, encoder_inputs, placeholder_ids, token_positions
 from agentrl.private_apis.transformers import float32_modules, swap_attention
@@ -136,7 +135,7 @@ class Policy:
             return self.forward(spans, rows, use_cache=False).logits[0]
         if plan is None:
             paths = [(span.path, len(span)) for span in spans]
-            runs = Runs(paths, self.device, decoding=False) if self.recurrent else None
+            runs = Runs(paths, self.device) if self.recurrent else None
             plan = self.plan(paths, new_slots(paths).to(self.device), cache, {}, runs)
         return self.forward(spans, rows, use_cache=False, tree=plan).logits[0]
 

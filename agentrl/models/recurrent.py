@@ -1,4 +1,4 @@
-"""Recurrent and convolution layers over a prefix tree, for the engine and the trainer alike.
+"""Recurrent and convolution layers over a prefix tree.
 
 A mixer is a module that carries its past in a fixed-size state. It cannot read a packed row, so it is called for each
 unbranched run of the tree, from the state that the run's parent left. Runs that can go together form a batch.
@@ -6,8 +6,7 @@ unbranched run of the tree, from the state that the run's parent left. Runs that
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, NamedTuple, Protocol
 
@@ -41,16 +40,6 @@ class Mixers(Protocol):
         ...
 
 
-class States(Protocol):
-    """Holds states between passes. Each is known by the slot of the last token that it took in."""
-
-    def read(self, mixer: int, slots: Sequence[int]) -> State:
-        """A copy, which the mixer may overwrite."""
-        ...
-
-    def write(self, mixer: int, slots: Sequence[int], state: State) -> None: ...
-
-
 class _Run(NamedTuple):
     depth: int
     first_row: int
@@ -60,94 +49,62 @@ class _Run(NamedTuple):
     end: int
 
 
-@dataclass(frozen=True, kw_only=True)
-class _Batch:
-    sources: tuple[int, ...]
-    ends: tuple[int, ...]
-    length: int
-    stored: bool
-    """Whether the sources belong to an earlier pass."""
-    kept: bool
-    continued: bool
-
-
 class Runs:
-    """The order in which one pass goes through its mixers. The states after the slots in `keep` go to `states`.
+    """The order in which a pass without the engine's cache goes through its mixers.
 
-    A stock mixer takes a single token by its decoding path, which may have no gradient, or give slightly other values.
-    With `decoding` off, that path is never taken.
+    Spans that follow a token of an earlier pass all follow the same one, and `before` holds each mixer's state there.
+    The states after the token in slot `last` are left in `after`.
     """
 
     def __init__(
-        self,
-        paths: Paths,
-        device: torch.device,
-        states: States | None = None,
-        keep: Collection[int] = (),
-        *,
-        decoding: bool = True,
+        self, paths: Paths, device: torch.device, before: dict[int, State] | None = None, last: int | None = None
     ) -> None:
-        self._states = states
-        self._decoding = decoding
-        self._batches: list[_Batch] = []
-        keep = set(keep)
-        runs = _cut(paths, keep)
-        computed = {run.end for run in runs}
-        sources = {run.source for run in runs}
+        self.after: dict[int, State] = {}
+        self._before = before or {}
+        self._last = last
+        runs = _cut(paths, last)
+        self._needed = {last, *(run.source for run in runs)}
+        self._batches = _group(runs, self._needed)
+        self._lengths = [max(run.length for run in batch) for batch in self._batches]
         rows = []
         places = np.empty(sum(run.length for run in runs), np.int64)
         offset = 0
-        for alike in _group(runs, keep, decoding):
-            length = max(run.length for run in alike)
-            steps = np.arange(length)
-            for run in alike:
-                rows.append(run.first_row + np.minimum(steps, run.length - 1))
-                places[run.first_row : run.first_row + run.length] = offset + steps[: run.length]
+        for batch, length in zip(self._batches, self._lengths, strict=True):
+            for run in batch:
+                rows.append(run.first_row + np.arange(length).clip(max=run.length - 1))
+                places[run.first_row : run.first_row + run.length] = offset + np.arange(run.length)
                 offset += length
-            batch = _Batch(
-                sources=tuple(run.source for run in alike),
-                ends=tuple(run.end for run in alike),
-                length=length,
-                stored=alike[0].source not in computed,
-                kept=alike[0].end in keep,
-                continued=any(run.end in sources for run in alike),
-            )
-            self._batches.append(batch)
         self._rows = torch.from_numpy(np.concatenate(rows)).to(device)
         self._places = torch.from_numpy(places).to(device)
 
     def through(self, call: int, mix: Mix, inputs: dict[str, Tensor]) -> Any:
-        sizes = [len(batch.ends) * batch.length for batch in self._batches]
+        sizes = [len(batch) * length for batch, length in zip(self._batches, self._lengths, strict=True)]
         parts = {name: row.squeeze(0).index_select(0, self._rows).split(sizes) for name, row in inputs.items()}
+        before = self._before.get(call, {})
         found: dict[int, State] = {}
         outputs = []
         for index, batch in enumerate(self._batches):
-            tokens = {name: part[index].unflatten(0, (-1, batch.length)) for name, part in parts.items()}
-            state = self._incoming(call, batch, found)
-            output, state = mix(tokens, state) if self._decoding else _without_decoding(mix, tokens, state)
+            tokens = {name: part[index].unflatten(0, (len(batch), -1)) for name, part in parts.items()}
+            states = [found.get(run.source, before) for run in batch]
+            state = {name: torch.cat([each[name] for each in states]) for name in states[0]}
+            output, state = _without_decoding(mix, tokens, state)
             outputs.append(output)
-            if batch.kept and self._states is not None:
-                self._states.write(call, batch.ends, state)
-            if batch.continued:
+            if batch[0].end in self._needed:
                 rows = zip(*(tensor.split(1) for tensor in state.values()), strict=True)
-                found |= {end: dict(zip(state, row, strict=True)) for end, row in zip(batch.ends, rows, strict=True)}
+                found |= {run.end: dict(zip(state, row, strict=True)) for run, row in zip(batch, rows, strict=True)}
+        if self._last is not None:
+            self.after.setdefault(call, found[self._last])  # a checkpointed layer comes through twice
         return tree_map(self._packed, *outputs)
-
-    def _incoming(self, mixer: int, batch: _Batch, found: dict[int, State]) -> State:
-        if batch.sources[0] == ROOT:
-            return {}
-        if batch.stored:
-            assert self._states is not None
-            return self._states.read(mixer, batch.sources)
-        states = [found[source] for source in batch.sources]
-        return {name: torch.cat([state[name] for state in states]) for name in states[0]}
 
     def _packed(self, *outputs: Tensor) -> Tensor:
         return torch.cat([output.flatten(0, 1) for output in outputs]).index_select(0, self._places)[None]
 
 
 def _without_decoding(mix: Mix, tokens: dict[str, Tensor], state: State) -> tuple[Any, State]:
-    """Mix at least two tokens. A lone one waits in the state, and is taken in with those that follow it."""
+    """Mix at least two tokens. A lone one waits in the state, and is taken in with those that follow it.
+
+    A stock mixer takes a single token by its decoding path, which may have no gradient, or give slightly other values.
+    """
     waiting = {name: state.pop(WAITING + name) for name in tokens if WAITING + name in state}
     if waiting:
         output, state = mix({name: torch.cat([waiting[name], tokens[name]], 1) for name in tokens}, state)
@@ -158,10 +115,10 @@ def _without_decoding(mix: Mix, tokens: dict[str, Tensor], state: State) -> tupl
     return mix(tokens, state)
 
 
-def _cut(paths: Paths, keep: set[int]) -> list[_Run]:
+def _cut(paths: Paths, last: int | None) -> list[_Run]:
     """Cut the spans after each token whose state is needed. Parents come before their children."""
     sources = [int(path[-length - 1]) if length < len(path) else ROOT for path, length in paths]
-    needed = keep.union(sources)
+    needed = {last, *sources}
     runs = []
     row = 0
     for (path, length), source in zip(paths, sources, strict=True):
@@ -173,19 +130,18 @@ def _cut(paths: Paths, keep: set[int]) -> list[_Run]:
     return sorted(runs)
 
 
-def _group(runs: list[_Run], keep: set[int], decoding: bool) -> list[list[_Run]]:
+def _group(runs: list[_Run], needed: set[int | None]) -> list[list[_Run]]:
     """Batches of runs, each after those that it continues."""
-    sources = {run.source for run in runs}
     lengths = {run.end: run.length for run in runs}
     levels: dict[int, int] = {}
     batches = defaultdict(list)
     for run in runs:
         levels[run.end] = levels.get(run.source, 0) + 1
-        if run.end in keep or run.end in sources:
+        if run.end in needed:
             size = (levels[run.end], run.length)
         else:
             size = (len(runs) + 1, math.ceil(math.log(max(run.length, 8), PADDING)))
         # A state that is empty, or in which a token may be waiting, has other tensors than the rest.
-        unusual = run.source == ROOT or (not decoding and lengths.get(run.source, 1) == 1)
-        batches[size, run.source if unusual else None, run.source in lengths, run.end in keep].append(run)
+        unusual = lengths.get(run.source, 1) == 1
+        batches[size, run.source if unusual else None].append(run)
     return [batches[key] for key in sorted(batches, key=lambda key: key[0])]

@@ -43,10 +43,6 @@ class Stages:
         return doublings if self.doubles else min(doublings, 1)
 
 
-def rescales_positions(config: Any) -> bool:
-    return Stages.of(config) is not None
-
-
 @contextmanager
 def rotating(spans: Sequence[Span]) -> Iterator[None]:
     """Within the block, rotary modules give each of these spans the frequencies of its stage."""

@@ -1,8 +1,8 @@
 """The logprobs of sampled tokens under a policy, computed on a prefix tree of any size.
 
-The tree is cut into pieces. On the way down, each stem is run without gradients, and leaves its keys, values and states.
-On the way up, each piece is run with gradients, and hands the gradient of what it read to the stems above it. So memory
-holds one piece and one path, and each token has one backward pass.
+The tree is cut into pieces. On the way down, each stem is run without gradients, and leaves its keys, values and
+states. On the way up, each piece is run with gradients, and hands the gradient of what it read to the stems above it.
+So memory holds one piece and one path, and each token has one backward pass.
 """
 
 from collections.abc import Callable, Iterator, Sequence

@@ -13,6 +13,7 @@ from agentrl.models.path_attention import PiecePlan, Sight, Stack
 from agentrl.models.pieces import Limb, Piece
 from agentrl.models.policy import Policy
 from agentrl.models.recurrent import Runs, State
+from agentrl.private_apis.torch import tree_map
 
 EARLIER = -2
 """The slot of every token before the piece. A token of the piece has its row as its slot."""
@@ -49,20 +50,6 @@ class PackedRow:
         )
 
 
-@dataclass
-class _Handover:
-    """The recurrent states that one pass begins from, and those at the end of its stem. Both are by mixer."""
-
-    before: dict[int, State]
-    after: dict[int, State] = field(default_factory=dict)
-
-    def read(self, mixer: int, slots: Sequence[int]) -> State:
-        return {name: torch.cat([tensor] * len(slots)) for name, tensor in self.before[mixer].items()}
-
-    def write(self, mixer: int, slots: Sequence[int], state: State) -> None:
-        self.after.setdefault(mixer, state)  # a layer that is run again writes again
-
-
 class Walk:
     """One model's way through the pieces of a tree. `deepest` is the length of the longest path of stems."""
 
@@ -72,7 +59,8 @@ class Walk:
         self._stacks: dict[int, Stack] = {}
         self._states: list[dict[int, State]] = [{}]
         """At the end of each stem of the path. They gather the gradient of the pieces below."""
-        self._handover = _Handover({})
+        self._after: dict[int, State] = {}
+        """What the last pass left at the end of its stem."""
 
     def plan(self, row: PackedRow) -> TreePlan | None:
         """For a pass over a piece that goes on from the end of the path."""
@@ -81,9 +69,9 @@ class Walk:
             return None
         paths = [(row.paths[limb], len(limb.keys)) for limb in row.limbs]
         slots = torch.arange(row.size, device=policy.device)
-        self._handover = _Handover(self._states[-1])
-        keep = [row.stem - 1] if row.stem else []
-        runs = Runs(paths, policy.device, self._handover, keep, decoding=False) if policy.recurrent else None
+        last = row.stem - 1 if row.stem else None
+        runs = Runs(paths, policy.device, self._states[-1], last) if policy.recurrent else None
+        self._after = runs.after if runs else {}
         too_long = policy.device.type == "cpu" and max(limb.end for limb in row.limbs) > LONGEST_GATHER
         if not (row.stem or row.piece.depth or too_long):
             return policy.plan(paths, slots, None, {}, runs)
@@ -92,9 +80,8 @@ class Walk:
 
     def descend(self) -> None:
         """Lengthen the path by the stem that was just computed."""
-        after = self._handover.after
-        self._states.append({mixer: {name: _leaf(x) for name, x in state.items()} for mixer, state in after.items()})
-        after.clear()
+        self._states.append({mixer: tree_map(_leaf, state) for mixer, state in self._after.items()})
+        self._after = {}
 
     def ascend(self) -> dict[int, State]:
         """Take the last stem off the path. Returns its states, for `owed`."""
@@ -102,7 +89,8 @@ class Walk:
 
     def owed(self, states: dict[int, State]) -> list[tuple[Tensor, Tensor]]:
         """The states that the last pass left, each with the gradient that the pieces below gave to its twin."""
-        pairs = [(self._handover.after[mixer][name], x.grad) for mixer in states for name, x in states[mixer].items()]
+        pairs = [(self._after[mixer][name], x.grad) for mixer in states for name, x in states[mixer].items()]
+        self._after = {}
         return [(tensor, gradient) for tensor, gradient in pairs if gradient is not None]
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from agentrl.models.hardware import ComputeThread
 from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import PlainWeights, Weights
-from agentrl.trainers.backend import Backend, CriticBackend, Loss, OffloadingBackend
+from agentrl.trainers.backend import Backend, CriticBackend, Loss, OffloadingBackend, check_reads_allowed
 from agentrl.trainers.stored_batch import StoredBatch
 
 
@@ -28,6 +28,10 @@ class Learner(Protocol):
     async def offload(self) -> None: ...
     def export(self, folder: Path) -> None: ...
 
+    async def shares_prefixes(self) -> bool | None:
+        """Whether shared tokens are computed once. None if the backend is the user's own."""
+        ...
+
     def start_save(self, folder: Path) -> Callable[[], None]:
         """Save the present state while training goes on. What it returns waits for the files, on any thread."""
         ...
@@ -40,6 +44,7 @@ class LocalLearner:
         self.backend = backend
         self.compute = compute
         self._skeleton = cache(partial(model_skeleton, model))
+        self._check_reads_allowed = cache(partial(check_reads_allowed, backend))
 
     async def logprobs(self, batch: StoredBatch, reference: bool = False) -> Tensor:
         return await self.compute.run(self.backend.logprobs, await batch.segments(), reference)
@@ -48,7 +53,13 @@ class LocalLearner:
         return await self.compute.run(cast(CriticBackend, self.backend).logprobs_and_values, await batch.segments())
 
     async def update(self, batch: StoredBatch, loss: Loss) -> dict[str, float]:
-        return await self.compute.run(self.backend.update, await batch.read(), loss)
+        read = await batch.read()
+        if any(any(segment.allowed) for segment in read.segments):
+            await self.compute.run(self._check_reads_allowed)
+        return await self.compute.run(self.backend.update, read, loss)
+
+    async def shares_prefixes(self) -> bool | None:
+        return None
 
     async def weights(self) -> Weights:
         weights = await self.compute.run(self.backend.weights)

@@ -12,6 +12,9 @@ class TorchLearner(LocalLearner):
 
     backend: TorchBackend
 
+    async def shares_prefixes(self) -> bool:
+        return self.backend.policy.shares_prefixes
+
     def start_save(self, folder: Path) -> Callable[[], None]:
         self.backend.optimizer.start_save(folder)
         return self.backend.optimizer.finish_save

@@ -55,6 +55,9 @@ class RankLearner:
     async def offload(self) -> None:
         await self.compute.run(self.ranks.run, TorchBackend.offload)
 
+    async def shares_prefixes(self) -> bool:
+        return (await self.compute.run(self.ranks.run, lambda backend: backend.policy.shares_prefixes))[0]
+
     def start_save(self, folder: Path) -> Callable[[], None]:
         def finish() -> None:
             # A rank runs one job at a time, so it is asked, and not made to wait for its writer.

@@ -8,12 +8,14 @@ Each measurement runs in a process of its own.
 
 import argparse
 import json
+import operator
 import os
 import random
 import resource
 import subprocess
 import sys
 import time
+from itertools import pairwise, takewhile
 from pathlib import Path
 from typing import Any
 
@@ -65,7 +67,8 @@ def unforked_episode(length: int) -> Segment:
 def distinct_tokens(segments: list[Segment]) -> int:
     """Of those that predict a sampled one. The count is independent of the trainer's tree."""
     rows = sorted(segment.ids[:-1] for segment in segments)
-    return sum(len(row) - len(os.path.commonprefix([row, last])) for row, last in zip(rows, [[], *rows], strict=False))
+    shared = sum(sum(takewhile(bool, map(operator.eq, *pair))) for pair in pairwise(rows))
+    return sum(map(len, rows)) - shared
 
 
 def _words(rng: random.Random, count: int) -> list[int]:
@@ -81,10 +84,11 @@ def _backend(kind: str, settings: Settings, older: bool) -> Any:
     """The backend of whichever checkout is on the path, in a process that is tuned as a run would tune it."""
     device = torch.device("cpu")
     if older:
-        from agentrl.models.hardware import pick_dtype, tune_for
         from agentrl.trainers.torch_backend import TorchBackend as Older
 
-        tune_for(device)
+        from agentrl.models.hardware import keep_freed_memory, pick_dtype
+
+        keep_freed_memory()
         return Older.of(Policy.adopt(long_model(kind)), pick_dtype(device, settings.dtype), settings)
     from agentrl.models.process import tune_actor
     from agentrl.trainers.backend import Needs
@@ -102,7 +106,9 @@ def _update(backend: Any, segments: list[Segment]) -> dict[str, float]:
 
 def measure(job: dict[str, Any]) -> dict[str, float]:
     transformers.logging.set_verbosity_error()
-    backend = _backend(job["kind"], Settings(device="cpu", dtype=job["dtype"], token_budget=job["budget"]), job["older"])
+    backend = _backend(
+        job["kind"], Settings(device="cpu", dtype=job["dtype"], token_budget=job["budget"]), job["older"]
+    )
     if job["length"]:
         segments = [unforked_episode(job["length"])]
     else:
@@ -112,12 +118,13 @@ def measure(job: dict[str, Any]) -> dict[str, float]:
     metrics = _update(backend, segments)
     config = backend.policy.model.config
     layers = config.layer_types.count("full_attention")
+    cache_per_token = 2 * layers * config.num_key_value_heads * config.head_dim * backend.dtype.itemsize
     return metrics | {
         "seconds": time.perf_counter() - start[0],
         "cpu_seconds": time.process_time() - start[1],
         "distinct": distinct_tokens(segments),
         "peak_mb": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e6,
-        "cache_mb": job["length"] * 2 * layers * config.num_key_value_heads * config.head_dim * backend.dtype.itemsize / 1e6,
+        "cache_mb": job["length"] * cache_per_token / 1e6,
     }
 
 

@@ -28,9 +28,7 @@ from agentrl.store import Episodes, LocalStore
 from agentrl.tasks import TaskSet
 from agentrl.terminal import printable
 from agentrl.trainers.guards import Gap, gap_limit
-from agentrl.trainers.learner import LocalLearner
 from agentrl.trainers.stored_batch import StoredBatch
-from agentrl.trainers.torch.backend import TorchBackend
 from agentrl.trajectory import Segment
 
 MEASURED_TASKS = 200
@@ -38,6 +36,7 @@ MEASURING_SECONDS = 2
 MEASURED_ROWS = 50
 SAMPLED_GROUPS = 4
 TRIED_TASKS = 20
+NO_SHARING = "off, since this model could not be shown to be exact on a tree; each sequence is computed whole"
 
 
 async def check(recipe: Recipe) -> None:
@@ -61,9 +60,9 @@ async def check(recipe: Recipe) -> None:
             _show("task lengths", await _lengths(setup, tasks))
         async with start_training(setup, None) as runtime:
             learner = runtime.learner
-            if isinstance(learner, LocalLearner) and isinstance(learner.backend, TorchBackend):
-                shared = learner.backend.policy.shares_prefixes
-                _show("prefix sharing", "on" if shared else "off, since this model takes one sequence per row")
+            shared = await learner.shares_prefixes()
+            if shared is not None:
+                _show("prefix sharing", "on" if shared else NO_SHARING)
             if supplied:
                 async with runtime.engines.trainer_turn():
                     logprobs = await learner.logprobs(StoredBatch.of(supplied[:SAMPLED_GROUPS]))

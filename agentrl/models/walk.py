@@ -1,7 +1,5 @@
 """What a model carries from one piece of a tree to the next: a path's keys and values, and its recurrent states."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field
 from itertools import accumulate
 
 import numpy as np

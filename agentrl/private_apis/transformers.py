@@ -54,3 +54,10 @@ def swap_attention(config: Any, implementation: str) -> str:
     previous = config._attn_implementation
     config._attn_implementation = implementation
     return previous
+
+
+def recurrent_cache_layer() -> Any:
+    """The class of a cache layer that holds recurrent and convolution states."""
+    from transformers.cache_utils import LinearAttentionLayer  # it imports torch, which workers do without
+
+    return LinearAttentionLayer

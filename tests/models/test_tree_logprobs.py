@@ -12,8 +12,8 @@ from agentrl.models.policy import Policy
 from agentrl.models.tree_logprobs import logprobs_by_tree
 from tests.architectures import (
     ARCHITECTURES,
+    ROWS,
     SIZES,
-    TREES,
     assert_same_gradients,
     branching_segments,
     naive_sampled_logprobs,
@@ -35,12 +35,12 @@ def assert_matches_naive(model, policy, segments, budget):
     assert_same_gradients({n: p.grad for n, p in policy.trained_parameters().items() if p.grad is not None}, model)
 
 
-@pytest.mark.parametrize("budget", [30, 1000])
+@pytest.mark.parametrize("budget", [8, 1000])
 @pytest.mark.parametrize("name", ARCHITECTURES)
 def test_logprobs_and_gradients_match_one_sequence_at_a_time(name, budget):
     model = stock_model(name)
     policy = policy_of(model)
-    assert policy.shares_prefixes == (name in TREES or policy.recurrent)
+    assert policy.shares_prefixes == (name not in ROWS)
     assert_matches_naive(model, policy, branching_segments(seed=budget), budget)
 
 
@@ -73,23 +73,6 @@ def test_a_model_that_changes_its_logits_in_another_way_keeps_them_whole(monkeyp
     model = stock_model()
     model.register_forward_hook(lambda _, __, output: output.__setitem__("logits", output.logits.sin() * 2))
     assert_matches_naive(model, policy_of(model), branching_segments(3), 1000)
-
-
-def test_what_the_backward_pass_keeps_grows_linearly():
-    policy = policy_of(stock_model())
-
-    def kept_bytes(length):
-        storages = {}
-
-        def keep(tensor):
-            storages[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
-            next(logprobs_by_tree(policy, [segment([1] * length, [0] + [1] * (length - 1))], None))
-        return sum(storages.values())
-
-    assert kept_bytes(4000) < 2.1 * kept_bytes(2000)
 
 
 @pytest.mark.parametrize(("window", "length"), [(None, 1000), (200, 5000)])

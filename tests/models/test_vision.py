@@ -13,7 +13,7 @@ from agentrl.models.policy import Policy
 from agentrl.models.pretrained import load_model, load_processor
 from agentrl.models.tree_logprobs import logprobs_by_tree
 from agentrl.trajectory import Image, PlacedImage
-from tests.architectures import SIZES, assert_same_gradients, naive_logprobs, policy_of, segment
+from tests.architectures import DELTA, GEMMA4, SIZES, assert_same_gradients, naive_logprobs, policy_of, segment
 
 OPEN, CLOSE, IMAGE, VIDEO = 90, 91, 92, 93
 QWEN_TOKENS = {"image_token_id": IMAGE, "video_token_id": VIDEO, "vision_start_token_id": OPEN}
@@ -37,6 +37,9 @@ SQUARE_TOWER = {
     "image_size": 8,
     "patch_size": 2,
 }
+GEMMA4_TOWER = SQUARE_TOWER | {"num_key_value_heads": 2, "head_dim": 8, "pooling_kernel_size": 2}
+GEMMA4_TOWER |= {"position_embedding_size": 4}
+GEMMA4_PATCHES = torch.tensor([[[x, y] for y in range(4) for x in range(4)]])
 
 
 def qwen_picture(height, width):
@@ -54,6 +57,18 @@ FAMILIES = {
             text_config=QWEN_TEXT, vision_config=QWEN_TOWER | {"deepstack_visual_indexes": [0]}, **QWEN_TOKENS
         ),
         qwen_picture,
+    ),
+    "qwen3.5": (
+        lambda: tf.Qwen3_5Config(text_config=QWEN_TEXT | DELTA, vision_config=QWEN_TOWER, **QWEN_TOKENS),
+        qwen_picture,
+    ),
+    "gemma4, whose image tokens look ahead in sliding layers": (
+        lambda: tf.Gemma4Config(
+            text_config=GEMMA4 | {"use_bidirectional_attention": "vision"},
+            vision_config=GEMMA4_TOWER,
+            image_token_id=IMAGE,
+        ),
+        lambda *_: ({"pixel_values": torch.rand(1, 16, 12), "image_position_ids": GEMMA4_PATCHES}, 4),
     ),
     "idefics3": (
         lambda: tf.Idefics3Config(text_config=SIZES, vision_config=SQUARE_TOWER, image_token_id=IMAGE, pad_token_id=0),
@@ -103,25 +118,25 @@ def own_logprobs(model, ids, images):
         tensors = [placed.image.inputs[name] for placed in images]
         inputs[name] = torch.cat(tensors, dim=1 if model.config.model_type == "idefics3" else 0)
     types = (torch.tensor([ids]) == model.config.image_token_id).long()
-    inputs |= {"mm_token_type_ids": types} if "qwen" in model.config.model_type else {}
+    inputs |= {"mm_token_type_ids": types} if model.config.model_type.startswith(("qwen", "gemma4")) else {}
     inputs |= {"token_type_ids": types} if model.config.model_type == "gemma3" else {}
     banned = [model.config.image_token_id, *([VIDEO] if "qwen" in model.config.model_type else [])]
     return naive_logprobs(model, ids, banned=banned, **inputs)
 
 
-def assert_trains_like_the_model(model, policy, segments):
+def assert_trains_like_the_model(model, policy, segments, budget=1000):
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in policy.trained_parameters())
     expected = torch.cat([own_logprobs(model, s.ids, s.images)[torch.tensor(s.mask[1:]).bool()] for s in segments])
     expected.sum().backward()
-    for tree in logprobs_by_tree(policy, segments, 1000):
+    for tree in logprobs_by_tree(policy, segments, budget):
         torch.testing.assert_close(tree.logprobs, expected[tree.places], rtol=0, atol=2e-4)
         tree.logprobs.sum().backward()
     assert_same_gradients({n: p.grad for n, p in policy.trained_parameters().items() if p.grad is not None}, model)
 
 
-@pytest.mark.parametrize("train_vision", [False, True])
-def test_logprobs_and_gradients_match_the_unbatched_model(family, train_vision):
+@pytest.mark.parametrize(("train_vision", "budget"), [(False, 1000), (True, 4), (True, 1000)])
+def test_logprobs_and_gradients_match_the_unbatched_model(family, train_vision, budget):
     model, (a, b, c) = family
     conversations = [(1, a, 2, 3, 4), (1, a, 2, 5, c, 6, 7), (1, b, 2, 3, 4), (1, 2, 3, 4), (1, a, 2, a, 8)]
     segments = []
@@ -130,7 +145,7 @@ def test_logprobs_and_gradients_match_the_unbatched_model(family, train_vision):
     policy = policy_of(model, train_vision=train_vision)
     assert policy.shares_prefixes
     assert any("vis" in name for name in policy.trained_parameters()) == train_vision
-    assert_trains_like_the_model(model, policy, segments)
+    assert_trains_like_the_model(model, policy, segments, budget)
 
 
 async def test_the_engine_matches_the_model_on_every_turn_and_encodes_each_picture_once(family):

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import peft
 import pytest
@@ -129,6 +130,23 @@ def test_saving_memory_or_time_keeps_the_gradient(name, option):
     backend.update(batch, weighted)
     (-(naive_sampled_logprobs(model, segments) * batch.columns["advantages"]).mean()).backward()
     assert_same_gradients({name: master.grad for name, master in backend.masters.items()}, model)
+
+
+@pytest.mark.slow
+def test_checkpointed_layers_are_compiled(monkeypatch):
+    graphs = []
+    torch.compiler.reset()
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    model, segments = stock_model(), branching_segments(3, count=4)
+    backend = backend_of(model, compile=True, activation_checkpointing=True, token_budget=16)
+    expected = naive_sampled_logprobs(model, segments)
+    ones = torch.ones(len(expected))
+    backend.update(Batch(segments=segments, columns={"advantages": ones}, weights=ones), weighted)
+    (-expected.sum()).backward()
+    assert_same_gradients({name: master.grad for name, master in backend.masters.items()}, model)
+    assert sum(graph.code.count("linear(") for graph in graphs) >= 7
 
 
 def test_frozen_layers_have_no_master_and_stay_as_they_are():

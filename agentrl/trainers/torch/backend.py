@@ -8,8 +8,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
 
@@ -75,10 +74,10 @@ class TorchBackend:
         for trunk in backend._trunks():
             sharding.compute_in(trunk, dtype)
         for trunk in filter(None, (policy, backend.critic)):
-            if config.activation_checkpointing:
-                layers.checkpoint_activations(trunk.model)
             if config.compile:
                 layers.compile_layers(trunk.model)
+            if config.activation_checkpointing:
+                layers.checkpoint_activations(trunk.model)
         return backend
 
     @property
@@ -95,13 +94,13 @@ class TorchBackend:
             if reference and self.lora:  # its encoded images may come from an adapted tower
                 policy = copy.copy(policy)
                 policy.weights_changed()
-            forward = partial(logprobs_by_tree, policy, token_budget=self.config.token_budget)
-            return end_to_end(list(self.sharding.passes(forward, segments)), "logprobs")
+            trees = logprobs_by_tree(policy, segments, self.config.token_budget, pace=self.sharding.pace)
+            return end_to_end(list(trees), "logprobs")
 
     @torch.no_grad()
     def logprobs_and_values(self, segments: Sequence[Segment]) -> tuple[Tensor, Tensor]:
         self.reload()
-        trees = list(self.sharding.passes(self._trees_with_values, segments))
+        trees = list(self._trees_with_values(segments))
         return end_to_end(trees, "logprobs"), end_to_end(trees, "values")
 
     def update(self, batch: Batch, loss: Loss) -> dict[str, float]:
@@ -161,11 +160,11 @@ class TorchBackend:
         columns = {name: column.to(device) for name, column in batch.columns.items()}
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         counts: dict[str, int] = defaultdict(int, computed_tokens=0)
-        for tree in self.sharding.passes(self._trees_with_values, batch.segments):
+        for tree in self._trees_with_values(batch.segments):
             known = {name: column[tree.places] for name, column in columns.items()} | {"entropy": tree.entropy}
             losses, metrics = loss(tree.logprobs, known | ({} if tree.values is None else {"values": tree.values}))
             total = (losses * weights[tree.places]).sum()
-            self.sharding.backward(total, tree)
+            total.backward()
             sums["loss"] += total.detach()
             for name, values in metrics.items():
                 sums[name] += values.detach().sum()
@@ -181,15 +180,8 @@ class TorchBackend:
 
     def _trees_with_values(self, segments: Sequence[Segment]) -> Iterator[TreeLogprobs]:
         budget = self.config.token_budget
-        if self.critic is None:
-            return logprobs_by_tree(self.policy, segments, budget, self.value_head)
-        # Two copies of one model pack the same trees.
-        trees = zip(
-            logprobs_by_tree(self.policy, segments, budget),
-            logprobs_by_tree(self.critic, segments, budget, self.value_head),
-            strict=True,
-        )
-        return (replace(own, values=critic.values) for own, critic in trees)
+        pace = self.sharding.pace
+        return logprobs_by_tree(self.policy, segments, budget, self.value_head, critic=self.critic, pace=pace)
 
     def _parameter_groups(self) -> list[tuple[dict[str, Tensor], float]]:
         """The critic is apart, so that its large early gradients do not silence the policy's when they are clipped."""

@@ -47,7 +47,7 @@ class CallPatterns:
         if isinstance(arguments, KeyedArguments):
             ends_reply = not (self.has_closing_tag or self.end)
             after_call = either(self.next, SPACE + r"(?:\Z|\n|<)") if ends_reply else self.after_call
-            self.keyed = KeyedPatterns(arguments, self.tail, after_call)
+            self.keyed = KeyedPatterns(arguments, self.tail, after_call, self.next)
         self._find_openings(reply, habits)
 
     def _allow_shared_wrapper(self) -> None:

@@ -14,6 +14,7 @@ from agentrl.chat.value_schema import ValueSchema
 from agentrl.messages import ToolSchema
 
 _MORE_JSON = rf'{SPACE}(?:[}}\]:]|,{SPACE}")|"'
+_MORE_TEXT = r" {0,200}+[^\s<\[]"
 
 
 def parameters_of(name: str, tools: list[ToolSchema]) -> ValueSchema:
@@ -69,8 +70,9 @@ class CallReader:
         if not patterns.has_closing_tag:
             if not (yield from self._cursor.peek(patterns.after_call)):
                 raise Unreadable("it is not closed properly")
-            if not patterns.end and (yield from self._cursor.peek(_MORE_JSON)):
-                raise Unreadable("it goes on after its closing brace")
+            goes_on = _MORE_JSON if call.pieces[0].startswith("{") else _MORE_TEXT
+            if not patterns.end and (yield from self._cursor.peek(goes_on)):
+                raise Unreadable("it goes on after its arguments")
         if not call.name:
             raise Unreadable("it names no tool")
 

@@ -40,6 +40,8 @@ _HABITS = {
     "<|channel>thought": Habits(markup=r"<\|turn>model\n"),
     "<|header_start|>": Habits(markup=r"<\|python_(?:start|end)\|>", before_head=r"(?:<\|python_start\|>)?"),
     "<|start_header_id|>": Habits(before_head=r"(?:<\|python_tag\|>)?"),
+    "'<answer>'": Habits(markup="</?answer>"),
+    "助手\uff1a": Habits(markup="<answer>(?:\\s{0,9}助手\uff1a)?|</answer>"),
     "[ARGS]": Habits(head=rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\](?P<id>\w{{1,64}})?)?\[ARGS\]"),
 }
 

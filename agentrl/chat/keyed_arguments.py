@@ -34,7 +34,7 @@ class _Form:
         space_before = form.before[len(form.before.rstrip()) :] if bare else ""
         space_after = form.after[: -len(form.after.lstrip())] if bare else ""
         last = atoms(form.before.rstrip())[-1]
-        nests = bare and is_tag(last) and last != form.after.strip()
+        nests = is_tag(last) and last != form.after.strip()
         name = re.fullmatch(r"</([^<>]+)>", form.after.strip())
         return cls(
             literal=form,
@@ -46,7 +46,7 @@ class _Form:
 
 
 class KeyedPatterns:
-    def __init__(self, syntax: KeyedArguments, tail: str, after_call: str) -> None:
+    def __init__(self, syntax: KeyedArguments, tail: str, after_call: str, next_call: str) -> None:
         """`tail` is the pattern for what follows the last argument, and `after_call` for what must follow that."""
         self.syntax = syntax
         self.forms = [_Form.of(form) for form in sorted(syntax.forms, key=lambda form: -len(form.before))]
@@ -55,6 +55,8 @@ class KeyedPatterns:
         self.between = pattern_of(syntax.between) or (",?" if is_call_like else "")
         self.next_argument = f"{SPACE}{self.between}{SPACE}{self.any_before}"
         self.after_value = either(self.next_argument, SPACE + tail + after_call)
+        self.any_later_value = either(self.next_argument, tail + next_call + SPACE + self.any_before)
+        self.any_opener = either(*(form.opener for form in self.forms))
         self.any_after = either(*(form.after for form in self.forms))
 
 
@@ -125,7 +127,8 @@ class KeyedReader:
             return
         nested = namesakes = 0
         stray = False
-        marks = f"(?P<closer>{form.after})|(?P<opener>{form.opener})|(?P<namesake>{form.namesake})"
+        opener = NEVER if form.opener == NEVER else self._patterns.any_opener
+        marks = f"(?P<closer>{form.after})|(?P<opener>{opener})|(?P<namesake>{form.namesake})"
         while found := (yield from cursor.until(marks, emit)):
             cursor.at = found.end()
             if found["opener"] and stray:
@@ -155,7 +158,7 @@ class KeyedReader:
         if not TAG.search(form.literal.after):
             # A quote that was not closed would take the next argument's opening quote for text.
             recent = self._cursor.text[max(closer.start() - 200, 0) : closer.end()]
-            return bool(first_match(self._patterns.next_argument + r"\Z", recent))
+            return bool(first_match(self._patterns.any_later_value + r"\Z", recent))
         has_escape = form.literal.value == "text" and any(f.literal.value == "string" for f in self._patterns.forms)
         # Where one tag directly after a closer opens an argument, losing that tag leaves just such a text.
         if form.opener == NEVER or has_escape or self._patterns.syntax.entities or is_tag(form.literal.before):

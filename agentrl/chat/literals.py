@@ -46,7 +46,7 @@ class LiteralReader:
         self._cursor = cursor
         self._notation = notation
         self._words = _PYTHON_WORDS if notation.python else _WORDS
-        self._quotes = either(re.escape(notation.quote), "'''|\"\"\"(?![,:}\\]])|'" if notation.python else "", '"')
+        self._quotes = either(re.escape(notation.quote), "'''|\"\"\"|'" if notation.python else "", '"')
         self._start = either(self._quotes, r"[\[{(]" if notation.python else r"[\[{]", _NUMBER, *self._words)
 
     def value(self, emit: Emit, depth: int = 0) -> Reading[None]:

@@ -13,7 +13,7 @@ from tests.chat.test_sweep import Reference
 
 WORDS = ["Paris", "é", "😀", "2024", "true", "null", "1,000", "[1]", '{"a": 1}', "a < b", "<b>", "</b>", "&amp;", "x=1"]
 WORDS += ['"hi"', "it's", "C:\\new", "\n", "\n\n  ", "\t", ", ", "}", ")", "]", "```", "%s"]
-KINDS = {"text": "string", "note": "string", "n": "integer", "x": "number", "on": "boolean"}
+KINDS = {"text": "string", "note": "string", "title": "string", "n": "integer", "x": "number", "on": "boolean"}
 PROPERTIES = {key: {"type": kind, "description": "Any."} for key, kind in KINDS.items()} | {
     "tags": {"type": "array", "items": {"type": "string"}, "description": "Any."},
     "deep": {
@@ -113,7 +113,7 @@ def assert_damage_shows(chat, spell, rng, rounds):
         assert_streams_alike(parser, opening + whole[: rng.randrange(len(whole))], rng)
 
         # Without a mark of the format. Values are plain here, since one that loses a bracket is only another value.
-        calls = [(name, {"n": 7, "note": "so so", "text": "Paris"}) for name, _ in calls]
+        calls = [(name, {"note": "so so", "on": True, "text": "Paris", "title": "Rome"}) for name, _ in calls]
         whole = spell(reply_with(calls))
         for mark in MARKUP.finditer(whole):
             damaged = opening + whole[: mark.start()] + whole[mark.end() :]

@@ -85,5 +85,5 @@ class Footprint:
         return self.compute_bytes * (self._trunks() * tokens * kept + 1.5 * logits + head_gradient)
 
     def _path_cache(self) -> float:
-        """The keys and values of the path to a piece of the tree, and their float32 gradient."""
-        return self._trunks() * (self.compute_bytes + FLOAT32) * self.model.cache * self._max_tokens()
+        """The keys and values of the path to a piece of the tree, and their gradient."""
+        return self._trunks() * 2 * self.cache_of_one_episode()

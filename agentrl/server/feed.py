@@ -14,8 +14,8 @@ from agentrl.rollouts.group import Group
 from agentrl.rollouts.outcomes import Outcome
 from agentrl.rollouts.schedule import Feed
 from agentrl.rollouts.summary import Summary, stored_outcome
-from agentrl.server.admission import Admission, GroupName
 from agentrl.server.conversation import Conversation
+from agentrl.server.gate import Gate, GroupName
 from agentrl.server.limits import Limits
 
 logger = logging.getLogger(__name__)
@@ -57,7 +57,7 @@ class SessionFeed(Feed):
         self._max_lag = max_lag
         self._version = version
         self._limits = limits
-        self._admission = Admission(group_size)
+        self._gate = Gate(group_size)
         self._running: dict[str, _Running] = {}
         self._partial: dict[GroupName, dict[str, Summary]] = {}
         self._touched: dict[GroupName, float] = {}
@@ -73,10 +73,10 @@ class SessionFeed(Feed):
         def enter() -> None:
             if conversation.id not in self._running and not conversation.closed:
                 self._running[conversation.id] = _Running(conversation, name, self._version())
-                self._admission.count(name, 1)
+                self._gate.count(name, 1)
 
         if conversation.id not in self._running and conversation.id not in self.late:
-            await self._admission.wait(name, enter)
+            await self._gate.wait(name, enter)
 
     def add(self, key: str, summary: Summary) -> None:
         """Take a session that has ended and is stored."""
@@ -84,12 +84,12 @@ class SessionFeed(Feed):
             logger.warning("session %s is not trained on: it is more than max_lag steps stale", key)
             self.late.discard(key)
             if running := self._running.pop(key, None):
-                self._admission.count(running.name, -1)
+                self._gate.count(running.name, -1)
             self.passed_over.append(key)
             return
         name = GroupName(None if summary["group"] == key else summary["group"], summary.get("role"))
         if not self._running.pop(key, None):
-            self._admission.count(name, 1)
+            self._gate.count(name, 1)
         self._partial.setdefault(name, {})[key] = summary
         self._touched[name] = self._last_added = time.monotonic()
         if len(self._partial[name]) == self._size:
@@ -106,13 +106,13 @@ class SessionFeed(Feed):
             patience = self._limits.straggler_timeout if self._is_due(_version_of(self._partial[name])) else math.inf
             if time.monotonic() - touched > self._limits.group_timeout and least_idle[name.group] >= patience:
                 self._close_group(name)
-        if self._admission.is_holding_back and self._is_stuck():
+        if self._gate.is_holding_back and self._is_stuck():
             self._overbook()
         self._changed.set()
 
     def open(self, slots: int) -> None:
-        self._admission.places += slots
-        self._admission.let_in()
+        self._gate.places += slots
+        self._gate.let_in()
 
     async def take(self, count: int) -> list[Group]:
         """At least `count` groups: more if more are due."""
@@ -124,8 +124,8 @@ class SessionFeed(Feed):
         due = sum(self._is_due(_version_of(group.episodes)) for group in self._complete)
         taken = self._complete[: max(count, due)]
         del self._complete[: len(taken)]
-        self._admission.complete_groups = len(self._complete)
-        self._admission.is_overbooking = False
+        self._gate.complete_groups = len(self._complete)
+        self._gate.is_overbooking = False
         self.open(-count)
         return taken
 
@@ -162,7 +162,7 @@ class SessionFeed(Feed):
 
     def _give_up(self, key: str) -> None:
         running = self._running.pop(key)
-        self._admission.count(running.name, -1)
+        self._gate.count(running.name, -1)
         self.late.add(key)
         logger.warning(
             "a step goes on without session %s of group %r, which has made no call for %g seconds. It will be stored, "
@@ -188,8 +188,8 @@ class SessionFeed(Feed):
                 "take more than groups_per_step. To avoid that, run the sessions of a group together"
             )
         self._has_overbooked = True
-        self._admission.is_overbooking = True
-        self._admission.let_in()
+        self._gate.is_overbooking = True
+        self._gate.let_in()
 
     def _close_group(self, name: GroupName) -> None:
         episodes = self._partial.pop(name)
@@ -202,9 +202,9 @@ class SessionFeed(Feed):
             self.passed_over += group.episodes
         else:
             insort(self._complete, group, key=lambda each: _version_of(each.episodes))
-        self._admission.count(name, -len(episodes))
-        self._admission.complete_groups = len(self._complete)
-        self._admission.let_in()
+        self._gate.count(name, -len(episodes))
+        self._gate.complete_groups = len(self._complete)
+        self._gate.let_in()
 
 
 def _version_of(episodes: Mapping[str, Summary]) -> float:

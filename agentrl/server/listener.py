@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import ipaddress
+import logging
 import socket
 import threading
 from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
 from typing import Any, Self
 
 import uvicorn
@@ -21,6 +23,15 @@ def is_loopback(host: str) -> bool:
         return host.lower() == "localhost"
 
 
+_IS_OURS = ContextVar("is_ours", default=False)
+"""Set where our own uvicorn runs, so that one of the user's logs as it did."""
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """Codex tries a WebSocket in each episode. uvicorn would warn of that twice, with advice that does not help."""
+    return not (_IS_OURS.get() and str(record.msg).startswith(("Unsupported upgrade", "No supported WebSocket")))
+
+
 class _Server(uvicorn.Server):
     def __init__(self, app: ASGIApp) -> None:
         config = uvicorn.Config(
@@ -34,6 +45,11 @@ class _Server(uvicorn.Server):
             timeout_graceful_shutdown=2,
         )
         super().__init__(config)
+
+    async def serve(self, sockets: list[socket.socket] | None = None) -> None:
+        _IS_OURS.set(True)
+        logging.getLogger("uvicorn.error").addFilter(_is_news)
+        await super().serve(sockets)
 
     def capture_signals(self) -> Any:
         """Leave signals to the run, which has more to save."""

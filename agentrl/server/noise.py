@@ -1,9 +1,12 @@
 """What clients change between requests without meaning anything by it. Each such change would start a new segment."""
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable
 from itertools import zip_longest
 from typing import Any
+
+from cachetools import LRUCache
 
 from agentrl.chat.normalise import arguments_of
 from agentrl.messages import Message, ToolSchema, text_of
@@ -38,24 +41,26 @@ class Steadier:
     """Remembers enough of one conversation to spell each request as the earlier ones were spelled."""
 
     def __init__(self) -> None:
-        self._tools: list[ToolSchema] = []
-        self._calls: dict[str, dict[str, Any]] = {}
+        self._tools = LRUCache[frozenset[str], list[ToolSchema]](maxsize=16)  # sub-agents have tools of their own
+        self._calls: defaultdict[str, list[dict[str, Any]]] = defaultdict(list)
+        """By id. A model that writes its own ids may repeat them."""
         self._broken_calls: set[str] = set()
         self._messages: list[Message] = []
         self._changes = 0
 
     def tools(self, schemas: list[ToolSchema]) -> list[ToolSchema]:
         """The same tools in another order keep their first order."""
-        if schemas and _by_name(schemas) != _by_name(self._tools):
-            self._tools = schemas
-        return self._tools if schemas else []
+        names = frozenset(given := _by_name(schemas))
+        if names not in self._tools or _by_name(self._tools[names]) != given:
+            self._tools[names] = schemas
+        return self._tools[names]
 
     def remember(self, reply: Message, broken_ids: Iterable[str]) -> None:
         """`broken_ids` are those of calls that began to stream, and turned out to be cut or malformed."""
-        calls = {call["id"]: call for call in reply.get("tool_calls", ())}
-        self._calls |= calls
         self._broken_calls.update(broken_ids)
-        self._broken_calls.difference_update(calls)
+        for call in reply.get("tool_calls", ()):
+            self._calls[call["id"]].append(call)
+            self._broken_calls.discard(call["id"])
 
     def messages(self, messages: list[Message], toolset: Toolset) -> list[Message]:
         """Plain messages, with each of the model's calls as the model wrote it."""
@@ -77,13 +82,14 @@ class Steadier:
     def _restored(self, message: Message, toolset: Toolset) -> Message:
         if all(call["id"] in self._broken_calls for call in message["tool_calls"]):
             return {key: value for key, value in message.items() if key != "tool_calls"}  # The content has their text.
-        calls = []
-        for echo in message["tool_calls"]:
-            call = self._calls.get(echo["id"], echo)
-            name = echo["function"]["name"]
-            is_same = call["function"]["name"] == name and _means_the_same(call, echo, toolset.called(name))
-            calls.append(call if is_same else echo)
-        return {**message, "tool_calls": calls}
+        return {**message, "tool_calls": [self._as_written(echo, toolset) for echo in message["tool_calls"]]}
+
+    def _as_written(self, echo: dict[str, Any], toolset: Toolset) -> dict[str, Any]:
+        name = echo["function"]["name"]
+        calls = [call for call in self._calls.get(echo["id"], ()) if call["function"]["name"] == name]
+        if any(call == echo or arguments_of(call) == arguments_of(echo) for call in calls):
+            return echo
+        return next((call for call in calls if _means_the_same(call, echo, toolset.called(name))), echo)
 
 
 def _by_name(schemas: list[ToolSchema]) -> dict[str, ToolSchema]:
@@ -92,8 +98,6 @@ def _by_name(schemas: list[ToolSchema]) -> dict[str, ToolSchema]:
 
 def _means_the_same(call: dict[str, Any], echo: dict[str, Any], tool: ClientTool) -> bool:
     """Whether a client's copy of a call differs only in form, or in defaults that the client has filled in."""
-    if call["function"] == echo["function"]:
-        return True
     written = arguments_of(call)
     echoed = arguments_of(echo)
     if tool.takes_text:

@@ -18,13 +18,13 @@ from agentrl.rollouts.context_limit import ContextFull
 from agentrl.rollouts.group import Group
 from agentrl.rollouts.summary import session_summary, stored_summaries
 from agentrl.rollouts.worker import AgentLoopWorker
-from agentrl.server.admission import GroupName
 from agentrl.server.apis.base import Json
 from agentrl.server.apis.chat_completions import ChatMessage
 from agentrl.server.conversation import Conversation, Directory
 from agentrl.server.dispatcher import Dispatcher
 from agentrl.server.errors import ApiError
 from agentrl.server.feed import SessionFeed
+from agentrl.server.gate import GroupName
 from agentrl.server.memory import new_memory
 from agentrl.store import Episode
 from agentrl.trajectory import StopReason

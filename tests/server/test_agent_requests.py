@@ -158,6 +158,24 @@ async def test_codex_calls_custom_and_namespaced_tools_in_one_segment(in_input, 
     assert "web_search" not in prompts(engine)[0] and caplog.text.count("web_search") == 1
 
 
+async def test_a_message_between_codexs_agents_is_a_user_turn():
+    parts = [
+        {"type": "input_text", "text": "Sender: /root\n"},
+        {"type": "encrypted_content", "encrypted_content": "Add."},
+    ]
+    item = {"type": "agent_message", "author": "/root", "recipient": "/root/child", "content": parts}
+    async with serve(engine := saying("a")) as server:
+        (await server.ask(api="responses", input=[item])).raise_for_status()
+    assert "user\nSender: /root\nAdd.<|im_end|>" in prompts(engine)[0]
+
+
+async def test_a_websocket_gets_the_status_on_which_codex_falls_back_and_fills_no_log(caplog):
+    async with serve(saying()) as server:
+        url = (await server.create())["base_url"] + "/responses"
+        answer = await server.http.get(url, headers={"connection": "Upgrade", "upgrade": "websocket"})
+    assert (answer.status_code, caplog.text) == (426, "")
+
+
 async def test_a_custom_tool_in_chat_completions():
     tools = [{"type": "custom", "custom": {"name": "patch"}}]
     async with serve(saying(call_of("patch", input="a\nb"), "Done.")) as server:

@@ -10,6 +10,9 @@ from agentrl.server.apis.base import Json
 from agentrl.server.apis.writers import BlockWriter
 from agentrl.server.errors import ApiError
 
+SIGNATURE = "unsigned"
+"""Nothing checks it. But some clients send a thought that has none back as part of the answer."""
+
 
 @dataclass
 class MessagesWriter(BlockWriter):
@@ -27,8 +30,12 @@ class MessagesWriter(BlockWriter):
         self._block_event("delta", delta={"type": f"{name}_delta", name: text})
 
     def close_text(self, kind: str, text: str, reply: Reply | None) -> Json:
+        block = _text_block(kind, text)
+        if kind == "reasoning":
+            block["signature"] = SIGNATURE
+            self._block_event("delta", delta={"type": "signature_delta", "signature": SIGNATURE})
         self._block_event("stop")
-        return _text_block(kind, text)
+        return block
 
     def open_call(self, call: CallDelta) -> None:
         self._block_event("start", content_block=_call_block(call, {}))

@@ -13,7 +13,6 @@ from agentrl.server.errors import ApiError
 
 Json = dict[str, Any]
 StopString = Annotated[str, Field(max_length=1000)]
-Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max", "ultra"]
 
 ANY_OBJECT = {"type": "object"}
 
@@ -56,12 +55,12 @@ class Thinking(Shape):
 
 class Reasoning(Shape):
     HINTS = ("summary", "generate_summary", "context", "mode", "experimental", "max_tokens")
-    effort: Effort | None = None
+    effort: str | None = None
     enabled: bool | None = None
 
     @property
     def is_on(self) -> bool | None:
-        return self.enabled if self.effort is None else self.effort not in ("none", "minimal")
+        return self.enabled if self.effort is None else self.effort not in ("none", "minimal", "disable")
 
 
 class ModelRequest(Shape, ABC):

@@ -8,7 +8,6 @@ from typing_extensions import TypedDict
 from agentrl.messages import Message
 from agentrl.server.apis.base import (
     ANY_OBJECT,
-    Effort,
     Json,
     OpenAIRequest,
     Reasoning,
@@ -107,7 +106,7 @@ class ChatRequest(OpenAIRequest):
     tool_choice: Literal["auto", "none", "required"] | ChatFunction | ChatCustom | AllowedChoice | None = None
     web_search_options: Json | None = None
     response_format: ResponseFormat | None = None
-    reasoning_effort: Effort | None = None
+    reasoning_effort: str | None = None
     thinking: Thinking | None = None
     enable_thinking: bool | None = None
     chat_template_kwargs: TemplateSwitches | None = None

@@ -1,6 +1,6 @@
 """The tools and input items of OpenAI's Responses API, and the messages that they stand for."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Annotated, Any, Literal
 
@@ -66,6 +66,20 @@ class MessageItem(BaseModel):
     content: Content
 
 
+class SealedPart(BaseModel):
+    """OpenAI's models would have encrypted this. Ours wrote plain text, which the client passes on."""
+
+    type: Literal["encrypted_content"]
+    text: str = Field(alias="encrypted_content")
+
+
+class AgentMessageItem(BaseModel):
+    """What one of Codex's agents tells another. Its text names the sender."""
+
+    type: Literal["agent_message"]
+    content: list[Annotated[TextPart | SealedPart | ImagePart, Field(discriminator="type")]]
+
+
 class ReasoningItem(BaseModel):
     type: Literal["reasoning"]
     content: list[TextPart] | None = None
@@ -110,6 +124,7 @@ class ReferenceItem(BaseModel):
 
 Item = Annotated[
     Annotated[MessageItem, Tag("message")]
+    | Annotated[AgentMessageItem, Tag("agent_message")]
     | Annotated[ReasoningItem, Tag("reasoning")]
     | Annotated[FunctionCallItem, Tag("function_call")]
     | Annotated[ResultItem, Tag("function_call_output")]
@@ -129,6 +144,9 @@ def messages_of(items: list[Any]) -> list[Message]:
         if isinstance(item, ResultItem):
             messages.append({"role": "tool", "tool_call_id": item.call_id, "content": _parts(item.output)})
             continue
+        if isinstance(item, AgentMessageItem):
+            messages.append({"role": "user", "content": _parts(item.content)})
+            continue
         if isinstance(item, MessageItem) and item.role != "assistant":
             messages.append({"role": item.role, "content": _parts(item.content)})
             continue
@@ -146,7 +164,7 @@ def messages_of(items: list[Any]) -> list[Message]:
     return messages
 
 
-def _parts(content: str | list[TextPart | ImagePart]) -> list[Any]:
+def _parts(content: str | Sequence[TextPart | SealedPart | ImagePart]) -> list[Any]:
     if isinstance(content, str):
         return [content]
-    return [p.text if isinstance(p, TextPart) else {"type": "image_url", "image_url": p.image_url} for p in content]
+    return [{"type": "image_url", "image_url": p.image_url} if isinstance(p, ImagePart) else p.text for p in content]

@@ -52,10 +52,10 @@ class Custom(Shape):
     format: TextFormat | None = None
 
     def client_tool(self) -> ClientTool:
-        grammar = self.format and (self.format.grammar or self.format)
-        rules = (
-            grammar and grammar.definition and f"`input` follows this {grammar.syntax} grammar:\n{grammar.definition}"
-        )
+        rules = None
+        if self.format and self.format.type == "grammar":
+            grammar = self.format.grammar or self.format
+            rules = f"`input` follows this {grammar.syntax} grammar:\n{grammar.definition}"
         return ClientTool(name=self.name, description=paragraphs(self.description, rules), takes_text=True)
 
 

@@ -14,7 +14,7 @@ class GroupName(NamedTuple):
     role: str | None
 
 
-class Admission:
+class Gate:
     """Gives each group one of the places that the trainer has opened. Sessions of a group that has one never wait."""
 
     def __init__(self, group_size: int) -> None:

@@ -30,6 +30,7 @@ DOCUMENTED_MODULES = {
     "torch.distributed.fsdp",
     "torch.distributed.tensor",
     "torch.nn",
+    "torch.nn.attention.flex_attention",
     "torch.nn.attention.varlen",
     "torch.nn.functional",
     "torch.utils.checkpoint",

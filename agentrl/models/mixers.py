@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from transformers import Cache, DynamicCache
 
 from agentrl.models.attention import current_plan
 from agentrl.models.recurrent import Mix, State
+from agentrl.models.step_limits import limited_steps
 from agentrl.private_apis.torch import tree_leaves
 from agentrl.private_apis.transformers import recurrent_cache_layer
 
@@ -77,7 +78,9 @@ class TreeMixer:
                 state = {name: each.detach() if each.requires_grad else each for name, each in state.items()}
             layer = _StateLayer(state)
             cache = Cache(layers=[layer] * (getattr(self._module, "layer_idx", 0) + 1))
-            return stock(self._module, **options | tokens | {self._cache_name: cache}), layer.state()
+            decodes = next(iter(tokens.values())).shape[1] == 1
+            with limited_steps(self._module) if decodes else nullcontext():
+                return stock(self._module, **options | tokens | {self._cache_name: cache}), layer.state()
 
         return plan.mixers.through(plan.next_call("mixer"), mix, inputs)
 

@@ -10,6 +10,7 @@ import transformers as tf
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+from agentrl.engines.embedded.bag_attention import BagStore
 from agentrl.engines.embedded.decoding import Decoding
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.embedded.model_passes import measured
@@ -80,6 +81,17 @@ async def test_uneven_and_widely_shared_contexts_of_many_pages_are_exact(name):
             assert_exact(model, each, reply)
 
 
+def test_scores_too_large_for_bfloat16_are_made_in_float32():
+    store, path = BagStore(1, 8, torch.device("cpu")), Path(2)
+    PrefixCache(1, 8, lambda slots: None).grow(path, [1, 2])
+    store.reserve(1)
+    keys = torch.tensor([[[512.0, 0]], [[512.0, 1]]]).bfloat16()  # both scores round to 512
+    cached = store.write(0, torch.from_numpy(path.slots), keys, torch.eye(2)[:, None].bfloat16())
+    attend = store.attention([Piece(None, path, 1, 2)], [], None)
+    found = attend(torch.ones(1, 1, 2).bfloat16(), *cached, 1.0, wide=True)
+    assert found.flatten().tolist() == pytest.approx([0.269, 0.731], abs=0.01)
+
+
 @torch.no_grad()
 def test_a_hybrids_replies_are_one_batch_whose_states_stay_in_place():
     engine, calls = engine_of(stock_model("qwen3.5, linear attention")), []
@@ -125,6 +137,7 @@ async def test_a_hybrid_whose_template_drops_reasoning_computes_what_it_needs(na
     assert needed <= engine.decoder.computed_tokens < 1.1 * needed
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", HYBRIDS)
 async def test_states_and_keys_together_stay_within_the_cache_and_exact(name):
     model = stock_model(name)

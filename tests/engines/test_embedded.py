@@ -17,6 +17,7 @@ from agentrl.models.tree_logprobs import logprobs_by_tree
 from agentrl.sampling import Sampling
 from tests.architectures import (
     ARCHITECTURES,
+    MAMBA,
     MORE_FAMILIES,
     SIZES,
     VOCABULARY,
@@ -87,6 +88,13 @@ async def test_more_families_share_prefixes_and_match_a_plain_forward_pass(name)
     engine = engine_of(model)
     assert isinstance(engine.decoder, TreeDecoder)
     await play_episodes(model, engine, seed=0)
+
+
+async def test_a_mamba_mixers_limits_on_its_time_step_hold_while_decoding():
+    limits = {"time_step_limit": (0.2, 1.5), "ssm_multipliers": [1.0] * 4 + [2.0]}
+    config = tf.FalconH1Config(**SIZES, **MAMBA, mamba_d_ssm=64, **limits)
+    model = tf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
+    await play_episodes(model, engine_of(model), seed=0, episodes=2)
 
 
 @pytest.fixture

@@ -32,7 +32,7 @@ REMEMBERED = 256
 
 
 @dataclass(kw_only=True, eq=False)
-class Episode:
+class CachedEpisode:
     number: int
     """Lower is older, and goes first."""
     first_size: int
@@ -56,22 +56,22 @@ class Admission:
         """No episode can grow past `context` tokens."""
         self.most_episodes = sys.maxsize
         """How many have room for their recurrent states."""
-        self.live: list[Episode] = []
+        self.live: list[CachedEpisode] = []
         """Oldest first: those with a request, and those that are expected back."""
         self._rewritten: deque[int] = deque(maxlen=REMEMBERED)
         self._cache = cache
         self._context = context
         self._numbers = count()
-        self._ended: deque[Episode] = deque(maxlen=REMEMBERED)
+        self._ended: deque[CachedEpisode] = deque(maxlen=REMEMBERED)
         self._absences: deque[float] = deque(maxlen=REMEMBERED)
         self._patience = LEAST_PATIENCE
 
-    def arrive(self, sequence: Decoding) -> Episode:
+    def arrive(self, sequence: Decoding) -> CachedEpisode:
         """The episode that a new request continues, or else a new one. It waits until `admit` lets it in."""
         prompt = np.array(sequence.ids)
         episode = self._continued_by(prompt)
         if episode is None:
-            episode = Episode(number=next(self._numbers), first_size=len(prompt), size=len(prompt), prompt=prompt)
+            episode = CachedEpisode(number=next(self._numbers), first_size=len(prompt), size=len(prompt), prompt=prompt)
             self.live.append(episode)
         else:
             self._rewritten.append(len(episode.prompt) - common_length(episode.prompt, prompt))
@@ -84,7 +84,7 @@ class Admission:
         episode.sequence = sequence
         return episode
 
-    def leave(self, episode: Episode) -> None:
+    def leave(self, episode: CachedEpisode) -> None:
         """Its request is over. It keeps its room for a while, since another turn may follow."""
         assert episode.sequence is not None
         episode.size = len(episode.sequence.keys)
@@ -92,13 +92,13 @@ class Admission:
         episode.sequence = None
         episode.admitted = False
 
-    def evict(self, episode: Episode) -> None:
+    def evict(self, episode: CachedEpisode) -> None:
         """Let go of its pages. They stay cached until their room is taken."""
         self._cache.release(episode.path)
         episode.path = Path(0)
         episode.admitted = False
 
-    def admit(self) -> list[Episode]:
+    def admit(self) -> list[CachedEpisode]:
         """Let in, oldest first, the waiting requests that fit beside all older episodes. Returns all that may run."""
         self._end_absent_episodes()
         waiting = [episode for episode in self.live if episode.sequence and not episode.admitted]
@@ -120,7 +120,7 @@ class Admission:
         growths = [episode.size - episode.first_size for episode in chain(self.live, self._ended)]
         return sum(growths) / max(1, len(growths))
 
-    def start(self, episode: Episode, sequence: Decoding) -> None:
+    def start(self, episode: CachedEpisode, sequence: Decoding) -> None:
         """Hold as much of its request as is cached, in place of what it held."""
         self.evict(episode)
         episode.path = Path(sequence.longest)
@@ -129,28 +129,28 @@ class Admission:
         episode.mark = sequence.image_around(len(episode.prompt) - rewritten)[0]
         episode.admitted = True
 
-    def _fitting(self) -> Iterator[Episode]:
+    def _fitting(self) -> Iterator[CachedEpisode]:
         """The oldest episodes whose pages fit, with those that they are expected to add. The oldest always does."""
         growths = np.sort([episode.size - episode.first_size for episode in self._ended])
         held = np.zeros(self._cache.pages + 1, bool)
         claimed = 0
         for rank, episode in enumerate(self.live[: self.most_episodes]):
             pages, cached = self._cached(episode)
-            claimed += len(pages) - np.count_nonzero(held[pages])
+            claimed += len(pages) - int(held[pages].sum())
             held[pages] = True
             claimed += 1 + (self._expected_size(episode, growths) - cached) // self._cache.page_size
             if rank and claimed > self._cache.pages:
                 return
             yield episode
 
-    def _cached(self, episode: Episode) -> tuple[np.ndarray, int]:
+    def _cached(self, episode: CachedEpisode) -> tuple[np.ndarray, int]:
         """The pages that hold its context, and how many of its tokens they cover."""
         if episode.admitted or not episode.sequence:
             return episode.path.table[0], len(episode.path)
         matches = list(self._cache.matches(Path(0), episode.sequence.keys))
         return np.array([page.index for page, _ in matches], int), sum(count for _, count in matches)
 
-    def _expected_size(self, episode: Episode, growths: np.ndarray) -> int:
+    def _expected_size(self, episode: CachedEpisode, growths: np.ndarray) -> int:
         """It will grow as the ended episodes did that got this far. If none did, by as much again as it has."""
         size = len(episode.sequence.keys) if episode.sequence else episode.size
         grown = size - episode.first_size
@@ -158,7 +158,7 @@ class Admission:
         growth = int(further.sum()) // len(further) if len(further) else 2 * grown
         return max(size, min(episode.first_size + growth, self._context))
 
-    def _continued_by(self, prompt: np.ndarray) -> Episode | None:
+    def _continued_by(self, prompt: np.ndarray) -> CachedEpisode | None:
         """Only a longer prompt inherits an episode's place. So none stays ahead of the others for ever."""
         found = []
         for episode in chain(self.live, self._ended):

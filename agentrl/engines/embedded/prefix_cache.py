@@ -15,13 +15,13 @@ SCRATCH = 0
 
 
 @dataclass(eq=False)
-class Page:
+class CachePage:
     index: int
-    parent: "Page | None" = None
+    parent: "CachePage | None" = None
     offset: int = 0
     """How many of the parent's tokens come before this page's."""
     keys: list[int] = field(default_factory=list)
-    children: dict[tuple[int, int], "Page"] = field(default_factory=dict)
+    children: dict[tuple[int, int], "CachePage"] = field(default_factory=dict)
     """By offset and first key."""
     holders: int = 0
 
@@ -30,7 +30,7 @@ class Path:
     """The way from the root to a sequence's latest token. It grows in place, so a step costs the same at any length."""
 
     def __init__(self, longest: int) -> None:
-        self.pages: list[Page] = []
+        self.pages: list[CachePage] = []
         self.table = np.empty((3, 0), np.int32)
         """For each page: its index, how many of its tokens are on the path, and the depth of the first."""
         self._slots = np.empty(longest, np.int64)
@@ -43,7 +43,7 @@ class Path:
     def slots(self) -> np.ndarray:
         return self._slots[: self._length]
 
-    def add(self, page: Page, count: int, page_size: int) -> None:
+    def add(self, page: CachePage, count: int, page_size: int) -> None:
         """Go on by the next `count` tokens of `page`."""
         if not self.pages or page is not self.pages[-1]:
             self.pages.append(page)
@@ -66,11 +66,11 @@ class PrefixCache:
 
     def clear(self) -> None:
         self.highest_page = SCRATCH
-        self._root = Page(SCRATCH)
-        self._unheld: OrderedDict[Page, None] = OrderedDict()
+        self._root = CachePage(SCRATCH)
+        self._unheld: OrderedDict[CachePage, None] = OrderedDict()
         """In the order of eviction. A path is released from its end, so a page comes after all its children."""
 
-    def matches(self, path: Path, keys: list[int]) -> Iterator[tuple[Page, int]]:
+    def matches(self, path: Path, keys: list[int]) -> Iterator[tuple[CachePage, int]]:
         """The pages in which `keys` go on after `path`, each with how many more of its tokens agree."""
         page, offset = self._end(path)
         depth = len(path)
@@ -102,7 +102,7 @@ class PrefixCache:
             page, offset = self._end(path)
             room = self._room_in_page(path)
             if not room:
-                child = Page(self._take_index(), page, offset)
+                child = CachePage(self._take_index(), page, offset)
                 page.children[offset, keys[done]] = child
                 page = child
                 room = self.page_size
@@ -117,7 +117,7 @@ class PrefixCache:
             if not page.holders:
                 self._unheld[page] = None
 
-    def _end(self, path: Path) -> tuple[Page, int]:
+    def _end(self, path: Path) -> tuple[CachePage, int]:
         """The path's last page, and how many of its tokens are on the path."""
         return (path.pages[-1], int(path.table[1, -1])) if path.pages else (self._root, 0)
 
@@ -125,7 +125,7 @@ class PrefixCache:
         page, offset = self._end(path)
         return self.page_size - offset if path.pages and offset == len(page.keys) else 0
 
-    def _add(self, path: Path, page: Page, count: int) -> None:
+    def _add(self, path: Path, page: CachePage, count: int) -> None:
         if not path.pages or page is not path.pages[-1]:
             page.holders += 1
             self._unheld.pop(page, None)

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from agentrl.engines.embedded.admission import Admission, Episode
+from agentrl.engines.embedded.admission import Admission, CachedEpisode
 from agentrl.engines.embedded.decoding import Decoding
 from agentrl.engines.embedded.pages import Piece
 from agentrl.engines.embedded.prefix_cache import PrefixCache
@@ -73,7 +73,7 @@ class Scheduler:
         if self._states:
             self._states.clear()
 
-    def _add(self, schedule: Schedule, episode: Episode, sequence: Decoding) -> None:
+    def _add(self, schedule: Schedule, episode: CachedEpisode, sequence: Decoding) -> None:
         keys = sequence.keys
         if episode.path.pages and episode.path.pages[0].keys[0] != keys[0]:  # its rotary stage has changed
             self.admission.start(episode, sequence)
@@ -105,7 +105,7 @@ class Scheduler:
         if end == len(keys):
             schedule.ready[sequence] = piece.last
 
-    def _start(self, episode: Episode, sequence: Decoding) -> int:
+    def _start(self, episode: CachedEpisode, sequence: Decoding) -> int:
         """The depth to go on from. Logits are not cached, so the last token always runs."""
         cached = episode.path.slots[: len(sequence.keys) - 1]
         if not self._states:
@@ -114,7 +114,7 @@ class Scheduler:
             return len(cached)
         return int(np.flatnonzero(np.isin(cached, list(self._states.rows))).max(initial=-1)) + 1
 
-    def _stops(self, episode: Episode, sequence: Decoding, start: int) -> list[int]:
+    def _stops(self, episode: CachedEpisode, sequence: Decoding, start: int) -> list[int]:
         """The depths after `start` at which to keep a state: where other prompts part, or the next turn's may."""
         others = [each for each in self.admission.live if each.sequence and len(each.path) < len(each.prompt)]
         forks = [len(episode.path), *(common_length(episode.prompt, each.prompt) for each in others)]
@@ -123,7 +123,7 @@ class Scheduler:
         ]
         return [stop for stop in (*stops, episode.mark) if stop > start]
 
-    def _make_room(self, episode: Episode, tokens: int) -> bool:
+    def _make_room(self, episode: CachedEpisode, tokens: int) -> bool:
         """Free pages, if need be those of younger episodes, which are computed again later. So the oldest finishes."""
         if self._cache.has_room(episode.path, tokens):
             return True

@@ -20,5 +20,7 @@ class Settings(EngineConfig, OutputConfig, EvalConfig, TorchConfig, AlgorithmCon
             raise ConfigError(f"an endpoint does the generating, so it takes no engine={self.engine_without_plan!r}")
         if self.colocate and self.max_lag:
             raise ConfigError("with colocate, generation and training take turns, so max_lag must be 0")
+        if self.max_staleness is not None and self.max_staleness < self.max_lag:
+            raise ConfigError(f"max_staleness must be at least max_lag, which is {self.max_lag}")
         if self.weight_transfer == "lora" and (not self.lora_rank or self.train_vision):
             raise ConfigError("weight_transfer='lora' needs lora_rank, and a vision tower that is not trained")

@@ -1,24 +1,25 @@
 """Steps per hour of asynchronous training, against the same recipe with `max_lag=0`, when tools have a long tail.
 
-A step is 4 tasks x 8 episodes. An episode is two replies of 8 tokens, each followed by a tool that sleeps for a
-log-normal time: a median of 50 ms, one call in a hundred over 1.6 s, none over 10 s. Every run meets the same
-latencies in the same episodes. The model is tiny, so that compute is short beside the tools, as it is on a GPU.
+A step is 4 tasks x 8 episodes. An episode is one short reply, and then a tool that sleeps: 0.4 s at the median, and
+20 s for one episode in a hundred. Every run meets the same waits in the same episodes. The model is tiny, and each
+update is padded to 0.4 s, so that compute is short beside the tools, as it is on a GPU.
 """
 
 import argparse
 import asyncio
 import contextlib
 import io
-import math
 import random
 import statistics
 import tempfile
+import time
 from pathlib import Path
 
 import agentrl
+from agentrl.trainers import loop
 from benchmarks.workloads import random_model
 
-MEDIAN, SIGMA, LONGEST = 0.05, 1.5, 10.0
+MEDIAN, SIGMA, STRAGGLER, UPDATE = 0.4, 0.3, 20.0, 0.4
 
 
 def tiny_model(folder: Path) -> Path:
@@ -28,21 +29,28 @@ def tiny_model(folder: Path) -> Path:
 
 async def agent(session, task):
     """A random model calls no tools, so each reply counts as a call. Rewards are random: no group can be skipped."""
-    draws, messages = random.Random(session.sampling.seed), [{"role": "user", "content": task["prompt"]}]
-    for _ in range(2):
-        messages += [await session.chat(messages), {"role": "user", "content": "Go on."}]
-        await asyncio.sleep(min(LONGEST, draws.lognormvariate(math.log(task["median"]), SIGMA)))
+    draws = random.Random(session.sampling.seed)
+    await session.chat([{"role": "user", "content": task["prompt"]}])
+    wait = STRAGGLER if draws.random() < 0.01 else MEDIAN * draws.lognormvariate(0, SIGMA)
+    await asyncio.sleep(wait * task["median"] / MEDIAN)
     return draws.random()
 
 
 def workload(folder: Path, median: float = MEDIAN) -> agentrl.Recipe:
     tasks = [{"prompt": f"Look up record {number}.", "median": median} for number in range(1000)]
-    return agentrl.Recipe(model=tiny_model(folder / "model"), agent=agent, tasks=tasks, max_new_tokens=8)
+    return agentrl.Recipe(model=tiny_model(folder / "model"), agent=agent, tasks=tasks, max_new_tokens=2)
+
+
+async def padded_update(*arguments, update=loop.update) -> None:
+    start = time.perf_counter()
+    await update(*arguments)
+    await asyncio.sleep(UPDATE - (time.perf_counter() - start))
 
 
 def main() -> None:
+    loop.update = padded_update
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--steps", type=int, default=20)
+    parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--lags", type=int, nargs="+", default=[4], help="compared with 0")
     parser.add_argument("--workers", type=int, default=0)
     arguments = parser.parse_args()

@@ -20,7 +20,7 @@ async def slow_calculator(expression: str) -> str:
 
 recipe = calculator.recipe.override(
     agent=AgentLoop(tools=[slow_calculator], max_turns=2),
-    max_lag=2,  # an episode may have been sampled up to two updates before the one that trains on it
+    max_lag=2,  # sampling runs up to two steps ahead of training, and a slow group joins a later step
     workers=2,
     shards=2,
 )

@@ -18,12 +18,15 @@ from agentrl.concurrency import run_blocking, uninterrupted
 from agentrl.identity.generators import GeneratorRecord
 from agentrl.identity.run_identity import with_recorded_defaults
 from agentrl.recipe import Recipe
-from agentrl.rollouts.schedule import Feed, TaskFeed
+from agentrl.rollouts.schedule import Feed
 from agentrl.rollouts.summary import stored_summaries
+from agentrl.rollouts.task_feed import Overtaking, TaskFeed
 from agentrl.runs.display import Display
 from agentrl.runs.folder import RunFolder
 from agentrl.runs.result import Run
 from agentrl.runs.sinks import open_sinks
+from agentrl.runs.state import TrainerState
+from agentrl.settings import Settings
 from agentrl.trainers.checkpoints import Checkpoints
 from agentrl.trainers.evaluation import Evaluator
 from agentrl.trainers.guards import Guards, gap_limit
@@ -31,6 +34,8 @@ from agentrl.trainers.learner import Learner
 from agentrl.trainers.loop import Trainer
 from agentrl.trainers.replay import Replay, informative
 from agentrl.trajectory import Trajectory
+
+STALENESS_PER_LAG = 16
 
 
 def train(recipe: Recipe, out: str | PathLike[str] | None = None, **overrides: Any) -> Run:
@@ -52,10 +57,7 @@ async def atrain(recipe: Recipe, out: str | PathLike[str] | None = None, **overr
         display.say(f"resuming after step {done} in {folder.path}" if done else f"training in {folder.path}")
         runtime = await stack.enter_async_context(start_training(setup, folder))
         async with restored_trainer(setup, runtime, folder, display, inputs) as trainer:
-            stored = await stored_summaries(runtime.episodes)
-            await trainer.run(
-                TaskFeed(inputs.tasks, runtime.runner, trainer.state.cursor, stored) if inputs.tasks else Feed()
-            )
+            await trainer.run(await _feed(inputs, runtime, setup.settings, trainer.state))
         display.say(f"the model is in {folder.model}")
         return Run.load(folder.path)
 
@@ -117,6 +119,20 @@ async def restored_trainer(
         await uninterrupted(learner.compute.run(folder.save_model, export))
     if any(rows.size is None for rows in inputs.trained):
         inputs.warn_of_overlap()  # at the start, only a generator's first rows were known
+
+
+async def _feed(inputs: TrainingInputs, runtime: TrainingRuntime, settings: Settings, state: TrainerState) -> Feed:
+    if not inputs.tasks:
+        return Feed()
+    overtaking = None
+    if (staleness := settings.max_staleness or STALENESS_PER_LAG * settings.max_lag) > settings.max_lag:
+        overtaking = Overtaking(
+            max_staleness=staleness, groups_per_step=settings.groups_per_step, version=lambda: runtime.engines.version
+        )
+    stored = await stored_summaries(runtime.episodes)
+    return TaskFeed(
+        inputs.tasks, runtime.runner, stored, cursor=state.cursor, overtaken=state.overtaken, overtaking=overtaking
+    )
 
 
 def _export(setup: Setup, learner: Learner, folder: Path) -> None:

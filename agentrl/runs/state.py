@@ -12,6 +12,8 @@ class TrainerState:
     step: int = 0
     cursor: int = 0
     """The position of the next task."""
+    overtaken: list[int] = field(default_factory=list)
+    """The positions before it that are still to be trained, since quicker groups went first."""
     kl_coef: float | None = None
     """The coefficient that this step used."""
     kl: float | None = None

@@ -104,6 +104,9 @@ class LoopConfig(OptimizerConfig, SeedConfig):
     steps: int = setting(100, "training steps in all; raise it to continue a finished run", at_least=1, free=True)
     groups_per_step: int = setting(4, "tasks in each step", at_least=1)
     max_lag: int = setting(0, "steps that generation may run ahead of training", at_least=0, free=True)
+    max_staleness: int | None = setting(
+        None, "steps by which a slow group may be late; by default 16 x max_lag", at_least=0, free=True, needs="max_lag"
+    )
     epochs: int = setting(1, "passes over each step's groups", at_least=1)
     updates_per_step: int = setting(1, "optimizer steps that each pass is split into", at_least=1)
     data_per_step: int = setting(8, "supplied rows in each step", at_least=1)

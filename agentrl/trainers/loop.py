@@ -51,12 +51,12 @@ class Trainer:
     async def _train(self, feed: Feed) -> None:
         config = self.config
         await self._evaluate_and_log()
-        # Groups are only launched under new weights, so none is ever more than `max_lag` steps stale.
+        # Groups are only launched under new weights, so sampling is never more than `max_lag` steps ahead.
         feed.open(min(config.max_lag + 1, config.steps - self.state.step) * config.groups_per_step)
         while self.state.step < config.steps:
             start = time.perf_counter()
             taken, kept = await self._take_groups(feed)
-            await uninterrupted(self._step(taken, kept, feed.cursor, start))
+            await uninterrupted(self._step(taken, kept, feed, start))
             await self._evaluate_and_log()
             await self.guards.after_step(self.state.step, taken, self.state.metrics["logprob_gap"])
             if self.state.step + config.max_lag < config.steps:
@@ -66,7 +66,7 @@ class Trainer:
                 await uninterrupted(self.checkpoints.start(self.state))
         await uninterrupted(self.checkpoints.save(self.state))
 
-    async def _step(self, taken: list[Group], kept: list[Group], cursor: int, start: float) -> None:
+    async def _step(self, taken: list[Group], kept: list[Group], feed: Feed, start: float) -> None:
         step = self.state.step + 1
         row = self._rollout_metrics(step, taken, kept) | {"seconds/rollout": time.perf_counter() - start}
         experience = await self._experience(step, kept)
@@ -77,7 +77,7 @@ class Trainer:
                 await update(step, experience, self.algorithm, self.demonstrations, self.config)
             await self.guards.measure_gap(experience)
         await self._mark_as_taken(step, taken, kept)
-        self._advance(step, cursor, experience, row)
+        self._advance(step, feed, experience, row)
         self._mid_update = False
         with experience.timed("weights"):
             await self.engines.update_weights(await self.learner.weights(), step)
@@ -156,11 +156,12 @@ class Trainer:
         await self.episodes.tag(marks, marks.values())
         self._sample = next((episode.trajectory for episode in await self.episodes.get(list(trained)[:1])), None)
 
-    def _advance(self, step: int, cursor: int, experience: Experience, row: dict[str, Any]) -> None:
+    def _advance(self, step: int, feed: Feed, experience: Experience, row: dict[str, Any]) -> None:
         self.state = replace(
             self.state,
             step=step,
-            cursor=cursor,
+            cursor=feed.cursor,
+            overtaken=feed.overtaken,
             kl_coef=experience.kl_coef,
             kl=experience.metrics.get("kl"),
             evaluated=False,

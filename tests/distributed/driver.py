@@ -37,7 +37,7 @@ def reward(trajectory, task):
 tasks = [{{"prompt": f"Task {{number}}."}} for number in range(7)]
 recipe = Recipe(
     model={model!r}, agent=agent, reward=reward, tasks=tasks, groups_per_step={groups}, group_size={size},
-    max_new_tokens=6, learning_rate=1e-3, max_lag=2, checkpoint_every=3,
+    max_new_tokens=6, learning_rate=1e-3, max_lag=2, max_staleness=2, checkpoint_every=3,
 )
 """
 LEDGER = """

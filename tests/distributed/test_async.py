@@ -15,6 +15,7 @@ from agentrl.outages import RETRIES
 from agentrl.store import read_episodes
 
 SMALL = {"groups_per_step": 2, "group_size": 2, "max_new_tokens": 3}
+LAG_OF_ONE = {"max_lag": 1, "max_staleness": 1}
 
 
 async def reply(session, task):
@@ -28,7 +29,7 @@ def test_slow_tasks_are_trained_as_often_as_quick_ones(tiny_model, tmp_path):
         return reward
 
     tasks = [{"prompt": f"Task {number}.", "ticks": (1, 10)[number % 2]} for number in range(4)]
-    run = agentrl.train(Recipe(model=tiny_model, agent=agent, tasks=tasks, steps=6, max_lag=1, **SMALL), tmp_path)
+    run = agentrl.train(Recipe(model=tiny_model, agent=agent, tasks=tasks, steps=6, **LAG_OF_ONE, **SMALL), tmp_path)
     episodes = list(read_episodes(tmp_path / "store"))
     assert Counter(episode.task["ticks"] for episode in episodes if episode.tags["step"]) == {1: 12, 10: 12}
     assert max(row["lag"] for row in run.metrics) == 1
@@ -102,6 +103,7 @@ def test_an_engine_that_always_fails_ends_the_run_with_its_error(tiny_model, tmp
 
 def test_the_example(ray_session, tiny_model, tmp_path):
     recipe = Recipe.load(Path(__file__).parents[2] / "examples" / "async_training.py")
+    recipe = recipe.override(max_staleness=recipe.max_lag)
     run = agentrl.train(recipe, tmp_path, model=tiny_model, eval_tasks=None, steps=4, workers=1, shards=1, **SMALL)
     assert [(row["step"], row["episodes"], row["failed_episodes"]) for row in run.metrics] == [
         (step, 4, 0) for step in (1, 2, 3, 4)

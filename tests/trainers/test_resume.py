@@ -93,7 +93,7 @@ def test_continuing_after_every_step_gives_the_same_model(recipe, straight, tmp_
 
 @pytest.mark.parametrize(("max_lag", "step"), [(0, 1), (0, 4), (2, 2), (2, 4)])
 def test_a_crash_after_a_checkpoint_repeats_steps_but_no_episode(recipe, straight, tmp_path, max_lag, step):
-    recipe = recipe.override(agent=Agent(), max_lag=max_lag)
+    recipe = recipe.override(agent=Agent(), max_lag=max_lag, max_staleness=max_lag or None)
     with during_step(step, crash), pytest.raises(MemoryError):
         agentrl.train(recipe, tmp_path)
     stored = len(list(read_episodes(tmp_path / "store")))

@@ -97,7 +97,7 @@ async def test_only_its_owner_can_reach_it(server):
     assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
 
 
-@pytest.mark.parametrize("options", [{"lora_rank": 4}, {"max_lag": 1, "workers": 1}], ids=str)
+@pytest.mark.parametrize("options", [{"lora_rank": 4}, {"max_lag": 1, "max_staleness": 1, "workers": 1}], ids=str)
 async def test_a_run_trains_on_a_server_that_it_attaches_to(server, url, model, tmp_path, monkeypatch, options):
     monkeypatch.setenv("AGENTRL_VLLM_KEY", server.address.key)
     recipe = toy_recipe(model.name, engine="vllm", vllm_urls=f"{url}/v1", **options)

@@ -1,0 +1,140 @@
+"""The endless feed of training: it launches a group for each free slot, and hands groups over as they are ready."""
+
+import asyncio
+import logging
+from collections import Counter, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from agentrl.concurrency import cancel_all
+from agentrl.errors import TaskError
+from agentrl.rollouts.failure_watch import FailureWatch
+from agentrl.rollouts.group import Group, GroupRunner
+from agentrl.rollouts.outcomes import Outcome
+from agentrl.rollouts.schedule import Feed, Plan, by_group
+from agentrl.rollouts.summary import Summary
+
+logger = logging.getLogger(__name__)
+
+MOST_FAILURES_AHEAD = 8
+"""Failures are quick. Taken as they come, they would look like many in a row, and stop the run."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Overtaking:
+    """How far quick groups may pass a slow one."""
+
+    max_staleness: int
+    groups_per_step: int
+    version: Callable[[], int]
+    """Of the weights that are live."""
+
+    def must_take_oldest(self, versions: Sequence[int]) -> bool:
+        """Whether later steps alone could not train all these groups in time. `versions` is in launch order."""
+        steps_left = [version + self.max_staleness - self.version() for version in versions]
+        return any(count > steps * self.groups_per_step for count, steps in enumerate(steps_left, 1))
+
+
+@dataclass(frozen=True, eq=False)
+class _Launch:
+    position: int
+    version: int
+    """The oldest weights that it can have sampled with."""
+    group: asyncio.Task[Group]
+
+
+class TaskFeed(Feed):
+    """Without `overtaking`, groups come in launch order. No slow group is dropped: that would favour short episodes."""
+
+    def __init__(
+        self,
+        plan: Plan,
+        runner: GroupRunner,
+        stored: Mapping[str, Summary],
+        *,
+        cursor: int = 0,
+        overtaken: Sequence[int] = (),
+        overtaking: Overtaking | None = None,
+    ) -> None:
+        self.cursor = cursor
+        self._plan = plan
+        self._runner = runner
+        self._stored = by_group(stored)
+        self._overtaking = overtaking
+        self._resumed = deque(overtaken)
+        self._next = cursor
+        self._launched: list[_Launch] = []
+        self._watch = FailureWatch(has_run=cursor > 0)
+        self.episodes: Counter[str] = Counter()
+        """Once no group is running, launched = finished + failed + cancelled."""
+
+    @property
+    def overtaken(self) -> list[int]:
+        return [*(each.position for each in self._launched if each.position < self.cursor), *self._resumed]
+
+    def open(self, slots: int) -> None:
+        for _ in range(slots):
+            position = self._resumed.popleft() if self._resumed else self._next
+            self._next = max(self._next, position + 1)
+            stored = self._stored.pop(self._plan.group_name(position), {})
+            versions = [each["version"] for each in stored.values() if each["version"] is not None]
+            live = self._overtaking.version() if self._overtaking else 0
+            group = asyncio.create_task(self._run(position, stored))
+            self._launched.append(_Launch(position, min([live, *versions]), group))
+
+    async def take(self, count: int) -> list[Group]:
+        """`count` groups that have rewards, along with any that were met on the way and have none.
+
+        A run's first step takes more if every episode has raised, until one shows that the recipe is not broken.
+        """
+        groups: list[Group] = []
+        failures = 0
+        while count:
+            launch = await self._next_ready(failures)
+            group = launch.group.result()
+            self._watch.see(group)
+            groups.append(group)
+            self._launched.remove(launch)
+            self.cursor = max(self.cursor, launch.position + 1)
+            failures = 0 if group.rewards else failures + 1
+            if group.rewards and (count > 1 or self._watch.has_run):
+                count -= 1
+            else:
+                self.open(1)
+        return groups
+
+    async def aclose(self) -> None:
+        await cancel_all([each.group for each in self._launched])
+        if self.episodes["cancelled"]:
+            counts = ", ".join(f"{self.episodes[name]} {name}" for name in ("finished", "failed", "cancelled"))
+            logger.warning("stopping with %d episodes launched: %s", self.episodes["launched"], counts)
+
+    async def _next_ready(self, failures: int) -> _Launch:
+        waiting = self._launched
+        overtaking = self._overtaking
+        if (
+            not overtaking
+            or not self._watch.has_run
+            or failures >= MOST_FAILURES_AHEAD
+            or overtaking.must_take_oldest([each.version for each in waiting])
+        ):
+            waiting = waiting[:1]
+        if not any(each.group.done() for each in waiting):
+            await asyncio.wait([each.group for each in waiting], return_when=asyncio.FIRST_COMPLETED)
+        return next(each for each in waiting if each.group.done())
+
+    async def _run(self, position: int, stored: Mapping[str, Summary]) -> Group:
+        try:
+            draw = self._plan.tasks.draw(position)
+        except TaskError as error:
+            return Group(skipped=str(error))
+        job = self._plan.job(position, draw, stored)
+        self.episodes["launched"] += job.size
+        try:
+            group = await self._runner.run_group(job)
+        except BaseException:
+            self.episodes["cancelled"] += job.size
+            raise
+        finished = group.size - group.count(Outcome.FAILED, Outcome.LEFT_OUT)
+        self.episodes.update(finished=finished, failed=job.size - finished)
+        return group

@@ -6,7 +6,7 @@ from itertools import takewhile
 
 from agentrl.chat.syntax import CALL_ID, INDEX, KEY, NAME
 
-TAG = re.compile(r"<[^<>\n]{1,80}>|\[/?[A-Z][A-Z_ ]+\]|◁/?\w+▷")
+TAG = re.compile(r"<[^<>\n]{1,80}>|\[/?[A-Za-z][^\[\](){},\n]{0,60}\]|[◁⟦【«][^\n▷⟧】»]{1,80}[▷⟧】»]")
 SPACE = r"\s{0,200}+"
 """Repeats are bounded, so that a pattern which waits for more text never looks far back."""
 NEVER = r"[^\s\S]"
@@ -19,7 +19,7 @@ _HOLES = {
     INDEX: r"(?P<index>\d{1,9})",
 }
 _BARE_KEY = r"(?P<key>[\w$@][\w$@./-]{0,99}(?: [\w-]{1,99}){0,9})"
-_ENCLOSED_KEY = r'(?P<key>[^<>"\s/][^<>"\n]{0,199}?)'
+_ENCLOSED_KEY = r'(?P<key>[^<>"\s/][^<>"⟧】»\n]{0,199}?)'
 
 
 def atoms(text: str) -> list[str]:
@@ -71,7 +71,7 @@ def through_first_tag(text: str) -> str:
 def pattern_of(literal: str) -> str:
     """A pattern for a literal, with a named group for each hole. Spaces within it may vary; outer ones are left out."""
     ahead = literal.partition(KEY)[0]
-    holes = _HOLES | {KEY: _ENCLOSED_KEY if "<" in ahead or ahead.endswith('"') else _BARE_KEY}
+    holes = _HOLES | {KEY: _ENCLOSED_KEY if set(ahead) & set("<[⟦【«") or ahead.endswith('"') else _BARE_KEY}
     pattern = previous = ""
     spaced = False
     for atom in atoms(literal.strip()):

@@ -64,22 +64,28 @@ class CallPatterns:
         """Set the patterns for text that commits a reply to a call, which is then either read or malformed."""
         syntax = self.syntax
         elsewhere = set(atoms(" ".join(astuple(reply))))
-        tagged = [text for text in (syntax.start + syntax.head, syntax.head) if TAG.search(text)]
-        openings = [_telling_start(text.strip(), elsewhere) for text in tagged]
+        whole = (syntax.start + syntax.head).strip()
+        by_name = whole.startswith((NAME, f"<{NAME}>")) and not TAG.search(whole.removeprefix(f"<{NAME}>"))
+        tagged = [text.strip() for text in (whole, syntax.head) if TAG.search(text) and not by_name]
+        openings = [_telling_start(text, elsewhere) for text in tagged]
         untagged = "" if tagged or habits.opening else habits.before_head + self._untagged_opening()
         after_text = f"(?:{pattern_of(syntax.after_text or '')}{SPACE})?"
         self.opening = either(habits.opening, *(after_text + pattern_of(o) for o in openings if o[0] != NAME))
         """Anywhere in the reply."""
-        self.opening_at_start = either(self.opening, untagged, *map(pattern_of, openings))
+        self.opening_at_start = either(self.opening, "" if by_name else untagged, *map(pattern_of, openings))
         """At the start of the reply, or of a part of it."""
-        self.opening_after_text = either(after_text + untagged if untagged and syntax.after_text is not None else "")
+        if whole.startswith(NAME):  # Not within a sentence.
+            after_text = either(pattern_of(syntax.after_text or ""), r"(?<![^\n>])")
+        may_follow_text = untagged and (by_name or syntax.after_text is not None)
+        self.opening_by_name = either(after_text + untagged if may_follow_text else "")
         """Could be ordinary text, so it counts only if it names one of the tools."""
 
     def _untagged_opening(self) -> str:
         syntax = self.syntax
         opening = pattern_of(syntax.start + syntax.head) + SPACE
         if self.keyed:
-            return opening + (either(self.keyed.any_before, self.tail) if syntax.head.strip()[-1:] == NAME else "")
+            is_telling = syntax.head.strip()[-1:] != NAME or any(atom.isalpha() for atom in atoms(syntax.head))
+            return opening if is_telling else opening + either(self.keyed.any_before, self.tail)
         if isinstance(syntax.arguments, ObjectArguments) and self.envelope:
             members = pattern_of(syntax.arguments.before.removeprefix("{"))
             return rf'{opening}\{{{SPACE}(?:"type":{SPACE}"function",{SPACE})?{members}'

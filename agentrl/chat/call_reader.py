@@ -68,13 +68,23 @@ class CallReader:
             tail = yield from self._cursor.expect(SPACE + comma + SPACE + patterns.tail, "it is not closed properly")
             self._identify(tail, call)
         if not patterns.has_closing_tag:
-            if not (yield from self._cursor.peek(patterns.after_call)):
-                raise Unreadable("it is not closed properly")
-            goes_on = _MORE_JSON if call.pieces[0].startswith("{") else _MORE_TEXT
-            if not patterns.end and (yield from self._cursor.peek(goes_on)):
-                raise Unreadable("it goes on after its arguments")
+            yield from self._check_end(call)
         if not call.name:
             raise Unreadable("it names no tool")
+
+    def _check_end(self, call: OpenCall) -> Reading[None]:
+        """Without a closing tag, only what follows a call shows that it is whole."""
+        cursor, patterns = self._cursor, self._patterns
+        if not (yield from cursor.peek(patterns.after_call)):
+            raise Unreadable("it is not closed properly")
+        if patterns.end:
+            return
+        is_object = call.pieces[0].startswith("{")
+        if (yield from cursor.peek(_MORE_JSON if is_object else _MORE_TEXT)):
+            raise Unreadable("it goes on after its arguments")
+        could_go_on = not is_object or (patterns.keyed and not patterns.tail)
+        if could_go_on and (yield from cursor.peek(SPACE + r"\Z")) and cursor.was_cut:
+            raise Unreadable("it is cut off")
 
     def _identify(self, found: Match, call: OpenCall) -> None:
         """Take the name and id from a call's head or tail."""

@@ -11,16 +11,17 @@ from agentrl.chat.codec import SEAM, Codec, common_start
 from agentrl.chat.continuation import Continuation, Sampled
 from agentrl.chat.images import ImageCache
 from agentrl.chat.jinja_prelude import without_prelude
-from agentrl.chat.normalise import chosen_tool, image_urls, plain_messages, tool_schemas, without_reasoning
+from agentrl.chat.normalise import chosen_tool, image_urls, plain_messages, tool_schemas
 from agentrl.chat.parsing import ReplyParser
 from agentrl.chat.reply_format import ReplyFormat
 from agentrl.chat.response_fields import response_fields
+from agentrl.chat.supplied_reply import supplied_text
 from agentrl.chat.syntax import CallSyntax, ReplySyntax
 from agentrl.chat.template import Template
 from agentrl.chat.thinking import thinking_switch
 from agentrl.chat.trials import ARGUMENT, TOOL_NAME, TOOLS
 from agentrl.errors import ConfigError, TaskError
-from agentrl.messages import Message, ToolSchema, text_of
+from agentrl.messages import Message, ToolSchema
 from agentrl.trajectory import PlacedImage
 
 _PLAIN_TEXT = (
@@ -166,33 +167,11 @@ class ChatFormat:
 
     def encode_reply(self, history: list[Message], reply: Message, tools: list[ToolSchema]) -> list[int]:
         """The ids that a model would sample to say `reply`, its stop token included."""
-        tools = tool_schemas(tools)
-        parser = self._replies.text_parser
-        closer = self.reply_syntax.thought_close
-        prompt = self.template.render(history, tools)
-        if closer and not self.reply_syntax.answer_close.endswith(closer) and prompt.rstrip().endswith(closer):
-            reply = without_reasoning(reply)  # The prompt has closed the thought.
-        text = self._spelling(history, reply, tools)
-        if parser.opened_by(prompt) and closer not in text:  # The template opens a thought, but never shows one.
-            reasoning = reply.get("reasoning_content") or parser.parse(text_of(reply), []).reasoning
-            text = self.codec.escape(reasoning) + closer + text
-        stop = self._closers.stop_or_eos
-        if not stop.search(text):  # The closer opens the next turn, so a final turn shows none.
-            following = [{"role": "tool", "tool_call_id": c["id"], "content": "?"} for c in reply.get("tool_calls", ())]
-            longer = self.template.attempt([trials.user(), reply, *(following or [trials.user()])], tools)
-            text += "".join(self._closers.any.findall(longer)[-1:])
-        end = stop.search(text)
-        ids = self.codec.encode(text[: end.end()] if end else text, prompt[-8:].replace(SEAM, ""))
+        text, before = supplied_text(
+            self.template, self._closers, self._replies, [*history, reply], tool_schemas(tools)
+        )
+        ids = self.codec.encode(text, before)
         return ids if ids and ids[-1] in self.stop_ids else [*ids, self.tokenizer.eos_token_id]
-
-    def _spelling(self, history: list[Message], reply: Message, tools: list[ToolSchema]) -> str:
-        """The text that the template writes for a reply. If that rewrites the past, try a simpler past."""
-        for past in (history, [without_reasoning(message) for message in history], [trials.user()]):
-            prompt = self.template.render(past, tools)
-            whole = self.template.render([*past, reply], tools, for_reply=False)
-            if whole.startswith(prompt):
-                return whole[len(prompt) :]
-        return probing.after_prompt(prompt, whole)
 
     def decode_reply(self, ids: list[int], *, stopped: bool) -> Sampled:
         """A reply's text, and apart from it the stop token, if it ended on one, or the closer that it spelled out."""

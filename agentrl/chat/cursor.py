@@ -34,6 +34,8 @@ class Cursor:
     def __init__(self, text: str = "", *, finished: bool = False) -> None:
         self.text = text
         self.finished = finished
+        self.was_cut = False
+        """Whether the text was ended by a limit, and not by the model."""
         self.at = 0
 
     def peek(self, pattern: str) -> Reading["Match | None"]:

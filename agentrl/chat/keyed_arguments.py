@@ -25,6 +25,8 @@ class _Form:
     after: str
     opener: str
     """Within bare text, this opens a nested argument, which must be closed before the text can be."""
+    opens_with_tag: bool
+    """Else it opens with a quote, or with CDATA, within which the other forms' tags are only text."""
     namesake: str
     """A tag of other XML that `after` may close too, as `<parameter>` beside `<parameter=KEY>`."""
 
@@ -34,13 +36,14 @@ class _Form:
         space_before = form.before[len(form.before.rstrip()) :] if bare else ""
         space_after = form.after[: -len(form.after.lstrip())] if bare else ""
         last = atoms(form.before.rstrip())[-1]
-        nests = is_tag(last) and last != form.after.strip()
+        nests = bool(TAG.search(form.before)) and last != form.after.strip()
         name = re.fullmatch(r"</([^<>]+)>", form.after.strip())
         return cls(
             literal=form,
             before=f"{pattern_of(form.before)}(?:{re.escape(space_before)})?",
             after=f"(?:{re.escape(space_after)})?{pattern_of(form.after)}",
-            opener=pattern_of(form.before if last == f"<{KEY}>" else last) if nests else NEVER,
+            opener=pattern_of(last if is_tag(last) and last[1:-1] != KEY else form.before) if nests else NEVER,
+            opens_with_tag=nests and is_tag(last),
             namesake=rf"<{re.escape(name[1])}[\s>]" if name else NEVER,
         )
 
@@ -51,12 +54,13 @@ class KeyedPatterns:
         self.syntax = syntax
         self.forms = [_Form.of(form) for form in sorted(syntax.forms, key=lambda form: -len(form.before))]
         self.any_before = either(*(pattern_of(form.before) for form in syntax.forms))
-        is_call_like = any(not form.after and form.before.endswith("=") for form in syntax.forms)
-        self.between = pattern_of(syntax.between) or (",?" if is_call_like else "")
+        self.is_like_python = any(not form.after and form.before.endswith("=") for form in syntax.forms)
+        self.between = pattern_of(syntax.between) or (",?" if self.is_like_python else "")
         self.next_argument = f"{SPACE}{self.between}{SPACE}{self.any_before}"
         self.after_value = either(self.next_argument, SPACE + tail + after_call)
         self.any_later_value = either(self.next_argument, tail + next_call + SPACE + self.any_before)
         self.any_opener = either(*(form.opener for form in self.forms))
+        self.any_tag = either(*map(pattern_of, TAG.findall(syntax.between + syntax.forms[0].before)))
         self.any_after = either(*(form.after for form in self.forms))
 
 
@@ -91,7 +95,7 @@ class KeyedReader:
     ) -> Reading[None]:
         if self._patterns.syntax.item_key and (yield from self._cursor.peek(self._patterns.next_argument)):
             yield from self._nested(schema, emit, depth + 1)
-        elif form.literal.value == "literal" or (not form.literal.after and (yield from self._cursor.peek("[\"']"))):
+        elif form.literal.value == "literal" or (yield from self._is_quoted(form)):
             yield from self._literals.value(emit)
         else:
             value = _BareValue(None if form.literal.value == "string" else schema, self._patterns.syntax, emit)
@@ -100,6 +104,11 @@ class KeyedReader:
         closer = yield from self._cursor.take(SPACE + form.after if form.literal.after else "")
         if not closer or not _is_for(closer, key):
             raise Unreadable(f"the value of {key!r:.80} is not closed properly")
+
+    def _is_quoted(self, form: _Form) -> Reading[bool]:
+        """Models put quotes on a string in a Python call, even where their template leaves them out."""
+        may_be = self._patterns.is_like_python and not form.literal.after
+        return may_be and bool((yield from self._cursor.peek("[\"']")))
 
     def _nested(self, schema: ValueSchema, emit: Emit, depth: int) -> Reading[None]:
         if depth > MAX_DEPTH:
@@ -123,17 +132,21 @@ class KeyedReader:
         cursor = self._cursor
         after_value = either(self._patterns.after_value, SPACE + self._patterns.any_after if depth else "")
         if not form.literal.after.strip():
-            yield from cursor.until(after_value, emit)
+            found = yield from cursor.until(f"(?P<end>{after_value})|{self._patterns.any_tag}", emit)
+            if found and found["end"] is None:
+                raise Unreadable(f"it is unclear where the value of {key!r:.80} ends")
             return
         nested = namesakes = 0
         stray = False
-        opener = NEVER if form.opener == NEVER else self._patterns.any_opener
+        opener = self._patterns.any_opener if form.opens_with_tag else form.opener
         marks = f"(?P<closer>{form.after})|(?P<opener>{opener})|(?P<namesake>{form.namesake})"
         while found := (yield from cursor.until(marks, emit)):
             cursor.at = found.end()
-            if found["opener"] and stray:
+            if form.literal.before.strip() == f"<{KEY}>" and found["key"] not in (key, *siblings):
+                pass  # Any tag has this form, so one that names no argument is text.
+            elif found["opener"] and stray:
                 break
-            if found["opener"]:
+            elif found["opener"]:
                 nested += 1
             elif found["namesake"]:
                 namesakes += 1

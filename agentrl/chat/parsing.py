@@ -24,7 +24,7 @@ class CallFormat:
 
     opening: str
     opening_at_start: str
-    opening_after_text: str = NEVER
+    opening_by_name: str = NEVER
     reader: Callable[[Cursor, ReplyBuilder, list[ToolSchema]], ReadsCalls]
 
     @classmethod
@@ -32,7 +32,7 @@ class CallFormat:
         return cls(
             opening=either(patterns.opening, patterns.inner_opener),
             opening_at_start=patterns.opening_at_start,
-            opening_after_text=patterns.opening_after_text,
+            opening_by_name=patterns.opening_by_name,
             reader=lambda cursor, reply, tools: CallReader(patterns, cursor, reply, tools),
         )
 
@@ -99,7 +99,6 @@ class ReplyReader:
         self._tools = tools
         self._reply = reply
         self._cursor = Cursor()
-        self._was_cut = False
         self._reading = self._read()
 
     def feed(self, text: str) -> None:
@@ -109,7 +108,7 @@ class ReplyReader:
     def finish(self, text: str, *, was_cut: bool) -> Parsed:
         """Read the rest of the reply. `was_cut` says that the model did not end it."""
         self._cursor.finished = True
-        self._was_cut = was_cut
+        self._cursor.was_cut = was_cut
         self.feed(text)
         return self._reply.result()
 
@@ -145,7 +144,7 @@ class ReplyReader:
             held: list[str] = []
             call_at = cursor.at
             found = yield from cursor.until(closer, held.append)
-            if not found and not self._was_cut:
+            if not found and not cursor.was_cut:
                 cursor.at = call_at
                 return
             self._reply.reasoning("".join(held))
@@ -157,7 +156,7 @@ class ReplyReader:
         cursor, calls = self._cursor, self._calls
         marks = f"(?P<header>{self._patterns.header})|(?P<markup>{self._patterns.markup})"
         if calls:
-            marks = f"(?P<call>{calls.opening})|{marks}|{calls.opening_after_text}"
+            marks = f"(?P<call>{calls.opening})|{marks}|{calls.opening_by_name}"
         names = {tool["function"]["name"] for tool in self._tools}
         while found := (yield from cursor.until(marks, self._reply.content)):
             if found["header"]:

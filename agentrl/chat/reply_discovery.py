@@ -47,7 +47,7 @@ def _shown_thought(template: Template, closers: Closers) -> ReplySyntax | None:
 
 def _opener(prompt: str, before: str, sampled: str) -> str:
     """`before` is all that comes between the question and the thought, and `sampled` is what the model writes of it."""
-    if sampled.strip() and REASONING not in sampled and before.endswith(sampled) and TAG.search(sampled):
+    if sampled.strip() and before.endswith(sampled):
         return sampled.strip()
     if prompt.startswith(before) and (words := prompt[len(before) :].strip()) and not TAG.search(words):
         return words  # Only the prompt has them, as in "Here are my reasoning steps:".

@@ -134,6 +134,16 @@ FAMILIES = {
             + "</use>"
         )
     ),
+    "square brackets": template(
+        each_call(f"[use:{NAME}]\n" + each_argument("[arg:{{ k }}]" + BARE + "[/arg]\n") + "[/use]"),
+        thought=("[mull]", "[/mull]"),
+    ),
+    "no tags at all": template(each_call(f"@@USE {NAME} {JSON} @@END\n"), thought=("@@MULL\n", "\n@@DONE\n")),
+    "no closers": template(each_call(f"<|c|>{NAME}" + each_argument("<|k|>{{ k }}<|v|>" + BARE) + "<|e|>")),
+    "no end": template(each_call(f"### Use: {NAME}\n" + each_argument("- {{ k }}: {{ v | tojson }}\n"))),
+    "names as tags": template(
+        each_call(f"<{NAME}>\n" + each_argument("<{{ k }}>" + BARE + "</{{ k }}>\n") + f"</{NAME}>\n")
+    ),
     "attributes": template(each_call(f"<use:{NAME}" + each_argument(" {{ k }}={{ v | tojson }}") + "/>")),
     "words and a fence": template(each_call(f"\nAction: {NAME}\nAction Input:\n```json\n{JSON}\n```")),
     "a wrapper only if there are arguments": template(

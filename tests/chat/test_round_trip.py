@@ -108,7 +108,7 @@ def assert_damage_shows(chat, spell, rng, rounds):
         calls = random_calls(rng, 2 if chat.template.capabilities.parallel_calls else 1)
         whole = spell(reply_with(calls))
         for damaged in [whole[:end] for end in range(len(whole))]:
-            found = calls_of(parser.parse(opening + damaged, TOOLS))
+            found = calls_of(parser.parse(opening + damaged, TOOLS, was_cut=True))
             assert found == calls[: len(found)], damaged
         assert_streams_alike(parser, opening + whole[: rng.randrange(len(whole))], rng)
 

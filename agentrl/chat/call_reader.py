@@ -83,8 +83,10 @@ class CallReader:
         if (yield from cursor.peek(_MORE_JSON if is_object else _MORE_TEXT)):
             raise Unreadable("it goes on after its arguments")
         could_go_on = not is_object or (patterns.keyed and not patterns.tail)
-        if could_go_on and (yield from cursor.peek(SPACE + r"\Z")) and cursor.was_cut:
-            raise Unreadable("it is cut off")
+        if could_go_on and not (yield from cursor.peek(patterns.next)):
+            yield from cursor.to_end()
+            if cursor.was_cut:
+                raise Unreadable("it is cut off")
 
     def _identify(self, found: Match, call: OpenCall) -> None:
         """Take the name and id from a call's head or tail."""

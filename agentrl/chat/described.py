@@ -75,11 +75,12 @@ class _DescribedCall:
             call.confirm()
 
     def _call(self, fields: dict[str, Any]) -> OpenCall:
-        call = OpenCall(self._reply)
-        call.name = fields.get("name", fields.get("tool_name"))
-        call.written_id = fields.get("id")
-        if not isinstance(call.name, str) or not call.name:
+        name = fields.get("name", fields.get("tool_name"))
+        if not isinstance(name, str) or not name:
             raise Unreadable("it names no tool")
+        call = OpenCall(self._reply)
+        call.name = name
+        call.written_id = fields.get("id")
         arguments: Any = next(
             (fields[key] for key in ("arguments", "parameters", "args", "input") if key in fields), {}
         )

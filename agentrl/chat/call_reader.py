@@ -79,11 +79,12 @@ class CallReader:
             raise Unreadable("it is not closed properly")
         if patterns.end:
             return
-        is_object = call.pieces[0].startswith("{")
-        if (yield from cursor.peek(_MORE_JSON if is_object else _MORE_TEXT)):
+        could_go_on = not call.pieces[0].startswith("{") or (patterns.keyed and not patterns.tail)
+        if could_go_on and (yield from cursor.peek(patterns.next)):
+            return
+        if (yield from cursor.peek(_MORE_TEXT if could_go_on else _MORE_JSON)):
             raise Unreadable("it goes on after its arguments")
-        could_go_on = not is_object or (patterns.keyed and not patterns.tail)
-        if could_go_on and not (yield from cursor.peek(patterns.next)):
+        if could_go_on:
             yield from cursor.to_end()
             if cursor.was_cut:
                 raise Unreadable("it is cut off")

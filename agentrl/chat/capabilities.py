@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from agentrl.chat.normalise import arguments_of, joined
+from agentrl.chat.normalise import arguments_of, as_shown, joined
 from agentrl.messages import Message, ToolSchema
 from agentrl.sampling import derive_seed
 
@@ -160,7 +160,7 @@ def _json(value: Any) -> str:
 
 
 def _json_listing(tools: list[ToolSchema]) -> str:
-    return "\n".join(["Tools:", *(_json(tool["function"]) for tool in tools)])
+    return "\n".join(["Tools:", *(_json(tool["function"]) for tool in as_shown(tools))])
 
 
 def _text_listing(tools: list[ToolSchema]) -> str:

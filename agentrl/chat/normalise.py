@@ -64,6 +64,11 @@ def tool_schemas(tools: Iterable[Any] | None) -> list[ToolSchema]:
         raise ConfigError(f"a tool's schema must be JSON: {error}") from error
 
 
+def as_shown(tools: list[ToolSchema]) -> list[ToolSchema]:
+    """Schemas for a prompt. `strict` tells the sampler what to do, and is nothing for the model to read."""
+    return [{**tool, "function": {k: v for k, v in tool["function"].items() if k != "strict"}} for tool in tools]
+
+
 def chosen_tool(tool_choice: str | dict[str, Any]) -> Any:
     """The name in a `tool_choice`: given alone, or in the form of either of OpenAI's APIs."""
     return tool_choice.get("function", tool_choice).get("name") if isinstance(tool_choice, dict) else tool_choice

@@ -6,6 +6,7 @@ from typing import Any
 from agentrl.chat import trials
 from agentrl.chat.capabilities import Capabilities
 from agentrl.chat.codec import Codec
+from agentrl.chat.normalise import as_shown
 from agentrl.chat.trials import ANSWER, ARGUMENT, QUESTION, REASONING, RESULT, TOOLS
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema
@@ -74,7 +75,7 @@ class Template:
         return self.render_shaped(self.capabilities.reshape(messages, tools), tools, for_reply=for_reply)
 
     def render_shaped(self, shaped: list[Message], tools: list[ToolSchema], *, for_reply: bool = True) -> str:
-        listed = self.codec.escape(tools) if tools and self.capabilities.calls != "text" else None
+        listed = self.codec.escape(as_shown(tools)) if tools and self.capabilities.calls != "text" else None
         try:
             return self.codec.tokenizer.apply_chat_template(
                 [self._escaped(self.capabilities.template_input(message)) for message in shaped],

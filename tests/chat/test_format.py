@@ -224,3 +224,9 @@ def test_an_unusable_template_is_a_start_up_error(source):
 def test_a_bad_schema_is_a_start_up_error(tool):
     with pytest.raises(ConfigError, match="tool"):
         chat_format("smollm2").check([tool])
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "deepseekv3_v5"])
+def test_strict_is_not_shown_to_the_model(name):
+    strict = {**WEATHER, "function": {**WEATHER["function"], "strict": True}}
+    assert ids(chat_format(name), [user("Hi")], [strict]) == ids(chat_format(name), [user("Hi")], [WEATHER])

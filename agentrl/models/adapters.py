@@ -56,7 +56,7 @@ def add_adapter(model: Module, weight: str, a: Tensor, b: Tensor, scale: float =
     module.lora_A[_key(name)] = Factor(a).eval()
     module.lora_B[_key(name)] = Factor(b, scale).eval()
     if type(module) is torch.nn.Linear:
-        module.forward = partial(_adapted_linear, module)
+        module.forward = partial(_adapted_linear, module)  # type: ignore[method-assign]
         return
     reader = model.get_submodule(path.rpartition(".")[0]) if read_by_parent(model, weight) else module
     reader.register_forward_pre_hook(partial(_stand_in, module, name))

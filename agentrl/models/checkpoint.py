@@ -12,6 +12,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import NamedTensors
 from agentrl.private_apis.transformers import as_in_checkpoint, loaded_names, published_tensors
 
@@ -27,7 +28,6 @@ class PublishedCheckpoint:
     """The files that a model was loaded from. They are mapped, and read only where a tensor is used."""
 
     def __init__(self, model: Any) -> None:
-        self._model = model
         self._tensors: dict[str, Tensor] = {}
         try:
             self._tensors = published_tensors(model.name_or_path) if model.name_or_path else {}
@@ -36,6 +36,8 @@ class PublishedCheckpoint:
                 "The export lacks any tensor of %s that training did not load: %s", model.name_or_path, error
             )
         self._is_quantized = any(_is_packed(tensor) for tensor in self._tensors.values())
+        # transformers 5.17 would try to pack the weights of a model that it unpacked.
+        self._model = model_skeleton(model.name_or_path) if self._is_quantized else model
         self._names: dict[str, list[str]] = defaultdict(list)
         """The published names of each of the model's tensors that was only renamed on loading."""
         self._not_loaded = dict(self._tensors)
@@ -94,7 +96,7 @@ def write_checkpoint(folder: Path, tensors: NamedTensors, shard_bytes: int = SHA
         drafts[draft] = list(shard)
         size += sum(tensor.nbytes for tensor in shard.values())
         shard.clear()
-    files = {}
+    files: dict[str, str] = {}
     for number, (draft, names) in enumerate(drafts.items(), 1):
         file = f"model-{number:05}-of-{len(drafts):05}.safetensors" if len(drafts) > 1 else "model.safetensors"
         draft.rename(folder / file)

@@ -73,10 +73,9 @@ class _PassingEncoded:
     def __init__(self, encode: Callable[..., Any]) -> None:
         self._encode = encode
 
-    def __call__(self, pixel_values: Any, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(pixel_values, _EncodedPixels):
-            return pixel_values.output
-        return self._encode(pixel_values, *args, **kwargs)
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        pixels = args[0] if args else kwargs.get("pixel_values")
+        return pixels.output if isinstance(pixels, _EncodedPixels) else self._encode(*args, **kwargs)
 
 
 def _join(parts: Sequence[Any]) -> Any:

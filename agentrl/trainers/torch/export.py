@@ -131,7 +131,7 @@ class TrainedModel:
             yield self.lora.merged(tensors) if self.lora else tensors
 
     def _by_layer(self, tensors: Mapping[str, Tensor]) -> list[dict[str, Tensor]]:
-        layer_of = {}
+        layer_of: dict[Tensor, int] = {}
         with suppress(ConfigError):  # such a model is one block
             layer_of = {p: at for at, layer in enumerate(decoder_layers(self.model)) for p in layer.parameters()}
         blocks: dict[int, dict[str, Tensor]] = defaultdict(dict)

@@ -12,6 +12,7 @@ from agentrl.errors import ConfigError
 from agentrl.messages import Message, text_of
 
 if TYPE_CHECKING:
+    import numpy as np
     from tensordict import TensorDict
     from torch import Tensor
 
@@ -52,6 +53,24 @@ class PlacedImage:
     image: Image
 
 
+class Routes(NamedTuple):
+    """The experts that a mixture used for some tokens in a row, from the position `start` in their sequence."""
+
+    start: int = 0
+    experts: tuple[bytes, ...] = ()
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.experts)
+
+
+def experts_by_token(table: np.ndarray) -> tuple[bytes, ...]:
+    """From `[token, layer, k]`. Sorted, so that equal choices are equal bytes."""
+    table = table.copy()
+    table.sort()
+    return tuple(row.tobytes() for row in table)
+
+
 class Token(NamedTuple):
     """One token as an engine sampled it."""
 
@@ -62,6 +81,8 @@ class Token(NamedTuple):
     alternatives: tuple[tuple[int, float], ...] = ()
     allowed: bytes = b""
     """The tokens that it was drawn from, over which `logprob` is normalised. See `models/allowed.py`."""
+    routes: Routes = Routes()
+    """Those of earlier tokens, the prompt's too, that the engine has not yet reported. Its own are not known yet."""
 
 
 BYTES = "bytes"
@@ -87,6 +108,8 @@ class Segment:
     """The temperature that each logprob was taken at."""
     allowed: list[bytes] = _per_token(BYTES, b"")
     """The tokens that `top_p`, `top_k` and a grammar left to choose from. Empty where they left all."""
+    experts: list[bytes] = _per_token(BYTES, b"")
+    """In a mixture, those that the sampler used to read this token, as `[layer, k]`. Empty where it did not say."""
     images: list[PlacedImage] = field(default_factory=list)
 
     def __post_init__(self) -> None:
@@ -107,7 +130,13 @@ class Segment:
         self.versions += [token.version for token in tokens]
         self.temperatures += [temperature] * len(tokens)
         self.allowed += [token.allowed for token in tokens]
-        return self.fill()
+        return self.fill().add_routes(tokens)
+
+    def add_routes(self, tokens: Sequence[Token]) -> Self:
+        """Note the experts that came with these tokens, which the segment holds already."""
+        for token in tokens:
+            self.experts[token.routes.start : token.routes.end] = token.routes.experts
+        return self
 
     def fill(self) -> Self:
         """Bring every per-token field to the length of `ids`, with its filler."""

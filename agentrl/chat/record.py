@@ -74,12 +74,17 @@ def lay_out(records: list[TurnRecord], tokens: Mapping[TurnRecord, TurnTokens]) 
     turns = []
     for record, index in zip(records, segment_indices(records), strict=True):
         prompt = tokens[record].prompt
-        if index == len(segments):
+        is_new = index == len(segments)
+        if is_new:
             segments.append(Segment())
             prompt = whole_prompt(record.parent, prompt, tokens)
         segment = segments[index]
         segment.images += _shifted(prompt.images, len(segment.ids))
         segment.add_given(prompt.ids)
+        ancestor = record.parent if is_new else None
+        while ancestor:
+            segment.add_routes(tokens[ancestor].reply)
+            ancestor = ancestor.parent
         start = len(segment.ids)
         segment.add_sampled(tokens[record].reply, tokens[record].sampling.logprob_temperature)
         turns.append(Turn(segment=index, start=start, end=len(segment.ids), reward=record.reward))

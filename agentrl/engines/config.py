@@ -49,6 +49,7 @@ class EngineConfig(VllmConfig, ClusterConfig, DeviceConfig):
 
     engine: str = setting("auto", "auto is vllm on a GPU, if it is installed", choices=("auto", *ENGINES), free=True)
     cache_gb: float | None = setting(None, "for the KV cache; by default 2, or what a GPU has left", above=0, free=True)
+    router_replay: bool = setting(True, "train a mixture of experts on the experts that sampled", free=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()

@@ -31,6 +31,8 @@ class Request:
     """If not, nobody is reading along, and tokens may reach `on_token` up to a second late."""
     grammar: Grammar | None = None
     """The session makes it from the schemas and the choice of tool, so an engine reads neither."""
+    routes_from: int = 0
+    """The experts of the tokens before this position are known already."""
 
     def check(self, vocabulary: int, context: int | None, placeholders: Sequence[int]) -> None:
         """Refuse a bad request, before it can spoil a batch or kill a server."""
@@ -61,7 +63,12 @@ class Request:
         sampling = replace(self.sampling, max_new_tokens=self.sampling.max_new_tokens - len(tokens), seed=seed)
         ids = [token.id for token in tokens]
         grammar = self.grammar and replace(self.grammar, begun=[*self.grammar.begun, *ids])
-        return replace(self, prompt=[*self.prompt, *ids], sampling=sampling, grammar=grammar)
+        routes_from = self.routes_known_after(tokens)
+        return replace(self, prompt=[*self.prompt, *ids], sampling=sampling, grammar=grammar, routes_from=routes_from)
+
+    def routes_known_after(self, tokens: Sequence[Token]) -> int:
+        """Up to which position experts are known, once these tokens have come."""
+        return max([self.routes_from, *(token.routes.end for token in tokens)])
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,8 +2,8 @@
 
 import copy
 import inspect
-from collections.abc import Sequence
-from contextlib import nullcontext, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -21,6 +21,8 @@ from agentrl.models.norms import fuse_norms
 from agentrl.models.pretrained import load_model, takes_images
 from agentrl.models.recurrent import Mixers, Runs
 from agentrl.models.rotary import Stages, rotate_by_stage, rotating
+from agentrl.models.routers import Routers, choosing
+from agentrl.models.routes import RouteReplay
 from agentrl.models.tree import Span, image_rows
 from agentrl.models.vision import caching_encoder, encode_image, encoder_inputs, placeholder_ids, token_positions
 from agentrl.private_apis.transformers import float32_modules, swap_attention
@@ -52,6 +54,9 @@ class Policy:
         self.large_scores: dict[int, bool] = {}
         self.logit_scale: float | None = None
         """What the model multiplies its logits by, if `project` can stand in for the end of its forward pass."""
+        self.routers: Routers | None = None
+        """Set if it is a mixture whose experts are recorded and replayed."""
+        self._route_counts: tuple[Tensor | int, int] = 0, 0
 
     @classmethod
     def load(cls, name: str, device: torch.device, *, train_vision: bool = False) -> Self:
@@ -71,6 +76,8 @@ class Policy:
             rotate_by_stage(model, policy.stages)
         fuse_norms(model)
         policy._check_causal()
+        probe = policy.probe([11, 12, 13, 14, 15, 16, 17])
+        policy.routers = Routers.install(model, partial(policy.logits, [probe], [0]), len(probe))
         windows = attention_windows(model)
         if windows is not None:
             policy._try_trees(windows)
@@ -203,12 +210,32 @@ class Policy:
             plan.looks_ahead = self.looks_ahead
             plan.images = image_rows(spans, self.model.config.image_token_id)
         kept = torch.tensor(rows, dtype=torch.long, device=self.device)
-        with rotating(spans), plan.running() if plan else nullcontext():
+        with rotating(spans), self._replaying(spans), plan.running() if plan else nullcontext():
             if "logits_to_keep" in self.arguments:
                 return self.model(logits_to_keep=kept, **options)
             output = self.model(**options)
         output.logits = output.logits[:, kept]
         return output
+
+    @contextmanager
+    def _replaying(self, spans: Sequence[Span]) -> Iterator[None]:
+        """Within the block, routers take the experts that the spans have recorded."""
+        experts = [each for span in spans for each in span.experts[span.start : len(span.path)]]
+        if not (self.routers and any(experts)):
+            yield
+            return
+        replay = RouteReplay(self.routers, experts, self.device)
+        with choosing(replay):
+            yield
+        if torch.is_grad_enabled():
+            overruled, replayed = replay.counts()
+            self._route_counts = self._route_counts[0] + overruled, self._route_counts[1] + replayed
+
+    def take_route_counts(self) -> tuple[int, int]:
+        """Of the training passes since the last call: how many choices were overruled, and how many replayed."""
+        overruled, replayed = self._route_counts
+        self._route_counts = 0, 0
+        return int(overruled), replayed
 
     def probe(self, ids: list[int], path: Sequence[int] | None = None, start: int = 0) -> Span:
         """A span of made-up text, for checking how the model behaves."""

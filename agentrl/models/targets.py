@@ -47,7 +47,7 @@ class SegmentTree:
         self._parts = parts
         self._stage = stage
         # The last sampled token is only a target, and whatever follows it predicts nothing that is trained.
-        keys = (node_keys(part.segment.ids, part.segment.images)[: part.depths[-1]] for part in parts)
+        keys = (_keys(part.segment)[: part.depths[-1]] for part in parts)
         root, lasts = grow_tree(keys, share=policy.shares_prefixes)
         images = [part.segment.images for part in parts]
         self.size = root.size
@@ -75,7 +75,10 @@ class SegmentTree:
         spans = []
         for limb in row.limbs:
             own = segments[limb.sequence]
-            spans.append(Span(own.ids, own.images, positions[limb.sequence], row.paths[limb], limb.start, self._stage))
+            path = row.paths[limb]
+            spans.append(
+                Span(own.ids, own.images, positions[limb.sequence], path, limb.start, self._stage, own.experts)
+            )
         return spans
 
     def targets(self, row: PackedRow) -> Targets:
@@ -97,6 +100,10 @@ class SegmentTree:
             ids=on_device([token for _, token, _ in found]),
             places=on_device([place for _, _, place in found]),
         )
+
+
+def _keys(segment: Segment) -> list[int]:
+    return node_keys(segment.ids, segment.images, experts=segment.experts)
 
 
 def segment_trees(policy: Policy, segments: Sequence[Segment], budget: int) -> list[SegmentTree]:

@@ -6,7 +6,7 @@ So memory holds one piece and one path, and each token has one backward pass.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from functools import partial
 
@@ -161,7 +161,8 @@ class _Results:
             logprobs, entropy = target_logprobs(policy.logits(spans, targets.rows, plan=plan), *wanted)
         outputs = {"logprobs": logprobs, "entropy": entropy}
         for walk in walks[1:]:
-            hidden = walk.policy.hidden(spans, targets.rows, walk.plan(row))
+            own_routes = [replace(span, experts=()) for span in spans]
+            hidden = walk.policy.hidden(own_routes, targets.rows, walk.plan(row))
         if self._value_head:
             outputs["values"] = self._value_head(hidden.float())[targets.readers, 0]
         for name, output in outputs.items():

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from agentrl.chat.chat_format import ChatFormat, Encoded
-from agentrl.chat.continuation import Sampled
 from agentrl.chat.normalise import off_loop_if_images
 from agentrl.chat.record import TurnRecord, TurnTokens, lay_out, whole_prompt
 from agentrl.chat.streaming import ReplyStream, StopStringFound
 from agentrl.engines.protocol import Engine, Generation, Request, RequestTooLong
 from agentrl.rollouts.base_session import BaseSession, Reply, TurnRequest
+from agentrl.rollouts.constraints import grammar_for
 from agentrl.sampling import Sampling
 from agentrl.trajectory import Token, Trajectory
 
@@ -29,6 +29,8 @@ class Session(BaseSession):
         self.engine = engine
         self.chat_format = chat_format
         self._tokens: dict[TurnRecord, TurnTokens] = {}
+        self._routes_known: dict[TurnRecord, int] = {}
+        """For each turn, up to which position of its sequence the engine has reported experts."""
 
     def _sibling(self, sampling: Sampling) -> "Session":
         return Session(
@@ -38,10 +40,8 @@ class Session(BaseSession):
     async def _answer(self, request: TurnRequest) -> Reply:
         chat = self.chat_format.with_thinking(request.thinking)
         parser = chat.parser(with_calls=bool(request.tools))
-        prefill = chat.prefill(request.tool_choice, request.tools)
         parent, added = await self._encode_new(request, chat)
-        if prefill:
-            added = replace(added, ids=added.ids + chat.codec.encode(prefill, "\n"))
+        grammar = await grammar_for(chat, request.sampling, request.tools, request.tool_choice, added.ending)
         prompt = whole_prompt(parent, added, self._tokens)
         room = self.context_limit.reply_tokens(len(prompt.ids), request.sampling.max_new_tokens)
         sampling = replace(request.sampling, max_new_tokens=room)
@@ -49,20 +49,30 @@ class Session(BaseSession):
         stream = ReplyStream(
             chat,
             parser,
-            parser.opened_by(added.ending) + prefill,
+            parser.opened_by(added.ending),
             request.stop,
             request.on_delta,
             on_call=request.on_call,
             tools=request.tools,
             id_seed=(len(request.path), request.number),
         )
-        generation = await self._generate(request, prompt, sampling, stream)
+        asked = Request(
+            prompt=prompt.ids,
+            images=prompt.images,
+            sampling=sampling,
+            stop_ids=self.chat_format.stop_ids,
+            top_logprobs=request.top_logprobs,
+            streamed=bool(request.stop or request.on_delta or request.on_call),
+            grammar=grammar,
+            routes_from=self._routes_known[parent] if parent else 0,
+        )
+        generation = await self._generate(request, asked, stream)
         ids = [token.id for token in generation.tokens]
         was_cut = generation.finish == "length"
         sampled, parsed = stream.close(ids, was_cut)
 
         turn = self._add_turn(request, parsed.message(), parent, was_cut)
-        sampled = Sampled(prefill + sampled.text, sampled.stop_token)
+        self._routes_known[turn] = asked.routes_known_after(generation.tokens)
         self._tokens[turn] = TurnTokens(
             chat_format=chat, prompt=added, reply=generation.tokens, reply_ids=ids, sampled=sampled, sampling=sampling
         )
@@ -90,18 +100,7 @@ class Session(BaseSession):
                 return parent, tail
         return None, await off_loop_if_images(messages, lambda: chat.encode(messages, request.tools))
 
-    async def _generate(
-        self, turn: TurnRequest, prompt: Encoded, sampling: Sampling, stream: ReplyStream
-    ) -> Generation:
-        request = Request(
-            prompt=prompt.ids,
-            images=prompt.images,
-            sampling=sampling,
-            stop_ids=self.chat_format.stop_ids,
-            top_logprobs=turn.top_logprobs,
-            streamed=bool(turn.stop or turn.on_delta or turn.on_call),
-        )
-
+    async def _generate(self, turn: TurnRequest, request: Request, stream: ReplyStream) -> Generation:
         def on_token(token: Token) -> None:
             heard()
             if request.streamed:

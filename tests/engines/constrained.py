@@ -1,11 +1,14 @@
 """A random model that can spell anything, and the plain way to take logprobs over allowed tokens."""
 
+import copy
 from functools import cache
 
 import torch
 import transformers
 
+from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.models.allowed import ids_of
+from tests.architectures import policy_of
 from tests.chat.kit import TEMPLATES, tokenizer_for
 from tests.commands import toy
 
@@ -23,6 +26,10 @@ def byte_model(seed=0, template="qwen3"):
     sizes = toy.SIZES | {"vocab_size": len(byte_tokenizer(template)) // 8 * 8 + 11, "head_dim": 64}
     config = transformers.LlamaConfig(**sizes, **ends, initializer_range=0.2, max_position_embeddings=2048)
     return transformers.LlamaForCausalLM(config).eval()
+
+
+def engine_of(model):
+    return EmbeddedEngine(policy_of(copy.deepcopy(model)))
 
 
 def save_byte_model(folder, template="qwen3"):

@@ -11,7 +11,6 @@ import torch
 
 import agentrl
 from agentrl.engines.embedded import sampler
-from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.grammar import Grammar, vocabulary_of
 from agentrl.errors import EngineError
 from agentrl.models import allowed
@@ -21,15 +20,11 @@ from agentrl.store.token_fields import from_buffer, to_array
 from agentrl.trajectory import BYTES, Segment
 from tests.architectures import assert_same_gradients, policy_of
 from tests.commands.toy import save_model, toy_recipe
-from tests.engines.constrained import byte_model, byte_tokenizer, naive_logprobs_over_allowed
+from tests.engines.constrained import byte_model, byte_tokenizer, engine_of, naive_logprobs_over_allowed
 from tests.engines.contract import ids_of, request
 
 PROMPT = [70, 71, 72]
 LARGE_VOCABULARY = 250_003
-
-
-def engine_of(model):
-    return EmbeddedEngine(policy_of(copy.deepcopy(model)))
 
 
 def under(lark, tokens=14, **sampling):

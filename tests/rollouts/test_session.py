@@ -345,30 +345,15 @@ async def test_a_reply_cut_inside_a_character_shows_no_half_of_it():
     assert deltas == [reply.message["content"]] == ["é"]
 
 
-@pytest.mark.parametrize(
-    ("name", "choice", "prefill", "rest"),
-    [
-        ("qwen2_5", "required", '<tool_call>\n{"name": "', 'weather", "arguments": {"city": "A"}}\n</tool_call>'),
-        ("qwen2_5", "weather", '<tool_call>\n{"name": "weather", "arguments":', ' {"city": "A"}}\n</tool_call>'),
-        (
-            "qwen3_coder",
-            "weather",
-            "<tool_call>\n<function=weather>\n",
-            "<parameter=city>\nA\n</parameter>\n</function>\n</tool_call>",
-        ),
-        ("smollm2", "required", "CALL", ' weather {"city": "A"}'),
-        ("smollm2", "weather", "CALL weather {", '"city": "A"}'),
-    ],
-)
-async def test_tool_choice_is_forced_by_a_prefill_with_mask_0(name, choice, prefill, rest):
-    tools = [WEATHER, {"type": "function", "function": {"name": "other"}}]
-    choice = choice if choice == "required" else {"type": "function", "function": {"name": choice}}
-    session = scripted(name, rest + END, END)
-    reply = (await session.complete(HI, tools, tool_choice=choice)).message
-    assert prompt(session).endswith("<|im_start|>assistant\n" + prefill)
+async def test_a_forced_call_is_sampled_whole_under_a_grammar_and_the_episode_goes_on_from_it():
+    call = hermes(city="A") + END
+    session = scripted("qwen2_5", call, END)
+    reply = (await session.complete(HI, [WEATHER], tool_choice="required")).message
+    assert prompt(session).endswith("<|im_start|>assistant\n")
     assert (reply["content"], called(reply)) == ("", [("weather", {"city": "A"})])
-    await session.chat([*HI, reply, *results(reply, "sun")], tools)
-    assert trained(session) == [[rest + END, END]]
+    await session.chat([*HI, reply, *results(reply, "sun")], [WEATHER])
+    assert [bool(request.grammar) for request in session.engine.requests] == [True, False]
+    assert trained(session) == [[call, END]]
 
 
 async def test_tool_choice_none_and_choices_that_cannot_be_met():
@@ -377,8 +362,6 @@ async def test_tool_choice_none_and_choices_that_cannot_be_met():
     assert "Forecast" not in prompt(session)
     with pytest.raises(ConfigError, match="missing"):
         await session.complete(HI, [WEATHER], tool_choice={"function": {"name": "missing"}})
-    with pytest.raises(ConfigError, match="cannot force"):
-        await scripted("deepseekv3").complete(HI, [WEATHER], tool_choice="required")
 
 
 @pytest.mark.parametrize(

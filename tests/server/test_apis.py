@@ -89,13 +89,14 @@ async def test_of_n_choices_all_are_stored_and_the_one_that_was_used_is_the_answ
         ("messages", {"tools": ANTHROPIC_TOOLS, "tool_choice": {"type": "tool", "name": "add"}}),
     ],
 )
-async def test_tool_choice_starts_the_call_for_the_model(api, fields):
-    def rest_of_the_call(request):
-        begun = chat_format("qwen3").tokenizer.decode(request.prompt).rpartition("<tool_call>")[2]
-        call = '\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>'
-        return ids(call.removeprefix(begun) if begun.startswith(call[:14]) else "I would rather not.")
+async def test_tool_choice_holds_the_model_to_a_call(api, fields):
+    def call_only_if_forced(request):
+        refusal = ids("I would rather not.")
+        is_forced = request.grammar and not request.grammar.matcher().advance(refusal[0])
+        call = ids('<tool_call>\n{"name": "add", "arguments": {"a": 1, "b": 2}}\n</tool_call>')
+        return call if is_forced else refusal
 
-    async with serve(ScriptedEngine(rest_of_the_call)) as server:
+    async with serve(ScriptedEngine(call_only_if_forced)) as server:
         answer = await server.ask(api=api, **fields)
     marks = {"chat/completions": '"tool_calls"', "responses": '"function_call"', "messages": '"tool_use"'}
     assert marks[api] in answer.text

@@ -15,6 +15,8 @@ from agentrl.engines.embedded.pages import PageStore, PageTable, Piece
 from agentrl.engines.embedded.recurrent_states import StatePass, StatePool
 from agentrl.models.attention_blocks import power_of_two
 from agentrl.models.policy import Policy
+from agentrl.models.routers import choosing
+from agentrl.models.routes import Recording
 from agentrl.private_apis.torch import tree_leaves, tree_map
 
 MAX_GRAPHS = 256
@@ -66,7 +68,15 @@ def padded_rows(count: int) -> int:
 class DecodeGraphs:
     """A graph reads its inputs from fixed tensors. Sizes are rounded up, and extra rows write to the scratch page."""
 
-    def __init__(self, policy: Policy, store: PageStore, states: StatePool | None, recorder: NewRecorder) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        store: PageStore,
+        states: StatePool | None,
+        recorder: NewRecorder,
+        routes: Recording | None = None,
+    ) -> None:
+        self._routes = routes
         self._policy = policy
         self._store = store
         self._states = states
@@ -151,7 +161,7 @@ class DecodeGraphs:
         kernels: dict[int | None, Any] = {window: FlexRows(self._store, tables[window], window) for window in tables}
         mixers = StatePass(self._states, len(slots), rehearsal=rehearsal) if self._states else None
         plan = self._policy.plan((), slots.long(), self._store, kernels, mixers)
-        with plan.running():
+        with plan.running(), choosing(self._routes and self._routes.into(plan.slots)):
             logits = self._policy.model(**tree_map(Tensor.long, tokens), use_cache=False, tree=plan).logits[0]
         if len(logits) not in self._outputs:
             self._outputs[len(logits)] = torch.empty_like(logits)

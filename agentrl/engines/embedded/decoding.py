@@ -29,6 +29,8 @@ class Decoding:
     """When it began, or got its latest token."""
     matcher: Matcher | None = None
     """Where the reply stands in its grammar, if it has one."""
+    routes_from: int = 0
+    """The experts of the tokens before this position have been reported."""
     state: Any = None
     """What the decoder holds for it."""
 
@@ -44,6 +46,7 @@ class Decoding:
             positions=np.hstack([positions, np.tile(to_come, (len(positions), 1))]),
             random=random.Random(request.sampling.seed),
             rotary_stage=policy.rotary_stage,
+            routes_from=request.routes_from,
             matcher=request.grammar.matcher() if request.grammar else None,
         )
 
@@ -86,6 +89,10 @@ class Decoder(Protocol):
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
         """Logits, and the row in them of each sequence that is ready to sample. No logits if all must wait."""
+        ...
+
+    def experts(self, sequences: list[Decoding]) -> list[tuple[bytes, ...]]:
+        """In a mixture, for sequences that are ready to sample: the experts of their tokens from `routes_from` on."""
         ...
 
     def release(self, sequence: Decoding) -> None:

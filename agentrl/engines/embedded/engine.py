@@ -21,6 +21,7 @@ from agentrl.models.layerwise_loading import load_frozen
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import context_length, end_ids
 from agentrl.models.weights import Weights
+from agentrl.trajectory import Routes
 
 POLL_SECONDS = 0.005
 """How soon to look again when every request waits for room in the cache."""
@@ -130,6 +131,10 @@ class EmbeddedEngine:
         if not rows:
             return {}
         tokens = dict(zip(rows, sample(logits, rows, self.policy.banned_ids, self.version), strict=True))
+        if self.policy.routers:
+            for sequence, experts in zip(rows, self.decoder.experts(list(rows)), strict=True):
+                tokens[sequence] = tokens[sequence]._replace(routes=Routes(sequence.routes_from, experts))
+                sequence.routes_from += len(experts)
         for sequence, token in tokens.items():
             sequence.append(token.id)
         if not all(math.isfinite(token.logprob) for token in tokens.values()):

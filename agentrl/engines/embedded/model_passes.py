@@ -18,6 +18,8 @@ from agentrl.engines.embedded.recurrent_states import StatePool
 from agentrl.engines.protocol import Request
 from agentrl.models.attention import agree
 from agentrl.models.policy import Policy
+from agentrl.models.routers import choosing
+from agentrl.models.routes import Recording
 from agentrl.sampling import Sampling
 
 TRIAL_IDS = list(range(11, 16 + SIGHTINGS))
@@ -26,12 +28,20 @@ TRIAL_IDS = list(range(11, 16 + SIGHTINGS))
 class ModelPasses:
     """Holds what the model keeps on its device between passes."""
 
-    def __init__(self, policy: Policy, store: PageStore, states: int, recorder: NewRecorder | None = None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        store: PageStore,
+        states: int,
+        recorder: NewRecorder | None = None,
+        routes: Recording | None = None,
+    ) -> None:
         """It keeps at most `states` recurrent states. With a `recorder`, decoding steps are replayed as graphs."""
         self.policy = policy
         self.store = store
+        self._routes = routes
         self.states = StatePool(states, policy.device) if policy.recurrent else None
-        self.graphs = DecodeGraphs(policy, store, self.states, recorder) if recorder else None
+        self.graphs = DecodeGraphs(policy, store, self.states, recorder, routes) if recorder else None
 
     def logits(self, pieces: Sequence[Piece], slots: Collection[int], wanted_states: Sequence[int] = ()) -> Tensor:
         """Compute the pieces, and return the logits after each of `slots`."""
@@ -52,7 +62,8 @@ class ModelPasses:
         windows = set(self.policy.windows or ())
         kernels = {window: self.store.attention(decoding, prompts, window) for window in windows}
         plan = self.policy.plan((), torch.from_numpy(computed).to(self.policy.device), self.store, kernels, mixers)
-        return self.policy.logits([piece.span() for piece in ordered], rows, plan=plan)
+        with choosing(self._routes and self._routes.into(plan.slots)):
+            return self.policy.logits([piece.span() for piece in ordered], rows, plan=plan)
 
 
 def measured(policy: Policy) -> ModelPasses:

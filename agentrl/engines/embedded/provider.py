@@ -18,14 +18,19 @@ from agentrl.models.process import tune_actor
 class EmbeddedProvider(EngineProvider):
     copies_policy = True
 
+    @property
+    def _config(self) -> EngineConfig:
+        """Experts are recorded only for a trainer."""
+        return replace(self.spec.config, router_replay=self.spec.trains and self.spec.config.router_replay)
+
     async def local_replica(self, compute: ComputeThread, like: Policy | None) -> EmbeddedEngine:
         if like and self.spec.lora_rank:
             like = await compute.run(frozen_twin, like, pick_dtype(like.device, self.spec.config.dtype))
-            return await compute.run(partial(EmbeddedEngine, like, cache_gb=self.spec.config.cache_gb, compute=compute))
-        return await compute.run(_load, self.spec.model, self.spec.config, compute, like)
+            return await compute.run(_engine, like, self._config, compute)
+        return await compute.run(_load, self.spec.model, self._config, compute, like)
 
     def loaders(self, places: Places, threads: int, folder: Path | None) -> list[Loader]:
-        config = replace(self.spec.config, device="auto" if places.on_gpus else "cpu")
+        config = replace(self._config, device="auto" if places.on_gpus else "cpu")
         return [partial(_load_in_actor, portable_name(self.spec.model), config, threads)] * config.engines
 
 
@@ -33,6 +38,12 @@ def _load(model: str, config: EngineConfig, compute: ComputeThread, like: Policy
     device = pick_device(config.device)
     dtype = pick_dtype(device, config.dtype)
     policy = like.copy(dtype) if like else load_frozen(model, device, dtype, train_vision=config.train_vision)
+    return _engine(policy, config, compute)
+
+
+def _engine(policy: Policy, config: EngineConfig, compute: ComputeThread) -> EmbeddedEngine:
+    if not config.router_replay:
+        policy.routers = None
     return EmbeddedEngine(policy, cache_gb=config.cache_gb, compute=compute)
 
 

@@ -15,6 +15,8 @@ from agentrl.engines.embedded.decoding import Decoding
 from agentrl.models.attention import agree
 from agentrl.models.mixers import cache_argument
 from agentrl.models.policy import Policy
+from agentrl.models.routers import choosing
+from agentrl.models.routes import Recording
 from agentrl.models.tree import Span
 from agentrl.private_apis.torch import tree_leaves
 
@@ -26,6 +28,8 @@ class _State:
     keys: list[int]
     cache: Any
     logits: Tensor
+    experts: tuple[bytes, ...]
+    """In a mixture, those of each token."""
 
 
 class RowDecoder:
@@ -71,9 +75,13 @@ class RowDecoder:
             return
         cache = state.cache if state else None
         span = sequence.span(np.arange(len(keys)), 0 if cache is None else len(state.keys))
-        cache, logits = self._forward(span, cache)
+        routes = self.policy.routers and Recording(self.policy.routers, len(span), self.policy.device)
+        with choosing(routes and routes.into(torch.arange(len(span), device=self.policy.device))):
+            cache, logits = self._forward(span, cache)
+        experts = state.experts[: span.start] if state else ()
+        experts += routes.read(np.arange(len(span))) if routes else ()
         self.computed_tokens += len(span)
-        sequence.state = _State(keys=list(keys), cache=cache, logits=logits)
+        sequence.state = _State(keys=list(keys), cache=cache, logits=logits, experts=experts)
         if is_new:
             self._keep(copy.deepcopy(sequence.state))
 
@@ -98,6 +106,9 @@ class RowDecoder:
             return False
         expected = self._forward(self.policy.probe(ids), None)[1]
         return agree(resumed - expected.mean(), expected - expected.mean())  # a common offset would hide a difference
+
+    def experts(self, sequences: list[Decoding]) -> list[tuple[bytes, ...]]:
+        return [sequence.state.experts[sequence.routes_from :] for sequence in sequences]
 
     def release(self, sequence: Decoding) -> None:
         if sequence.state is not None:

@@ -1,7 +1,9 @@
 """Decoding on a prefix tree, for attention, sliding, recurrent and convolution layers alike."""
 
 from dataclasses import dataclass
+from itertools import islice
 
+import numpy as np
 from torch import Tensor
 
 from agentrl.engines.embedded.admission import MAX_BATCH
@@ -14,6 +16,7 @@ from agentrl.engines.embedded.scheduler import STATES_PER_EPISODE, Scheduler
 from agentrl.models.attention_blocks import power_of_two
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import context_length
+from agentrl.models.routes import Recording
 
 BAG_PAGE_SIZE = 64
 FEWEST_PAGES = 512
@@ -56,9 +59,10 @@ class TreeDecoder:
         self.prefill_tokens = 8192 if on_gpu else 1024
         self.computed_tokens = 0
         sample = measured(policy)
+        route_bytes = policy.routers.bytes_per_token if policy.routers else 0
         self._room = Room(
             total_bytes=cache_bytes,
-            token_bytes=max(sample.store.bytes_per_slot, LEAST_TOKEN_BYTES),
+            token_bytes=max(sample.store.bytes_per_slot, LEAST_TOKEN_BYTES) + route_bytes,
             state_bytes=sample.states.bytes_per_state if sample.states else 0,
         )
         states = self._room.states(growth=0)
@@ -68,7 +72,8 @@ class TreeDecoder:
         pages = self._room.pages(states, page_size)
         self.capacity = pages * page_size
         store = (FlexStore if flex else BagStore)(pages, page_size, policy.device)
-        self.passes = ModelPasses(policy, store, states, exact_recorder(policy) if flex else None)
+        self._routes = policy.routers and Recording(policy.routers, self._room.slots(0) + page_size, policy.device)
+        self.passes = ModelPasses(policy, store, states, exact_recorder(policy) if flex else None, self._routes)
         pool = self.passes.states
         self.cache = PrefixCache(pages, page_size, pool.forget if pool else lambda slots: None)
         self.scheduler = Scheduler(self.cache, pool, context_length(policy.model.config) or self.capacity)
@@ -81,6 +86,12 @@ class TreeDecoder:
         rows = {slot: row for row, slot in enumerate(dict.fromkeys(schedule.ready.values()))}
         logits = self.passes.logits(schedule.pieces, rows, self.scheduler.wanted_states())
         return logits, {sequence: rows[slot] for sequence, slot in schedule.ready.items()}
+
+    def experts(self, sequences: list[Decoding]) -> list[tuple[bytes, ...]]:
+        assert self._routes
+        slots = [each.state.path.slots[each.routes_from : len(each.ids)] for each in sequences]
+        experts = iter(self._routes.read(np.concatenate(slots)))
+        return [tuple(islice(experts, len(own))) for own in slots]
 
     def release(self, sequence: Decoding) -> None:
         self.scheduler.release(sequence)

@@ -10,17 +10,20 @@ import secrets
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import aclosing, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
 from agentrl.concurrency import cancel_all
 from agentrl.engines.protocol import EngineUnavailable, Generation, Request, Token
 from agentrl.engines.vllm import probes
-from agentrl.engines.vllm.allowed_tokens import AllowedTokens, advice_on_refusal
+from agentrl.engines.vllm.allowed_tokens import advice_on_refusal
 from agentrl.engines.vllm.client import Client, Refused
+from agentrl.engines.vllm.experts import NO_EXPERTS, ReportedExperts
 from agentrl.engines.vllm.hangs import HANG_SECONDS, until_hung
 from agentrl.engines.vllm.model_facts import ModelFacts
-from agentrl.engines.vllm.token_api import GENERATE, read_tokens, request_body
+from agentrl.engines.vllm.reading import Reading
+from agentrl.engines.vllm.token_api import GENERATE, request_body
 from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, HandedOver, NcclGroup, WeightUpdate, reaches
 from agentrl.errors import ConfigError, EngineError
 
@@ -31,6 +34,7 @@ RETRY_SECONDS = (0.1, 0.5, 2.0, 5.0)
 OUTAGE_SECONDS = 10
 """Between attempts to reach a server that was given up. Requests meanwhile fail at once, and so can move."""
 PROBE_SECONDS = 120
+ABORT_SECONDS = 10
 MAX_REQUESTS = 768
 """Each holds a file descriptor. The others wait their turn."""
 MOST_TOKENS_AN_EVENT = 32
@@ -67,6 +71,7 @@ class VllmEngine:
         self._awaits_weights = False
         self._hang_watch: asyncio.Task[None] | None = None
         self._heard = False
+        self._is_interrupting = False
 
     @classmethod
     async def connect(cls, client: Client, model: ModelFacts, transfer: str | None = None) -> Self:
@@ -83,6 +88,9 @@ class VllmEngine:
                     await client.post("/resume")  # a run that was killed may have left it paused
                 await probes.check_tokenizer(client, model, name)
                 await probes.check_logprobs(client, model, name)
+                if model.reports_experts and not await probes.reports_experts(client, model, name):
+                    logger.warning(NO_EXPERTS, client.url)
+                    model = replace(model, reports_experts=False)
         except TimeoutError as error:
             raise ConfigError(f"vLLM at {client.url} generated nothing within {PROBE_SECONDS} s") from error
         except EngineError as error:
@@ -92,6 +100,7 @@ class VllmEngine:
     async def generate(self, request: Request, on_token: Callable[[Token], None] | None = None) -> Generation:
         request.check(self._model.vocabulary, self._model.context, self._model.banned_ids)
         tokens: list[Token] = []
+        experts = ReportedExperts(request.routes_from)
         failures = 0
 
         def take(token: Token) -> None:
@@ -105,7 +114,7 @@ class VllmEngine:
             while not (finish := request.finish(tokens, self._model.end_ids)):
                 self._check_outage()
                 try:
-                    await self._attempt(request.after(tokens), take)
+                    await self._attempt(request.after(tokens), experts, take)
                 except Refused as error:
                     if advice := advice_on_refusal(request, str(error)):
                         raise ConfigError(f"{error}. {advice}") from error
@@ -149,7 +158,7 @@ class VllmEngine:
         """Pause, so that the trainer can send weights itself. Returns this engine's id and its server's address."""
         async with self._control:
             self._awaits_weights = True
-            await cancel_all(list(self._streams))
+            await self._interrupt()
             await self._vital(self._pause())
         return self._id, self._client
 
@@ -157,7 +166,7 @@ class VllmEngine:
         """Free the GPU: the weights go to host memory, and the cache is dropped. Replies wait for `wake`."""
         async with self._control:
             self._asleep = True
-            await cancel_all(list(self._streams))
+            await self._interrupt()
             await self._vital(self._client.post("/sleep?level=1"))
 
     async def wake(self) -> None:
@@ -176,7 +185,7 @@ class VllmEngine:
         with suppress(EngineError, TimeoutError):
             await asyncio.wait_for(self._serve_as(self._base_name), OUTAGE_SECONDS)
 
-    async def _attempt(self, request: Request, take: Callable[[Token], None]) -> None:
+    async def _attempt(self, request: Request, experts: ReportedExperts, take: Callable[[Token], None]) -> None:
         """Returns when the reply is finished, or has to go on in another request, as after an update."""
         async with self._control:
             await self._control.wait_for(lambda: not (self._asleep or self._awaits_weights))
@@ -185,7 +194,7 @@ class VllmEngine:
                 self._hang_watch = asyncio.create_task(self._watch_for_hang())
             if self._outage or not self._streams:  # no open connection vouches for it being the same process
                 await self._confirm_weights()
-            stream = asyncio.create_task(self._stream(request, take))
+            stream = asyncio.create_task(self._stream(request, experts, take))
             self._streams.add(stream)
             stream.add_done_callback(self._streams.discard)
         try:
@@ -195,22 +204,20 @@ class VllmEngine:
         if not stream.cancelled():
             stream.result()
 
-    async def _stream(self, request: Request, take: Callable[[Token], None]) -> None:
+    async def _stream(self, request: Request, experts: ReportedExperts, take: Callable[[Token], None]) -> None:
         url = self._client.url
         # An update sets these before it closes this request.
         label = self._label
-        version = self.version
-        tokens: list[Token] = []
+        reading = Reading(request, self._model, experts, version=self.version, trains=self._trains)
         build = partial(request_body, request, self._model, self._name)
         body = await asyncio.to_thread(build) if request.images else build()
         if (interval := min(len(self._streams) // 2, MOST_TOKENS_AN_EVENT)) > 1:
             body["sampling_params"]["stream_interval"] = interval
-        allowed = AllowedTokens(request, trains=self._trains)
-        body["sampling_params"] |= allowed.sampling_params(self._model.vocabulary)
+        body["sampling_params"] |= reading.sampling_params()
         async with aclosing(self._client.events(GENERATE, body)) as events:
             async for event in events:
                 self._heard = True
-                if request.images and not tokens and event.get("prompt_token_ids") != list(request.prompt):
+                if request.images and not reading.tokens and event.get("prompt_token_ids") != list(request.prompt):
                     raise ConfigError(
                         f"vLLM at {url} expands an image to other tokens than the model's processor does here. Give it "
                         "the recipe's processor_kwargs as --mm-processor-kwargs, or use the embedded engine"
@@ -218,12 +225,25 @@ class VllmEngine:
                 for choice in event["choices"]:
                     if label and any(span["version"] != label for span in choice.get("weight_versions") or ()):
                         raise self._taken_over()
-                    for token in read_tokens(choice, allowed.logprobs, version):
-                        tokens.append(allowed.record(token))
-                        take(tokens[-1])
-                        if request.finish(tokens, self._model.end_ids) or allowed.is_outdated:
-                            return
+                    for token in reading.read(choice):
+                        take(token)
+                    if reading.is_over or (self._is_interrupting and choice.get("finish_reason") == "abort"):
+                        return
         raise EngineUnavailable(f"vLLM at {url} ended a reply without finishing it")
+
+    async def _interrupt(self) -> None:
+        """Close the open requests. vLLM tells a request's experts only if it ends that request itself."""
+        if self._model.reports_experts and self._streams:
+            self._is_interrupting = True
+            try:
+                with suppress(EngineError, TimeoutError):  # The next request then reports them, under the new weights.
+                    async with asyncio.timeout(ABORT_SECONDS):
+                        while streams := [stream for stream in self._streams if not stream.done()]:
+                            await self._client.post("/abort_requests", {})
+                            await asyncio.wait(streams, timeout=RETRY_SECONDS[1])  # one may have been on its way
+            finally:
+                self._is_interrupting = False
+        await cancel_all(list(self._streams))
 
     async def _watch_for_hang(self) -> None:
         """Give the server up if it hangs. Its requests are closed, and so go to another replica."""
@@ -253,7 +273,7 @@ class VllmEngine:
         label = str(self._label)
         assert update is not None
         self._loaded = False
-        await cancel_all(list(self._streams))
+        await self._interrupt()
         await self._pause()
         # The label goes first, so that a server which is left half loaded does not pass for untouched.
         await client.post("/update_weight_version", {"new_version": label})

@@ -20,6 +20,8 @@ class ModelFacts:
     """What stands for an image before the processor expands it."""
     spelling: tuple[list[int], str]
     """Ids from all over the vocabulary, and their text."""
+    reports_experts: bool = False
+    """Whether it is a mixture whose servers are asked for each token's experts."""
 
     @classmethod
     def load(cls, model: str, processor: Any = None, max_tokens: int | None = None) -> Self:

@@ -61,6 +61,11 @@ async def check_logprobs(client: Client, model: ModelFacts, name: str) -> None:
         )
 
 
+async def reports_experts(client: Client, model: ModelFacts, name: str) -> bool:
+    reply = await client.post(GENERATE, probe_body(model, name, 1.0))
+    return bool(reply["choices"][0].get("routed_experts"))
+
+
 async def first_token(client: Client, model: ModelFacts, name: str, temperature: float = 1.0) -> Token:
     """Generate one token. This also shows that a server lives: /health can say 200 when its engine is dead."""
     reply = await client.post(GENERATE, probe_body(model, name, temperature))

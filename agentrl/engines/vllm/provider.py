@@ -29,6 +29,7 @@ from agentrl.errors import AgentRLError, ConfigError
 from agentrl.models.hardware import ComputeThread
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import load_config, model_skeleton, portable_name, quantization_of
+from agentrl.models.routers import expert_count
 
 logger = logging.getLogger(__name__)
 
@@ -41,6 +42,8 @@ class VllmProvider(EngineProvider):
         if spec.trains and spec.sampling.top_k > MOST_KEPT:
             raise ConfigError(f"training on vLLM takes a top_k of at most {MOST_KEPT}, not {spec.sampling.top_k}")
         self.model = ModelFacts.load(portable_name(spec.model), spec.processor, spec.max_tokens)
+        if spec.trains and spec.config.router_replay and expert_count(load_config(spec.model)) > 1:
+            self.model = replace(self.model, reports_experts=True)
         if spec.trains and (method := quantization_of(load_config(spec.model))):
             raise ConfigError(
                 f"{spec.model!r} is quantized with {method}, so vLLM would expect packed weights from the trainer. "
@@ -144,6 +147,7 @@ class VllmProvider(EngineProvider):
             cache_gb=config.cache_gb,
             transfer=self.transfer,
             lora_rank=self.spec.lora_rank,
+            reports_experts=self.model.reports_experts,
             colocated=bool(config.colocate),
             processor_kwargs=self.spec.processor_kwargs,
             args=config.vllm_args or "",

@@ -61,6 +61,7 @@ class Launch:
     """The only reason for any of its sockets to leave loopback."""
     lora_rank: int = 0
     colocated: bool = False
+    reports_experts: bool = False
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     args: str = ""
     log: Path | None = None
@@ -99,6 +100,8 @@ class Launch:
             "--kv-cache-memory-bytes": cache_gb and int(cache_gb * 1e9),
             "--mm-processor-kwargs": self.processor_kwargs and json.dumps(self.processor_kwargs),
             "--enable-lora": self.transfer == "lora",
+            "--enable-mixed-moe-lora-format": self.transfer == "lora",
+            "--enable-return-routed-experts": self.reports_experts and not on_cpu,  # it needs a runner that CPUs lack
             "--max-lora-rank": self.transfer == "lora" and min(r for r in LORA_RANKS if r >= self.lora_rank),
             "--weight-transfer-config": self.transfer in ("nccl", "ipc") and json.dumps({"backend": self.transfer}),
             "--enable-sleep-mode": self.colocated and not on_cpu,

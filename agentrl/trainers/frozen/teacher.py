@@ -16,6 +16,7 @@ from agentrl.models.config import DeviceConfig
 from agentrl.models.hardware import pick_device, pick_dtype
 from agentrl.models.layerwise_loading import load_frozen
 from agentrl.models.pretrained import load_processor, tokenizer_of
+from agentrl.models.routes import without_experts
 from agentrl.models.tree_logprobs import end_to_end, logprobs_by_tree
 from agentrl.openai_client import client_options
 from agentrl.trainers.config import TeacherConfig
@@ -51,7 +52,7 @@ class LoadedTeacher:
 
     @torch.no_grad()
     def __call__(self, segments: Sequence[Segment]) -> Tensor:
-        plain = [replace(segment, temperatures=[1.0] * len(segment.ids)) for segment in segments]
+        plain = [replace(segment, temperatures=[1.0] * len(segment.ids)) for segment in without_experts(segments)]
         return end_to_end(list(logprobs_by_tree(self._policy, plain, self._token_budget)), "logprobs")
 
 

@@ -18,6 +18,7 @@ from torch import Tensor
 from agentrl.models.hardware import pick_device, pick_dtype
 from agentrl.models.layerwise_loading import load_frozen
 from agentrl.models.policy import Policy
+from agentrl.models.routes import without_experts
 from agentrl.models.tree_logprobs import TreeLogprobs, end_to_end, logprobs_by_tree
 from agentrl.trainers.backend import Batch, Loss, Needs
 from agentrl.trainers.torch import layers
@@ -90,6 +91,7 @@ class TorchBackend:
             raise ValueError("no reference model is kept when kl_coef is 0")
         self.reload()
         policy = (self.reference if reference else None) or self.policy
+        segments = without_experts(segments) if reference else segments
         with self.lora.disabled() if reference and self.lora else nullcontext():
             if reference and self.lora:  # its encoded images may come from an adapted tower
                 policy = copy.copy(policy)
@@ -170,6 +172,8 @@ class TorchBackend:
                 sums[name] += values.detach().sum()
                 counts[name] += len(values)
             counts["computed_tokens"] += tree.computed_tokens
+        overruled, counts["router_mismatch"] = self.policy.take_route_counts()
+        sums["router_mismatch"] += overruled
         totals = self.sharding.total({name: total.item() for name, total in sums.items()})
         sizes = self.sharding.total(counts) | {"loss": 1}
         means = {name: total / sizes[name] for name, total in totals.items() if sizes[name]}

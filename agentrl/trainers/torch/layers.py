@@ -1,6 +1,7 @@
 """Trading the decoder's layers for memory or speed."""
 
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -8,8 +9,9 @@ import torch
 from torch.utils.checkpoint import checkpoint
 
 from agentrl.errors import ConfigError
-from agentrl.models.attention import current_plan
+from agentrl.models.attention import TreePlan, current_plan
 from agentrl.models.pretrained import decoder_layers
+from agentrl.models.routers import Choose, choosing, current_choice
 
 
 def freeze_lower_layers(model: Any, count: int) -> None:
@@ -30,7 +32,13 @@ def checkpoint_activations(model: Any) -> None:
 def _same_plan_again() -> tuple[AbstractContextManager[None], AbstractContextManager[None]]:
     """The contexts of a layer's first run, and of its second."""
     plan = current_plan()
-    return nullcontext(), plan.from_here().running() if plan else nullcontext()
+    return nullcontext(), _again(plan and plan.from_here(), current_choice())
+
+
+@contextmanager
+def _again(plan: TreePlan | None, choose: Choose | None) -> Iterator[None]:
+    with choosing(choose), plan.running() if plan else nullcontext():
+        yield
 
 
 def compile_layers(model: Any) -> None:

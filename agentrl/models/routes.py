@@ -1,0 +1,64 @@
+"""Router replay: recording the experts that a sampler used for each token, and making the trainer use the same.
+
+In bfloat16, rounding alone makes the two choose differently for some tokens, whose logprobs then lie far apart.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from agentrl.errors import ConfigError
+from agentrl.models.routers import Choose, Routers
+from agentrl.trajectory import Segment, experts_by_token
+
+
+class Recording:
+    """The experts of the token in each slot. It is written on the device, so that a CUDA graph can do that too."""
+
+    def __init__(self, routers: Routers, slots: int, device: torch.device) -> None:
+        self._table = torch.zeros(slots, routers.layers, routers.k, dtype=routers.dtype, device=device)
+
+    def into(self, slots: Tensor) -> Choose:
+        """For a pass whose tokens have these slots."""
+        return partial(self._write, slots)
+
+    def read(self, slots: np.ndarray) -> tuple[bytes, ...]:
+        return experts_by_token(self._table[torch.from_numpy(slots).to(self._table.device)].cpu().numpy())
+
+    def _write(self, slots: Tensor, layer: int, own: Tensor) -> Tensor:
+        self._table[slots, layer] = own.to(self._table.dtype)
+        return own
+
+
+class RouteReplay:
+    """Chooses the recorded experts in one pass. For a token without a record, the router has its way."""
+
+    def __init__(self, routers: Routers, experts: Sequence[bytes], device: torch.device) -> None:
+        size = routers.bytes_per_token
+        if sizes := {len(each) for each in experts} - {0, size}:
+            raise ConfigError(f"these tokens were sampled by another model: {sizes.pop()} bytes of experts, not {size}")
+        blank = bytes(size)
+        table = torch.frombuffer(bytearray().join(each or blank for each in experts), dtype=routers.dtype)
+        self._table = table.view(len(experts), routers.layers, routers.k).to(device)
+        self._is_known = torch.tensor([bool(each) for each in experts], device=device)
+        self._known = sum(map(bool, experts))
+        self._overruled: dict[int, Tensor] = {}
+        """By layer, so that one which is run again in the backward pass counts once."""
+
+    def __call__(self, layer: int, own: Tensor) -> Tensor:
+        chosen = torch.where(self._is_known[:, None], self._table[:, layer].long(), own)
+        self._overruled[layer] = (own[:, :, None] != chosen[:, None]).all(2).any(1).sum()
+        return chosen
+
+    def counts(self) -> tuple[Tensor | int, int]:
+        """How many choices the routers would have made otherwise, and how many were replayed."""
+        return sum(self._overruled.values()), self._known * len(self._overruled)
+
+
+def without_experts(segments: Sequence[Segment]) -> list[Segment]:
+    """For a model that did not sample them, such as a reference or a teacher, and so routes by itself."""
+    return [replace(segment, experts=[]) for segment in segments]

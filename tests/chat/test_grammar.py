@@ -1,0 +1,245 @@
+"""Constrained replies: whatever a model does within the grammar reads back as what was asked for."""
+
+import asyncio
+import json
+import random
+import time
+from datetime import date
+from typing import Literal
+
+import jsonschema
+import numpy as np
+import pydantic
+import pytest
+
+from agentrl.chat.syntax import KeyedArguments
+from agentrl.engines.protocol import Generation, Token
+from agentrl.errors import ConfigError
+from agentrl.models.allowed import ids_of
+from agentrl.rollouts.session import Session
+from agentrl.sampling import Sampling, SchemaError
+from benchmarks.grammar import SCHEMAS
+from tests.chat.kit import TEMPLATES, called, chat_format, hermes, user
+from tests.engines.constrained import byte_model, engine_of
+
+SOME = ["qwen3", "qwen3_5_think", "gptoss", "llama3_1", "gemma4", "smollm2"]
+EVERY = [
+    *SOME,
+    *(pytest.param(name, marks=pytest.mark.slow) for name in [*TEMPLATES, "smollm2-real"] if name not in SOME),
+]
+
+
+class Place(pydantic.BaseModel):
+    model_config = {"extra": "forbid"}
+    name: str = pydantic.Field(max_length=6)
+    inside: "Place | None" = None
+
+
+class Trip(pydantic.BaseModel):
+    model_config = {"extra": "forbid"}
+    city: str
+    code: str = pydantic.Field(pattern=r"^[A-Z]{2}\d$")
+    days: int = pydantic.Field(ge=1, le=30)
+    day: date | None = None
+    unit: Literal["c", "2024", 5] = "c"
+    metric: bool = True
+    tags: list[str] = pydantic.Field([], max_length=2)
+    to: Place | None = None
+
+
+def tool(name, parameters, **more):
+    return {"type": "function", "function": {"name": name, "description": "Do.", "parameters": parameters, **more}}
+
+
+EMPTY = {"type": "object", "properties": {}, "additionalProperties": False}
+TOOLS = [tool("plan", Trip.model_json_schema(), strict=True), tool("plan_nothing", EMPTY, strict=True)]
+ANSWER = Place.model_json_schema()
+
+
+class Wanderer:
+    """An engine that picks at random within the grammar. It favours markup, so that it gets everywhere, and ends."""
+
+    def __init__(self, chat):
+        words = np.array([chat.tokenizer.decode([i]) for i in range(len(chat.tokenizer))])
+        self._weights = np.where(np.isin(words, list('"<>{}[],\n')), 20.0, 1.0)
+        self._weights[list(chat.codec.control_ids.values())] = len(words) / 10
+        self._weights[np.char.startswith(words, '"')] += len(words) / 3000
+        arguments = chat.call_syntax.arguments
+        closers = [form.after for form in arguments.forms] if isinstance(arguments, KeyedArguments) else []
+        closers += [chat.reply_syntax.thought_close, chat.reply_syntax.answer_close, '"']
+        self._closers = [chat.codec.encode(closer, "\n") for closer in closers]
+
+    async def generate(self, request, on_token=None):
+        rng = np.random.default_rng(request.sampling.seed)
+        matcher = request.grammar.matcher()
+        tokens = []
+        planned = []
+        while not (finish := request.finish(tokens, frozenset())):
+            ids = ids_of(matcher.allowed())
+            assert matcher.error is None
+            if not planned and rng.random() < 0.3:
+                planned = list(self._closers[rng.integers(len(self._closers))])
+            if not planned or planned[0] not in ids:
+                planned = [int(rng.choice(ids, p=self._weights[ids] / self._weights[ids].sum()))]
+            tokens.append(Token(planned.pop(0), 0.0, 0))
+            matcher.advance(tokens[-1].id)
+        return Generation(tokens=tokens, finish=finish)
+
+
+async def wander(chat, count, tools=None, tool_choice="auto", **sampling):
+    """Those of `count` replies that come to an end."""
+    sampling = Sampling(max_new_tokens=600, seed=0, **sampling)
+    session = Session(Wanderer(chat), chat, sampling=sampling)
+    replies = [await session.complete([user("Hi")], tools, tool_choice=tool_choice) for _ in range(count)]
+    return [reply for reply in replies if reply.finish == "stop"]
+
+
+async def accepts(chat, reply, tools=None, tool_choice="auto", **sampling):
+    """Whether the grammar lets a model write this reply: a text with its stop token, or a message."""
+
+    class Checker:
+        async def generate(self, request, on_token=None):
+            matcher = request.grammar.matcher()
+            self.accepted = all(token in ids_of(matcher.allowed()) and matcher.advance(token) for token in ids)
+            return Generation(tokens=[Token(token, 0.0, 0) for token in ids], finish="stop")
+
+    ids = chat.codec.encode(reply) if isinstance(reply, str) else chat.encode_reply([user("Hi")], reply, tools or [])
+    session = Session(Checker(), chat, sampling=Sampling(max_new_tokens=2000, **sampling))
+    await session.complete([user("Hi")], tools, tool_choice=tool_choice)
+    return session.engine.accepted
+
+
+def assert_valid_calls(reply):
+    assert not reply.malformed
+    for name, arguments in called(reply.message):
+        [schema] = [each["function"]["parameters"] for each in TOOLS if each["function"]["name"] == name]
+        jsonschema.validate(arguments, schema, format_checker=jsonschema.FormatChecker())
+
+
+def calling(*calls, **more):
+    functions = [{"name": name, "arguments": json.dumps(arguments)} for name, arguments in calls]
+    listed = [{"id": f"call0000{at}", "type": "function", "function": each} for at, each in enumerate(functions)]
+    return {"role": "assistant", "content": "", "tool_calls": listed, **more}
+
+
+@pytest.mark.parametrize("name", EVERY)
+async def test_forced_calls_read_back_valid(name):
+    chat = chat_format(name)
+    required = await wander(chat, 6, TOOLS, "required")
+    named = await wander(chat, 4, TOOLS, {"type": "function", "function": {"name": "plan"}})
+    assert required and named
+    for reply in required + named:
+        assert reply.message["tool_calls"] and not reply.message["content"]
+        assert_valid_calls(reply)
+    assert all([name for name, _ in called(reply.message)] == ["plan"] for reply in named)
+
+
+@pytest.mark.parametrize("name", EVERY)
+async def test_with_a_schema_and_tools_a_reply_is_one_valid_call_or_a_valid_answer(name):
+    replies = await wander(chat_format(name), 8, TOOLS, json_schema=ANSWER, parallel_tool_calls=False)
+    assert replies
+    for reply in replies:
+        assert_valid_calls(reply)
+        if len(called(reply.message)) != 1:
+            assert not called(reply.message)
+            Place.model_validate_json(reply.message["content"])
+
+
+@pytest.mark.parametrize("name", EVERY)
+async def test_the_grammar_lets_through_what_the_template_writes_and_no_call_that_breaks_its_schema(name):
+    chat = chat_format(name)
+    trip = {"city": "Zürich <b>, 1 < 2", "code": "CH1", "days": 3, "metric": False}
+    thinks = {"reasoning_content": "Let me see: {a <b>"} if chat.reply_syntax.thought_close else {}
+    for more in ({}, thinks):
+        assert await accepts(chat, {"role": "assistant", "content": "It is sunny.", **more}, TOOLS)
+        assert await accepts(chat, {"role": "assistant", "content": '{"name": "a"}', **more}, json_schema=ANSWER)
+        assert await accepts(chat, calling(("plan", trip), **more), TOOLS)
+        assert await accepts(chat, calling(("plan_nothing", {}), **more), TOOLS, "required")
+    for wrong in ({"days": 31}, {"code": "ch1"}, {"other": 1}):
+        assert not await accepts(chat, calling(("plan", trip | wrong)), TOOLS)
+    assert not await accepts(chat, calling(("other", trip)), TOOLS)
+    assert not await accepts(chat, {"role": "assistant", "content": "It is sunny."}, TOOLS, "required")
+    if chat.call_syntax.between is not None:
+        twice = calling(("plan", trip), ("plan_nothing", {}))
+        assert await accepts(chat, twice, TOOLS)
+        assert not await accepts(chat, twice, TOOLS, parallel_tool_calls=False)
+
+
+async def test_only_a_strict_or_forced_tool_is_held_to_its_schema():
+    chat = chat_format("qwen3")
+    weather = tool("weather", {"type": "object", "properties": {"days": {"type": "integer"}}})
+    wrong = hermes(days="many") + "<|im_end|>"
+    assert await accepts(chat, "Let me look.\n" + wrong, [weather, *TOOLS])
+    assert not await accepts(chat, wrong, [weather], "required")
+    weather["function"]["parameters"]["properties"]["tags"] = {"type": "array", "uniqueItems": True}
+    assert await accepts(chat, wrong, [weather], "required")
+    with pytest.raises(ConfigError, match="tool_choice asks for 'nothing'"):
+        await accepts(chat, wrong, [weather], "nothing")
+
+
+async def test_a_call_spelled_out_in_pieces_does_not_escape_its_schema():
+    chat = chat_format("qwen3")
+    assert not await accepts(chat, chat.codec.escape(hermes(days=1)) + "<|im_end|>", TOOLS)
+
+
+def nested(depth):
+    return {"type": "array", "items": nested(depth - 1)} if depth else {}
+
+
+@pytest.mark.parametrize(
+    ("part", "message"),
+    [
+        ({"type": "array", "uniqueItems": True}, "at #/properties/bad: .*uniqueItems"),
+        ({"type": "array", "items": {"pattern": "(?=a)b"}}, "at #/properties/bad/items: .*look-around"),
+        ({"anyOf": [{"type": "null"}, {"type": "strin"}]}, "at #/properties/bad/anyOf/1: .*strin"),
+        ({"$ref": "#/$defs/Negated"}, r"at #/\$defs/Negated: .*not"),
+        ({"$ref": "#/$defs/missing"}, "at #/properties/bad: .*missing"),
+        ({"type": "string", "minLength": 5, "maxLength": 2}, "at #/properties/bad: .*minLength"),
+        ({"enum": [str(number) for number in range(20_000)]}, "the limit is 120,000"),
+        (nested(100), "more than 64 levels"),
+        ({"const": float("nan")}, "is not JSON"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
+async def test_a_bad_schema_is_refused_quickly_and_its_part_is_named(template, part, message):
+    schema = {"type": "object", "properties": {"good": {"type": "string"}, "bad": part}, "required": ["bad"]}
+    schema["$defs"] = {"Negated": {"not": {"type": "string"}}}
+    chat = chat_format(template)
+    await wander(chat, 1, TOOLS)
+    start = time.process_time()
+    with pytest.raises(SchemaError, match=f"the answer's schema.* {message}"):
+        await wander(chat, 1, json_schema=schema)
+    with pytest.raises(SchemaError, match=f"the tool 'plan'.* {message}"):
+        await wander(chat, 1, [tool("plan", schema, strict=True)])
+    assert time.process_time() - start < 2
+
+
+async def test_references_that_branch_without_end_are_refused():
+    levels = {f"a{n}": {"allOf": [{"$ref": f"#/$defs/a{n + 1}"}] * 2} for n in range(28)} | {"a28": {"type": "null"}}
+    schema = {"type": "object", "properties": {"bad": {"$ref": "#/$defs/a0"}}, "$defs": levels}
+    with pytest.raises(SchemaError, match=r"#/properties/bad: .*branch more than"):
+        await wander(chat_format("qwen3_5_think"), 1, [tool("plan", schema, strict=True)])
+
+
+async def test_what_restricts_nothing_is_not_refused():
+    notes = {"type": "string", "format": "path", "maxLength": 2}
+    schema = {"type": "array", "uniqueItems": False, "items": notes, "x-guidance": {"whitespace_pattern": "x"}}
+    for reply in await wander(chat_format("qwen2_5"), 3, json_schema=schema):
+        jsonschema.validate(json.loads(reply.message["content"]), schema)
+
+
+@pytest.mark.parametrize("count", [10, pytest.param(1000, marks=pytest.mark.slow)])
+async def test_a_random_model_gives_only_valid_replies(count):
+    chat = chat_format("qwen2_5")
+    engine = engine_of(byte_model(0, "qwen2_5"))
+
+    async def one(seed):
+        schema = SCHEMAS[seed % len(SCHEMAS)]
+        cut = random.Random(seed).choice([{}, {"top_p": 0.9}, {"top_k": 20}])
+        sampling = Sampling(max_new_tokens=1500, seed=seed, json_schema=schema, **cut)
+        reply = await Session(engine, chat, sampling=sampling).complete([user("Hi")])
+        assert reply.finish == "stop"
+        jsonschema.validate(json.loads(reply.message["content"]), schema, format_checker=jsonschema.FormatChecker())
+
+    await asyncio.gather(*map(one, range(count)))

@@ -14,7 +14,7 @@ from agentrl.engines.embedded.bag_attention import BagStore
 from agentrl.engines.embedded.decoding import Decoding
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.embedded.model_passes import measured
-from agentrl.engines.embedded.pages import PageTable, Piece
+from agentrl.engines.embedded.pages import PageTable, PathPiece
 from agentrl.engines.embedded.prefix_cache import Path, PrefixCache
 from tests.architectures import HYBRIDS, SIZES, VOCABULARY, policy_of, stock_model
 from tests.engines.test_embedded import assert_exact, engine_of, ids_of, request
@@ -64,7 +64,7 @@ def test_the_table_for_256_sequences_of_16k_tokens_is_small():
     for first in range(256):
         path = Path(16_000)
         cache.grow(path, [first] * 16_000)
-        pieces.append(Piece(None, path, 15_999, 16_000))
+        pieces.append(PathPiece(None, path, 15_999, 16_000))
     assert sum(part.nbytes for part in PageTable.of(pieces, None)) < 400_000
     assert PageTable.of(pieces, 200).pages.shape == (256, 2)
 
@@ -87,7 +87,7 @@ def test_scores_too_large_for_bfloat16_are_made_in_float32():
     store.reserve(1)
     keys = torch.tensor([[[512.0, 0]], [[512.0, 1]]]).bfloat16()  # both scores round to 512
     cached = store.write(0, torch.from_numpy(path.slots), keys, torch.eye(2)[:, None].bfloat16())
-    attend = store.attention([Piece(None, path, 1, 2)], [], None)
+    attend = store.attention([PathPiece(None, path, 1, 2)], [], None)
     found = attend(torch.ones(1, 1, 2).bfloat16(), *cached, 1.0, wide=True)
     assert found.flatten().tolist() == pytest.approx([0.269, 0.731], abs=0.01)
 

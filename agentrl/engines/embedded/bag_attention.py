@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from agentrl.engines.embedded.pages import PageStore, PageTable, Piece
+from agentrl.engines.embedded.pages import PageStore, PageTable, PathPiece
 from agentrl.models.attention import BlockAttention, Kernel
 
 WIDELY_SHARED = 8
@@ -55,20 +55,20 @@ class BagStore(PageStore):
     def _page_shapes(self, heads: int, key_dim: int, value_dim: int) -> list[tuple[int, ...]]:
         return [(heads, key_dim, self.page_size), (heads, self.page_size, value_dim)]
 
-    def _decoding_kernel(self, pieces: Sequence[Piece], window: int | None) -> Kernel:
+    def _decoding_kernel(self, pieces: Sequence[PathPiece], window: int | None) -> Kernel:
         read = np.concatenate([piece.columns(window)[0] for piece in pieces])
         if len(read) >= WIDELY_SHARED * len(np.unique(read)):
             return self._prompt_kernel(pieces, window)
         return _InPlace(self, pieces, window)
 
-    def _prompt_kernel(self, pieces: Sequence[Piece], window: int | None) -> Kernel:
+    def _prompt_kernel(self, pieces: Sequence[PathPiece], window: int | None) -> Kernel:
         return _Gathered(self, pieces, window)
 
 
 class _Gathered:
     """For many queries of the same pages: copies those pages out, and multiplies matrices."""
 
-    def __init__(self, store: BagStore, pieces: Sequence[Piece], window: int | None) -> None:
+    def __init__(self, store: BagStore, pieces: Sequence[PathPiece], window: int | None) -> None:
         size = store.page_size
         pages = np.unique(np.concatenate([piece.columns(window)[0] for piece in pieces])).astype(np.int64)
         # A page before the window is masked, so any copied page can stand in for it.
@@ -96,7 +96,7 @@ class _Gathered:
 class _InPlace:
     """For pieces of one token. Those of similar length go together, since a batch is padded to its longest."""
 
-    def __init__(self, store: BagStore, pieces: Sequence[Piece], window: int | None) -> None:
+    def __init__(self, store: BagStore, pieces: Sequence[PathPiece], window: int | None) -> None:
         self._store = store
         self._pieces = pieces
         self._window = window

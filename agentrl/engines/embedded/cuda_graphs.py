@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from agentrl.engines.embedded.flex_attention import FlexRows
-from agentrl.engines.embedded.pages import PageStore, PageTable, Piece
+from agentrl.engines.embedded.pages import PageStore, PageTable, PathPiece
 from agentrl.engines.embedded.recurrent_states import StatePass, StatePool
 from agentrl.models.attention_blocks import power_of_two
 from agentrl.models.policy import Policy
@@ -86,7 +86,7 @@ class DecodeGraphs:
         """By number of rows. With one for each graph, their logits could add up to gigabytes."""
         self.clear()
 
-    def logits(self, pieces: Sequence[Piece], rows: Sequence[int]) -> Tensor | None:
+    def logits(self, pieces: Sequence[PathPiece], rows: Sequence[int]) -> Tensor | None:
         """The logits from a graph, or None if there is none for this step."""
         if self._failed:
             return None
@@ -116,7 +116,7 @@ class DecodeGraphs:
         fixed.copy_(flat, non_blocking=True)
         return replay()[list(rows)]
 
-    def check_recordable(self, pieces: Sequence[Piece]) -> None:
+    def check_recordable(self, pieces: Sequence[PathPiece]) -> None:
         """Raises if the model reads a result back, as in routing to experts: a failed recording is hard to undo."""
         inputs = tree_map(lambda leaf: leaf.to(self._policy.device), self._inputs(pieces))
         self._forward(*inputs, rehearsal=True)  # compiling may read from the device
@@ -137,7 +137,7 @@ class DecodeGraphs:
     def _current_allocation(self) -> tuple[int, int]:
         return self._store.allocated, self._states.allocated if self._states else 0
 
-    def _inputs(self, pieces: Sequence[Piece]) -> tuple[Any, ...]:
+    def _inputs(self, pieces: Sequence[PathPiece]) -> tuple[Any, ...]:
         """All in int32, so that one small upload carries them."""
         extra = padded_rows(len(pieces)) - len(pieces)
 
@@ -147,7 +147,8 @@ class DecodeGraphs:
         def widened(table: PageTable) -> PageTable:
             width = table.pages.shape[1]
             wider = (0, power_of_two(max(width, FEWEST_COLUMNS)) - width, 0, extra)
-            return PageTable(*(pad(part, wider) for part in table[:3]), padded(table.starts))
+            pages, counts, depths = (pad(part, wider) for part in table[:3])
+            return PageTable(pages, counts, depths, padded(table.starts))
 
         return (
             tree_map(padded, self._policy.token_inputs([piece.span() for piece in pieces])),
@@ -156,7 +157,7 @@ class DecodeGraphs:
         )
 
     def _forward(
-        self, tokens: dict[str, Tensor], slots: Tensor, tables: dict[int | None, PageTable], rehearsal: bool = False
+        self, tokens: dict[str, Tensor], slots: Tensor, tables: dict[int | None, PageTable], *, rehearsal: bool = False
     ) -> Tensor:
         kernels: dict[int | None, Any] = {window: FlexRows(self._store, tables[window], window) for window in tables}
         mixers = StatePass(self._states, len(slots), rehearsal=rehearsal) if self._states else None

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
-from agentrl.engines.embedded.pages import PageStore, PageTable, Piece
+from agentrl.engines.embedded.pages import PageStore, PageTable, PathPiece
 from agentrl.models.attention import Kernel
 
 PAGE_SIZE = 128
@@ -39,10 +39,10 @@ class FlexStore(PageStore):
     def _page_shapes(self, heads: int, key_dim: int, value_dim: int) -> list[tuple[int, ...]]:
         return [(self.page_size, heads, key_dim), (self.page_size, heads, value_dim)]
 
-    def _decoding_kernel(self, pieces: Sequence[Piece], window: int | None) -> Kernel:
+    def _decoding_kernel(self, pieces: Sequence[PathPiece], window: int | None) -> Kernel:
         return FlexRows(self, PageTable.of(pieces, window).to(self.device), window)
 
-    def _prompt_kernel(self, pieces: Sequence[Piece], window: int | None) -> Kernel:
+    def _prompt_kernel(self, pieces: Sequence[PathPiece], window: int | None) -> Kernel:
         rows = [
             replace(piece, start=start, end=min(start + PROMPT_QUERIES, piece.end))
             for piece in pieces

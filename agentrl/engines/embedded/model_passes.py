@@ -12,7 +12,7 @@ from agentrl.engines.embedded.bag_attention import BagStore
 from agentrl.engines.embedded.cuda_graphs import SIGHTINGS, CudaRecorder, DecodeGraphs, NewRecorder, padded_rows
 from agentrl.engines.embedded.decoding import Decoding
 from agentrl.engines.embedded.flex_attention import PAGE_SIZE, SMALLEST_HEAD, FlexStore
-from agentrl.engines.embedded.pages import PageStore, Piece
+from agentrl.engines.embedded.pages import PageStore, PathPiece
 from agentrl.engines.embedded.prefix_cache import Path, PrefixCache
 from agentrl.engines.embedded.recurrent_states import StatePool
 from agentrl.engines.protocol import Request
@@ -43,7 +43,7 @@ class ModelPasses:
         self.states = StatePool(states, policy.device) if policy.recurrent else None
         self.graphs = DecodeGraphs(policy, store, self.states, recorder, routes) if recorder else None
 
-    def logits(self, pieces: Sequence[Piece], slots: Collection[int], wanted_states: Sequence[int] = ()) -> Tensor:
+    def logits(self, pieces: Sequence[PathPiece], slots: Collection[int], wanted_states: Sequence[int] = ()) -> Tensor:
         """Compute the pieces, and return the logits after each of `slots`."""
         decoding = [piece for piece in pieces if piece.is_decoding]
         prompts = sorted((piece for piece in pieces if not piece.is_decoding), key=len)
@@ -111,8 +111,11 @@ def _is_exact(passes: ModelPasses) -> bool:
     return agree(torch.cat(found), expected, 30 if any(policy.large_scores.values()) else 1)
 
 
-def _trial_pieces(policy: Policy, page_size: int) -> list[Piece]:
+def _trial_pieces(policy: Policy, page_size: int) -> list[PathPiece]:
     sequence = Decoding.begin(Request(prompt=policy.probe(TRIAL_IDS).ids, sampling=Sampling(max_new_tokens=1)), policy)
     path = Path(sequence.longest)
     PrefixCache(len(TRIAL_IDS), page_size, lambda slots: None).grow(path, sequence.keys)
-    return [Piece(sequence, path, 0, 3), *(Piece(sequence, path, depth, depth + 1) for depth in range(3, len(path)))]
+    return [
+        PathPiece(sequence, path, 0, 3),
+        *(PathPiece(sequence, path, depth, depth + 1) for depth in range(3, len(path))),
+    ]

@@ -18,7 +18,7 @@ FIRST_SLOTS = 4096
 
 
 @dataclass(frozen=True)
-class Piece:
+class PathPiece:
     """The tokens of a path that one pass computes."""
 
     sequence: Decoding
@@ -71,7 +71,7 @@ class PageTable(NamedTuple):
     """`[row]`: the depth of the first query."""
 
     @classmethod
-    def of(cls, pieces: Sequence[Piece], window: int | None) -> Self:
+    def of(cls, pieces: Sequence[PathPiece], window: int | None) -> Self:
         parts = [piece.columns(window) for piece in pieces]
         table = np.zeros((3, len(parts), max(part.shape[1] for part in parts)), np.int32)
         for row, part in enumerate(parts):
@@ -123,7 +123,7 @@ class PageStore(ABC):
                     part[fresh].zero_()
             self._zeroed = fresh.stop
 
-    def attention(self, decoding: Sequence[Piece], prompts: Sequence[Piece], window: int | None) -> Kernel:
+    def attention(self, decoding: Sequence[PathPiece], prompts: Sequence[PathPiece], window: int | None) -> Kernel:
         """The kernel for a row of these pieces: first those of one token, then the others."""
         if not prompts:
             return self._decoding_kernel(decoding, window)
@@ -153,7 +153,7 @@ class PageStore(ABC):
     def _page_shapes(self, heads: int, key_dim: int, value_dim: int) -> list[tuple[int, ...]]: ...
 
     @abstractmethod
-    def _decoding_kernel(self, pieces: Sequence[Piece], window: int | None) -> Kernel: ...
+    def _decoding_kernel(self, pieces: Sequence[PathPiece], window: int | None) -> Kernel: ...
 
     @abstractmethod
-    def _prompt_kernel(self, pieces: Sequence[Piece], window: int | None) -> Kernel: ...
+    def _prompt_kernel(self, pieces: Sequence[PathPiece], window: int | None) -> Kernel: ...

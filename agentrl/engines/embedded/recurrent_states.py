@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from agentrl.engines.embedded.pages import Piece
+from agentrl.engines.embedded.pages import PathPiece
 from agentrl.models.recurrent import Mix, State
 from agentrl.private_apis.torch import tree_map
 
@@ -57,8 +57,8 @@ class StatePool:
             self._lasting.discard(slot)
 
     def arrange(
-        self, decoding: Sequence[Piece], width: int, prompts: Sequence[Piece], wanted: Sequence[int]
-    ) -> tuple[list[Piece], "StatePass"]:
+        self, decoding: Sequence[PathPiece], width: int, prompts: Sequence[PathPiece], wanted: Sequence[int]
+    ) -> tuple[list[PathPiece], "StatePass"]:
         """Make ready for a pass. Returns the decoding pieces in the order that it needs, and its way through mixers.
 
         The first `width` rows are given to decoding. If states must go, those in `wanted` go last, from its end.
@@ -91,7 +91,7 @@ class StatePool:
         self.rows |= ends | {piece.last: row for row, piece in enumerate(ordered)}
         return ordered, StatePass(self, len(decoding), batches)
 
-    def _in_row_order(self, pieces: Sequence[Piece]) -> list[Piece]:
+    def _in_row_order(self, pieces: Sequence[PathPiece]) -> list[PathPiece]:
         """A piece stays in the row that holds its state if it can. The others fill the gaps."""
         staying = {self.rows[piece.source]: piece for piece in pieces if self.rows[piece.source] < len(pieces)}
         others = (piece for piece in pieces if staying.get(self.rows[piece.source]) is not piece)

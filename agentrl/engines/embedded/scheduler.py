@@ -6,7 +6,7 @@ import numpy as np
 
 from agentrl.engines.embedded.admission import Admission, CachedEpisode
 from agentrl.engines.embedded.decoding import Decoding
-from agentrl.engines.embedded.pages import Piece
+from agentrl.engines.embedded.pages import PathPiece
 from agentrl.engines.embedded.prefix_cache import PrefixCache
 from agentrl.engines.embedded.recurrent_states import StatePool
 from agentrl.models.attention_blocks import common_length
@@ -21,7 +21,7 @@ WORTH_A_STATE = 16
 class Schedule:
     budget: int
     """How many more prompt tokens the pass may take."""
-    pieces: list[Piece] = field(default_factory=list)
+    pieces: list[PathPiece] = field(default_factory=list)
     ready: dict[Decoding, int] = field(default_factory=dict)
     """The last slot of each sequence that the pass completes."""
     reached: set[int] = field(default_factory=set)
@@ -95,7 +95,7 @@ class Scheduler:
         stops = self._stops(episode, sequence, start) if self._states and end - start > 1 else []
         end = min([end, *stops])
         self._cache.grow(path, keys[len(path) : end])
-        piece = Piece(sequence, path, start, end)
+        piece = PathPiece(sequence, path, start, end)
         schedule.pieces.append(piece)
         schedule.budget -= len(piece) - 1
         schedule.reached.update([piece.last] if self._states else path.slots[start:end].tolist())

@@ -162,7 +162,7 @@ class DecodeGraphs:
         kernels: dict[int | None, Any] = {window: FlexRows(self._store, tables[window], window) for window in tables}
         mixers = StatePass(self._states, len(slots), rehearsal=rehearsal) if self._states else None
         plan = self._policy.plan((), slots.long(), self._store, kernels, mixers)
-        with plan.running(), choosing(self._routes and self._routes.into(plan.slots)):
+        with plan.running(), choosing(self._routes.into(plan.slots) if self._routes else None):
             logits = self._policy.model(**tree_map(Tensor.long, tokens), use_cache=False, tree=plan).logits[0]
         if len(logits) not in self._outputs:
             self._outputs[len(logits)] = torch.empty_like(logits)

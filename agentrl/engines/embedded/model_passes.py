@@ -62,7 +62,7 @@ class ModelPasses:
         windows = set(self.policy.windows or ())
         kernels = {window: self.store.attention(decoding, prompts, window) for window in windows}
         plan = self.policy.plan((), torch.from_numpy(computed).to(self.policy.device), self.store, kernels, mixers)
-        with choosing(self._routes and self._routes.into(plan.slots)):
+        with choosing(self._routes.into(plan.slots) if self._routes else None):
             return self.policy.logits([piece.span() for piece in ordered], rows, plan=plan)
 
 

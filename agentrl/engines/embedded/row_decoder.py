@@ -75,8 +75,8 @@ class RowDecoder:
             return
         cache = state.cache if state else None
         span = sequence.span(np.arange(len(keys)), 0 if cache is None else len(state.keys))
-        routes = self.policy.routers and Recording(self.policy.routers, len(span), self.policy.device)
-        with choosing(routes and routes.into(torch.arange(len(span), device=self.policy.device))):
+        routes = Recording(self.policy.routers, len(span), self.policy.device) if self.policy.routers else None
+        with choosing(routes.into(torch.arange(len(span), device=self.policy.device)) if routes else None):
             cache, logits = self._forward(span, cache)
         experts = state.experts[: span.start] if state else ()
         experts += routes.read(np.arange(len(span))) if routes else ()

@@ -72,7 +72,8 @@ class TreeDecoder:
         pages = self._room.pages(states, page_size)
         self.capacity = pages * page_size
         store = (FlexStore if flex else BagStore)(pages, page_size, policy.device)
-        self._routes = policy.routers and Recording(policy.routers, self._room.slots(0) + page_size, policy.device)
+        most_slots = self._room.slots(0) + page_size
+        self._routes = Recording(policy.routers, most_slots, policy.device) if policy.routers else None
         self.passes = ModelPasses(policy, store, states, exact_recorder(policy) if flex else None, self._routes)
         pool = self.passes.states
         self.cache = PrefixCache(pages, page_size, pool.forget if pool else lambda slots: None)

@@ -142,7 +142,7 @@ class HarborEnv:
             return
         await check_sandbox()
         environment = task.config.environment
-        own = {
+        own: dict[str, Any] = {
             "files": {},
             "folder": task.files,
             "workdir": environment.workdir or defaults.workdir,
@@ -150,8 +150,9 @@ class HarborEnv:
             "memory_mb": max(16, task.memory_mb or defaults.memory_mb),
             "disk_mb": max(1, min(task.storage_mb or defaults.disk_mb, defaults.disk_mb)),  # it is held in memory
         }
-        variables = {"env": resolved(environment.env, defaults.env) | defaults.env}
-        workspace = Workspace(**own | self._options | variables)
+        options = own | self._options
+        options["env"] = resolved(environment.env, defaults.env) | defaults.env
+        workspace = Workspace(**options)
         if workspace.shows(task.tests):
             raise ConfigError(f"the policy could read {task.tests}, since workspaces show a folder that holds it")
         self._test_variables = resolved(task.config.verifier.env, defaults.env)

@@ -31,14 +31,14 @@ class EnvironmentSection(BaseModel):
     os: str = "linux"
     gpus: int | None = None
     mcp_servers: list[Any] = []
-    workdir: str | None = Field(None, pattern="^/")
+    workdir: str | None = Field(default=None, pattern="^/")
     env: dict[str, str] = {}
-    cpus: PositiveFloat | None = Field(None, allow_inf_nan=False)
-    memory_mb: PositiveFloat | None = Field(None, allow_inf_nan=False)
-    storage_mb: PositiveFloat | None = Field(None, allow_inf_nan=False)
+    cpus: PositiveFloat | None = Field(default=None, allow_inf_nan=False)
+    memory_mb: PositiveFloat | None = Field(default=None, allow_inf_nan=False)
+    storage_mb: PositiveFloat | None = Field(default=None, allow_inf_nan=False)
     # Older tasks write these as "2G".
-    memory: str | None = Field(None, pattern=_SIZE)
-    storage: str | None = Field(None, pattern=_SIZE)
+    memory: str | None = Field(default=None, pattern=_SIZE)
+    storage: str | None = Field(default=None, pattern=_SIZE)
 
 
 class VerifierSection(BaseModel):

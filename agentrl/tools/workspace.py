@@ -8,7 +8,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 from agentrl.errors import ConfigError, OutageError, TaskError
 from agentrl.messages import Task
@@ -20,7 +20,7 @@ from agentrl.tools.workspace_handle import Location, OpenWorkspace, WorkspacePla
 from agentrl.trajectory import Trajectory
 
 T = TypeVar("T")
-PerTask = T | Callable[[Task], T | None] | None
+PerTask: TypeAlias = T | Callable[[Task], T | None] | None
 
 
 class Workspace:
@@ -122,7 +122,7 @@ class Workspace:
 
     def shows(self, path: Path) -> bool:
         """Whether a path of this machine is among the programs or `read_only` folders that every episode can read."""
-        system = {} if self.image else workspace_jail.system_layout(network=self.network).shown
+        system: dict[str, str] = {} if self.image else workspace_jail.system_layout(network=self.network).shown
         return any(path.resolve().is_relative_to(Path(each).resolve()) for each in (*system.values(), *self.read_only))
 
     async def _bash(self, command: str, context: ToolContext) -> str:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import socket
 import subprocess
@@ -27,6 +28,9 @@ class KeeperLink:
         self._sending = threading.Lock()
         self._process: subprocess.Popen[bytes] | None = None
         self._closing: Future[None] | None = None
+        self._tickets = itertools.count()
+        self._running = 0
+        self._interrupted_below = 0
 
     @property
     def is_closed(self) -> bool:
@@ -36,7 +40,13 @@ class KeeperLink:
         """Queue a function that may call `launch` and `ask`."""
         if self._closing:
             raise ConfigError("this workspace is closed")
-        return self._thread.submit(work, *arguments)
+        ticket = next(self._tickets)
+
+        def take_turn() -> T:
+            self._running = ticket
+            return work(*arguments)
+
+        return self._thread.submit(take_turn)
 
     def wait(self, future: Future[T]) -> T:
         """A submitted function's result. If the caller is interrupted, so is its command."""
@@ -56,11 +66,13 @@ class KeeperLink:
             python = [sys.executable, "-I", "-S", "-X", "utf8"]
             command = [*python, "-c", _PROGRAM, str(Path(__file__).parent), str(os.getpid())]
             # In a session of its own, so that Ctrl-C leaves it to end its shells in order.
-            self._process = subprocess.Popen(command, stdin=self._theirs, cwd="/", start_new_session=True)
+            self._process = subprocess.Popen(command, stdin=self._theirs.fileno(), cwd="/", start_new_session=True)
 
     def ask(self, name: str, *arguments: Any) -> Any:
         """Call a method of the keeper. It raises OSError as if it had run here."""
         self._send(name, *arguments)
+        if self._running < self._interrupted_below:  # the interrupt may have come before this request
+            self._send("interrupt")
         return self._receive()
 
     def ask_for_listener(self, port: int) -> socket.socket:
@@ -70,7 +82,8 @@ class KeeperLink:
         return socket.socket(fileno=descriptors[0])
 
     def interrupt(self) -> None:
-        """End the command that is running, if there is one, and its shell."""
+        """End the commands that are running or waiting, with their shells."""
+        self._interrupted_below = next(self._tickets)
         self._send("interrupt")
 
     def close(self) -> Future[None]:

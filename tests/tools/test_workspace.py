@@ -84,6 +84,18 @@ async def test_a_folder_is_seen_whole_and_never_changed(shell, tmp_path):
     assert sorted(each.name for each in folder.parent.iterdir()) == ["large", "sub"]
 
 
+@pytest.mark.slow
+def test_a_folder_that_cannot_be_an_overlay_is_copied(tmp_path):
+    """As for one with a mount inside it, which this makes in a namespace of its own."""
+    (tmp_path / "inner").mkdir()
+    (tmp_path / "large").write_bytes(bytes(2 * 2**20))
+    code = "import sys, agentrl; print(agentrl.tools.Workspace(folder=sys.argv[1], disk_mb=1).open().bash(sys.argv[2]))"
+    command = "stat -fc %T .; wc -c < large; echo new > inner/file && rm large"
+    namespace = ["bwrap", "--unshare-user", "--dev-bind", "/", "/", "--cap-add", "ALL", "--tmpfs", tmp_path / "inner"]
+    output = subprocess.check_output([*namespace, sys.executable, "-c", code, tmp_path, command], text=True)
+    assert output.split() == ["tmpfs", "2097152"] and (tmp_path / "large").exists()
+
+
 async def test_an_image_is_the_whole_file_system(shell, tmp_path):
     libraries = [word for word in subprocess.check_output(["ldd", "/bin/bash"], text=True).split() if word[0] == "/"]
     for path in ("/bin/bash", *libraries):
@@ -246,6 +258,15 @@ async def test_nothing_is_left_when_an_episode_ends_in_mid_command(shell):
     assert (set(me.children(recursive=True)), me.num_fds(), Path("/proc/self/mountinfo").read_text()) == before
 
 
+async def test_resting_ends_commands_that_have_not_begun_too():
+    async with Workspace().open() as files:
+        waiting = [asyncio.ensure_future(files.arun(sleeper(), timeout=100)) for _ in range(3)]
+        await asyncio.sleep(0)
+        await asyncio.wait_for(files.rest(), 50)
+        assert [result.exit_code for result in await asyncio.gather(*waiting)] == [137] * 3
+        assert (await files.arun("sleep 0.1; echo on")).output == "on\n"
+
+
 OWNER = """
 import os, sys, time
 from agentrl.tools import Workspace
@@ -258,7 +279,7 @@ files.run(sys.argv[1])
 """
 
 
-@pytest.mark.parametrize("with_keeper", [False, True])
+@pytest.mark.parametrize("with_keeper", [False, pytest.param(True, marks=pytest.mark.slow)])
 async def test_nothing_is_left_after_sigkill(tmp_path, with_keeper):
     job = sleeper()
     variables = {**os.environ, "TMPDIR": str(tmp_path)}

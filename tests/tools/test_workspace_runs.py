@@ -112,32 +112,19 @@ async def test_an_agents_command_ends_with_its_episode(is_async, reward):
     assert began and summary["stop_reason"] == "timeout" and not marked(command) and not keepers()
 
 
-SOLUTIONS = {
-    "copy": "cp {0} {1}",
-    "rename": "mv {0} {1}",
-    "delete": "rm {0}",
-    "first": "head -1 {0} > {1}",
-    "create": "touch {0}",
-    "write": "echo {word} > {0}",
-    "sort": "sort {0} > {1}",
-    "join": "cat {0} {1} > {2}",
-}
-
-
 @pytest.mark.parametrize("kind", shell.KINDS)
 def test_the_shell_recipes_tests_pass_a_solution_and_nothing_else(kind):
     task = shell.JOBS[kind][0]
-    words = task["messages"][-1]["content"].replace(",", "").removesuffix(".").split()
-    solution = SOLUTIONS[kind].format(*(word for word in words if word.endswith(".txt")), word=[*words, ""][3])
     with shell.workspace.open(task) as files:
         assert files.run(task["test"]).exit_code == 1
-        files.bash(solution)
+        files.bash(task["solution"])
         assert files.run(task["test"]).exit_code == 0
         files.bash("touch stray")
         assert files.run(task["test"]).exit_code == 1
 
 
-@pytest.mark.parametrize("workers", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("workers", [0, 1])
 def test_the_shell_recipe_trains_and_resumes(tiny_model, tmp_path, workers):
     small = {"groups_per_step": 1, "group_size": 2, "max_new_tokens": 2, "eval_tasks": None, "workers": workers}
     for steps in (1, 2):
@@ -167,6 +154,7 @@ def test_it_works_for_an_ordinary_user(chosen):
     user = ["setpriv", "--reuid=4321", "--regid=4321", "--clear-groups", "--inh-caps=-all", "--ambient-caps=-all"]
     # Without the top conftest.py, which loads torch.
     tests = ["-q", "-p", "no:cacheprovider", "--confcutdir=tests/tools", "tests/tools/test_workspace.py", "-k", chosen]
+    tests += ["--disable-plugin-autoload", "-p", "asyncio", "-p", "timeout"]
     command = ["bwrap", "--dev-bind", "/", "/", "--cap-add", "ALL", *mounts, *user, sys.executable, "-m", "pytest"]
     result = subprocess.run([*command, *tests], cwd=ROOT, env={**os.environ, "HOME": "/tmp"}, capture_output=True)
     assert result.returncode == 0, (result.stdout + result.stderr).decode()

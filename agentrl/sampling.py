@@ -60,11 +60,6 @@ class Sampling:
     def logprob_temperature(self) -> float:
         return self.temperature or 1.0
 
-    @property
-    def is_trainable(self) -> bool:
-        """Whether samples follow the distribution that their logprobs describe, as a policy gradient needs."""
-        return self.temperature > 0 and self.top_p == 1 and self.top_k == 0
-
 
 def derive_seed(*parts: object) -> int:
     """A 63-bit seed that depends only on `parts`, in every process and on every machine."""

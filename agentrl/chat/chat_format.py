@@ -7,11 +7,11 @@ from functools import cached_property, partial
 from typing import Any
 
 from agentrl.chat import probing, trials
-from agentrl.chat.codec import SEAM, Codec, common_start
+from agentrl.chat.codec import SEAM, Codec
 from agentrl.chat.continuation import Continuation, Sampled
 from agentrl.chat.images import ImageCache
 from agentrl.chat.jinja_prelude import without_prelude
-from agentrl.chat.normalise import chosen_tool, image_urls, plain_messages, tool_schemas
+from agentrl.chat.normalise import image_urls, plain_messages, tool_schemas
 from agentrl.chat.parsing import ReplyParser
 from agentrl.chat.reply_format import ReplyFormat
 from agentrl.chat.response_fields import response_fields
@@ -19,7 +19,7 @@ from agentrl.chat.supplied_reply import supplied_text
 from agentrl.chat.syntax import CallSyntax, ReplySyntax
 from agentrl.chat.template import Template
 from agentrl.chat.thinking import thinking_switch
-from agentrl.chat.trials import ARGUMENT, TOOL_NAME, TOOLS
+from agentrl.chat.trials import ARGUMENT, TOOLS
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema
 from agentrl.trajectory import PlacedImage
@@ -181,35 +181,6 @@ class ChatFormat:
             if text.endswith(closer):
                 return Sampled(text.removesuffix(closer), closer)
         return Sampled(text, self.codec.decode(ids[end:]))
-
-    def prefill(self, tool_choice: str | dict[str, Any], tools: list[ToolSchema]) -> str:
-        """The text that a reply must begin with to follow `tool_choice`."""
-        if tool_choice in ("auto", "none"):
-            return ""
-        names = [tool["function"]["name"] for tool in tools]
-        if tool_choice == "required" and names:
-            return self._call_opening(names[0] if len(names) == 1 else None)
-        name = chosen_tool(tool_choice)
-        if name not in names:
-            raise ConfigError(f"tool_choice asks for {name!r:.80}, but the tools are {names}")
-        return self._call_opening(name)
-
-    def _call_opening(self, name: str | None) -> str:
-        """The text that commits a reply to a call: of the tool `name`, or of any tool."""
-        prompt = self.template.render([trials.user()], TOOLS)
-        calls = [trials.call(arguments) for arguments in ({"a": 1}, {"b": 1})]
-        replies = [{"role": "assistant", "content": "", "tool_calls": [call]} for call in calls]
-        shared = common_start(*(self.template.attempt([trials.user(), r], TOOLS, for_reply=False) for r in replies))
-        if not shared.startswith(prompt) or TOOL_NAME not in shared[len(prompt) :]:
-            raise ConfigError(f"tool_choice cannot force a call in this template's format ({self.tool_format})")
-        opening = shared[len(prompt) :]
-        if name is None:
-            return opening.partition(TOOL_NAME)[0].rstrip(" ")  # A space belongs to the next token.
-        # Stop short of the first argument, since the call may have none.
-        opening = re.sub(r'(?<=[{(\s>])(?:"|<[^<>]*>?)\Z', "", opening)
-        if not opening.rstrip("{ ").endswith(TOOL_NAME):
-            opening = opening.rstrip("{ ")  # The brace shares a token with what follows it.
-        return opening.replace(TOOL_NAME, self.codec.escape(name))
 
     def parser(self, *, with_calls: bool) -> ReplyParser:
         """The parser for replies. Without tools, nothing that a model writes is taken for a call."""

@@ -20,7 +20,7 @@ async def grammar_for(
 ) -> Grammar | None:
     """None if the reply is free. Compiling can take a second, so it is done off the event loop."""
     demands = Demands.of(sampling, tools, tool_choice)
-    return demands and await asyncio.to_thread(_compiled, demands, chat, prompt_ending)
+    return await asyncio.to_thread(_compiled, demands, chat, prompt_ending) if demands else None
 
 
 def _compiled(demands: Demands, chat: ChatFormat, prompt_ending: str) -> Grammar:

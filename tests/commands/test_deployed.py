@@ -55,3 +55,9 @@ def test_a_tiny_model_that_was_taught_one_call_makes_it(tmp_path):
 def test_the_trained_calculator_answers_its_held_out_problems_without_agentrl(tmp_path):
     agentrl.train(Recipe.load("calculator"), out=tmp_path)
     assert held_out_score(tmp_path / "model") >= 0.9
+
+
+@pytest.mark.slow
+def test_the_calculator_learns_at_top_p_09(tmp_path):
+    agentrl.train(Recipe.load("calculator"), out=tmp_path, top_p=0.9)
+    assert held_out_score(tmp_path / "model") >= 0.9

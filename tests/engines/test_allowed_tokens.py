@@ -12,12 +12,13 @@ import torch
 import agentrl
 from agentrl.engines.embedded import sampler
 from agentrl.engines.grammar import Grammar, vocabulary_of
-from agentrl.errors import EngineError
+from agentrl.errors import ConfigError, EngineError
 from agentrl.models import allowed
 from agentrl.models.tree_logprobs import end_to_end, logprobs_by_tree
 from agentrl.store import read_episodes
 from agentrl.store.token_fields import from_buffer, to_array
 from agentrl.trajectory import BYTES, Segment
+from examples.custom_backend import SGDBackend
 from tests.architectures import assert_same_gradients, policy_of
 from tests.commands.toy import save_model, toy_recipe
 from tests.engines.constrained import byte_model, byte_tokenizer, engine_of, naive_logprobs_over_allowed
@@ -133,3 +134,16 @@ def test_a_run_trains_under_top_p_and_top_k_with_a_reference_and_old_logprobs(tm
     assert steps[0]["kl"] < 1e-6
     [segment] = next(read_episodes(tmp_path / "run/store")).trajectory.segments
     assert all(0 < len(allowed.ids_of(each)) <= 12 for each in segment.sampled("allowed"))
+
+
+def test_a_backend_that_ignores_the_sets_is_refused_before_it_trains(tmp_path):
+    class Ignoring(SGDBackend):
+        def logprobs(self, segments, reference=False):
+            return super().logprobs([replace(segment, allowed=[]) for segment in segments], reference)
+
+        def update(self, batch, loss):
+            raise AssertionError("it was given truncated samples")
+
+    recipe = toy_recipe(save_model(tmp_path / "toy"), top_p=0.99, backend=Ignoring, eval_tasks=None, eval_samples=1)
+    with pytest.raises(ConfigError, match=r"ignores `Segment\.allowed`"):
+        agentrl.train(recipe, tmp_path / "run")

@@ -22,6 +22,7 @@ MAX_VISITS = 20_000
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
+_WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _NOTES = ("title", "description", "default", "examples", "deprecated", "$comment", "$defs", "definitions")
 _WHOLE_OBJECT_RULES = ("anyOf", "oneOf", "allOf", "enum", "const", "minProperties", "maxProperties")
 _ANY_KEY = r"/[A-Za-z_]/ /[A-Za-z0-9_.-]/{0,63}"
@@ -156,7 +157,7 @@ class KeyedRules:
             if kind == "string" and self.notation.python:
                 spelled.append(self.lark.terminal(_single_quoted(schema)))
             return [f"{each} {after}" for each in spelled]
-        values = [schema["const"]] if "const" in schema else {"boolean": [True, False], "null": [None]}[kind]
+        values = [schema["const"]] if "const" in schema else _WORDS[kind]
         spellings = (json.dumps, repr) if self.notation.python or form.value == "text" else (json.dumps,)
         return [f"{self.lark.word(spell(value))} {after}" for value in values for spell in spellings]
 

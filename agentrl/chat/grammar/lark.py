@@ -59,7 +59,7 @@ class Lark:
 
     def literal(self, markup: str) -> str:
         """Markup, in which the spelling of a special token means that token."""
-        parts = []
+        parts: list[str] = []
         while markup:
             plain, markup = self.split_plain(markup)
             parts += map(quoted, plain)

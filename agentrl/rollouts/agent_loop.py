@@ -21,6 +21,7 @@ from agentrl.rollouts.outcomes import COSTLY_STEPS, UNPLAYED_TURNS
 from agentrl.tools import Tool, Toolbox, ToolContext, ToolSource
 from agentrl.tools.context import CLOSE_TIMEOUT
 from agentrl.tools.definition import MAX_OUTPUT, as_tools
+from agentrl.tools.holdings import Holdings
 from agentrl.tools.results import to_content
 from agentrl.trajectory import StopReason
 
@@ -83,6 +84,8 @@ class AgentLoop:
     async def __call__(self, session: BaseSession, task: Task) -> float | None:
         # A group shares one task, which an env or a tool must not be able to change for the others.
         context = ToolContext(task=copy.deepcopy(task), seed=session.group_seed)
+        if holdings := Holdings.current():  # an outer agent may have given us another task than the episode's
+            holdings.task = context.task
         messages: list[Message] = []
         steps: list[Step] = []
         stop_reason = StopReason.ERROR

@@ -154,12 +154,15 @@ class EndpointSession(BaseSession):
             "tool_choice": _tool_choice(request.tool_choice),
             "stop": request.stop,
         }
+        given: dict[str, Any] = {name: value for name, value in optional.items() if value}
+        if request.tools and not request.sampling.parallel_tool_calls:
+            given["parallel_tool_calls"] = False
         try:
             with self.engine_watch.request(request.path[-1]):
                 completion = await self._endpoint.complete(
                     messages=[_with_plain_images(node.message) for node in request.path],
                     **_sampling_fields(replace(request.sampling, max_new_tokens=room)),
-                    **{name: value for name, value in optional.items() if value},
+                    **given,
                 )
         except _TooLong as error:
             raise self.context_limit.error(str(error)) from error
@@ -193,6 +196,11 @@ def _sampling_fields(sampling: Sampling) -> dict[str, Any]:
     fields["max_completion_tokens"] = sampling.max_new_tokens
     if sampling.seed is not None:
         fields["seed"] = sampling.seed % 2**31  # some servers take no more
+    if sampling.json_schema == {"type": "object"}:
+        fields["response_format"] = {"type": "json_object"}
+    elif sampling.json_schema is not None:
+        named = {"name": "answer", "schema": sampling.json_schema}
+        fields["response_format"] = {"type": "json_schema", "json_schema": named}
     if sampling.top_k:
         fields["extra_body"] = {"top_k": sampling.top_k}
     return fields

@@ -14,6 +14,7 @@ from agentrl.errors import AgentRLError
 from agentrl.messages import opening_messages
 from agentrl.rollouts.context_limit import ContextLimit
 from agentrl.rollouts.group import Job
+from agentrl.rollouts.summary import stored_group
 from agentrl.rollouts.window import as_finished
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.sampling import derive_seed
@@ -72,6 +73,7 @@ class RolloutRoute:
                     yield "".join(json.dumps(row) + "\n" for task in done for row in task.result())
 
     async def _rows(self, job: Job, index: int) -> list[Json]:
+        group = None
         try:
             group = await self.worker.run_group(job)
             rows = [episode.exported() for episode in await self.worker.episodes.get(group.episodes)]
@@ -79,4 +81,5 @@ class RolloutRoute:
         except AgentRLError as error:
             return [{"index": index, "error": str(error)}]
         finally:
-            self.sessions.archive_soon(job.keys)
+            stored = group.episodes if group else await stored_group(self.worker.episodes, job.group)
+            self.sessions.archive_soon(list(stored))

@@ -49,6 +49,17 @@ async def test_guessing_game(tiny_model, tmp_path):
     assert_trains(recipe, tiny_model, tmp_path)
 
 
+async def test_simulated_user(tiny_model, tmp_path):
+    recipe = Recipe.load(EXAMPLES / "simulated_user.py")
+    replies = "What would you like?", "A large tea.", 'CALL order {"drink": "tea", "size": "large"}', "Coming up."
+    reward, trajectory = await play(recipe.agent, *replies, task={"drink": "tea", "size": "large"})
+    assert (reward, trajectory.num_turns, trajectory.messages[3]) == (1, 3, {"role": "user", "content": "A large tea."})
+    assert "You are a customer" not in json.dumps(trajectory.messages)
+    assert trajectory.untrained["customer"][0]["content"].startswith("You are a customer who wants a large tea")
+    assert (await play(recipe.agent, *replies, task={"drink": "tea", "size": "small"}))[0] == 0
+    assert_trains(recipe, tiny_model, tmp_path)
+
+
 async def test_mcp_tools(tiny_model, tmp_path):
     recipe = Recipe.load(EXAMPLES / "mcp_tools.py")
     assert await solve(recipe, recipe.tasks[2], 'CALL stock {"part": "P2"}', "74") == ("74", 1)

@@ -136,7 +136,9 @@ def test_check_plays_seats_and_sft_imitates_only_the_trained_ones_that_passed(to
     asyncio.run(check(recipe_of(toy)))
     assert "failed episodes" not in capsys.readouterr().out
     export_episodes(trained[0] / "store", tmp_path / "all.parquet")
+    seats = [episode.trajectory for episode in read_episodes(trained[0] / "store")]
+    passed = sum(seat.role == "pro" and seat.stop_reason == "done" for seat in seats)
     for number, data in enumerate((trained[0], tmp_path / "all.parquet")):
         recipe = agentrl.Recipe(model=toy, algorithm="sft", data=data, steps=1, dtype="float32")
         agentrl.train(recipe, tmp_path / str(number))
-        assert "kept 320 of 640 episodes" in "".join(capsys.readouterr())
+        assert f"kept {passed} of 640 episodes" in "".join(capsys.readouterr())

@@ -14,9 +14,12 @@ from agentrl.rollouts.report import held_out_summary, summarize
 from agentrl.rollouts.schedule import launch_order
 from agentrl.rollouts.summary import stored_group
 from agentrl.server.session_host import SessionHost
+from agentrl.store import read_episodes
 from agentrl.testing import ScriptedEngine
 from tests.envs.kit import contents, encode, scripted
 from tests.rollouts.test_outcomes import job, run, worker_for
+from tests.server.kit import adding, serve
+from tests.server.test_sessions import feed_of, play
 
 
 def ask(text):
@@ -221,3 +224,11 @@ async def test_an_outside_agent_gets_a_base_url_for_each_role():
     for trajectory in (await stored(worker, group)).values():
         assert contents(trajectory) == [f"You are {trajectory.role}.", "1"]
         assert "You are host." in json.dumps(trajectory.untrained)
+
+
+async def test_a_servers_sessions_are_compared_with_the_same_role_in_their_group(tmp_path):
+    async with serve(adding(), feed=(feed := feed_of(2, 2)), folder=tmp_path) as server:
+        x1, o1, x2, o2 = [await play(server, n, group="game", role=role) for n, role in enumerate("xoxo")]
+        assert [group.rewards for group in await feed.take(2)] == [{x1: 0, x2: 2}, {o1: 1, o2: 3}]
+        assert (await server.http.post("/sessions", json={"role": "a/b"})).status_code == 400
+    assert {each.key: each.trajectory.role for each in read_episodes(tmp_path)} == {x1: "x", x2: "x", o1: "o", o2: "o"}

@@ -43,6 +43,7 @@ class ClientTool:
             "name": plain_name(self.name, self.namespace),
             "description": self.description,
             "parameters": TEXT_PARAMETERS if self.takes_text else self.parameters,
+            "strict": self.strict or None,
         }
         return {"type": "function", "function": {key: value for key, value in function.items() if value is not None}}
 

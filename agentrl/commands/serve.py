@@ -168,7 +168,7 @@ def _check_servable(recipe: Recipe, train: bool) -> None:
 def _new_feed(setup: Setup, engines: EnginePool, limits: Limits) -> SessionFeed:
     return SessionFeed(
         setup.settings.group_size,
-        max_lag=setup.settings.max_lag,
+        max_staleness=setup.settings.max_staleness or setup.settings.max_lag,
         version=lambda: engines.version,
         limits=limits,
         compares=setup.algorithm.compares_episodes,

@@ -16,7 +16,9 @@ from agentrl.concurrency import gather_or_cancel
 from agentrl.errors import EngineError
 from agentrl.messages import Message
 from agentrl.rollouts.base_session import BaseSession, Reply
+from agentrl.rollouts.constraints import grammar_for
 from agentrl.rollouts.context_limit import ContextFull, PromptTooLong
+from agentrl.rollouts.session import Session
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.server.errors import ApiError
 from agentrl.server.limits import MAX_CALLS_PER_SESSION
@@ -154,6 +156,9 @@ class Conversation:
         try:
             self.session.context_limit.check_characters(call.messages, tools)
             if self.ready and not self.turns:
+                if isinstance(self.session, Session):  # A bad schema is refused now, and not after the wait.
+                    chat = self.session.chat_format.with_thinking(call.thinking)
+                    await grammar_for(chat, sampling, [] if call.tool_choice == "none" else tools, call.tool_choice, "")
                 await self.ready()
             # A session takes the last reply to start for the answer, and a client most likely took the first choice.
             choices = [complete(index) for index in reversed(range(call.n))]

@@ -1,4 +1,4 @@
-"""Training on the sessions that outside programs finish, none of them more than `max_lag` steps stale."""
+"""Training on the sessions that outside programs finish, none of them more than `max_staleness` steps stale."""
 
 import asyncio
 import logging
@@ -44,7 +44,7 @@ class SessionFeed(Feed):
     """The store itself says which sessions are still to be trained on."""
 
     def __init__(
-        self, group_size: int, *, max_lag: int, version: Callable[[], int], limits: Limits, compares: bool = True
+        self, group_size: int, *, max_staleness: int, version: Callable[[], int], limits: Limits, compares: bool = True
     ) -> None:
         """Unless the algorithm `compares` episodes, sessions need no group: those without one fill groups together."""
         self.compares = compares
@@ -54,7 +54,7 @@ class SessionFeed(Feed):
         self.late: set[str] = set()
         """The open sessions that a step has gone on without."""
         self._size = group_size
-        self._max_lag = max_lag
+        self._max_staleness = max_staleness
         self._version = version
         self._limits = limits
         self._gate = Gate(group_size)
@@ -80,8 +80,10 @@ class SessionFeed(Feed):
 
     def add(self, key: str, summary: Summary) -> None:
         """Take a session that has ended and is stored."""
-        if key in self.late or (not self.closed and _version_of({key: summary}) < self._version() - self._max_lag):
-            logger.warning("session %s is not trained on: it is more than max_lag steps stale", key)
+        if key in self.late or (
+            not self.closed and _version_of({key: summary}) < self._version() - self._max_staleness
+        ):
+            logger.warning("session %s is not trained on: its weights are too old", key)
             self.late.discard(key)
             if running := self._running.pop(key, None):
                 self._gate.count(running.name, -1)
@@ -137,7 +139,7 @@ class SessionFeed(Feed):
         self.open(sys.maxsize)  # There will be no newer weights to wait for.
 
     def _is_due(self, version: float) -> bool:
-        return version + self._max_lag <= self._version()
+        return version + self._max_staleness <= self._version()
 
     def _active(self) -> list[_Running]:
         timeout = self._limits.straggler_timeout

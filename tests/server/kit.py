@@ -110,7 +110,9 @@ class Training:
     def __init__(self, group_size=2, *, max_lag=0, groups_per_step=1, places=None, **limits):
         self.version, self.lags, self.step_sizes, self.groups_per_step = 0, {}, [], groups_per_step
         self.engine = self
-        self.feed = SessionFeed(group_size, max_lag=max_lag, version=lambda: self.version, limits=Limits(**limits))
+        self.feed = SessionFeed(
+            group_size, max_staleness=max_lag, version=lambda: self.version, limits=Limits(**limits)
+        )
         self.feed.open((max_lag + 1) * groups_per_step if places is None else places)
 
     async def generate(self, request, on_token=None):

@@ -2,6 +2,7 @@
 
 import json
 import random
+import time
 
 import openai
 import pytest
@@ -15,6 +16,8 @@ from tests.server.kit import (
     BODIES,
     QUESTION,
     TOOLS,
+    Training,
+    adding,
     anthropic_client,
     call_of,
     events_of,
@@ -268,6 +271,27 @@ async def test_typed_output_and_one_call_at_a_time_reach_the_engine():
         await server.ask(api="messages", **one_call)
     asked = [(request.sampling.json_schema, request.sampling.parallel_tool_calls) for request in engine.requests]
     assert asked == [(ANSWER, True)] * 3 + [({"type": "object"}, True)] * 2 + [(None, False)]
+
+
+BAD_SCHEMAS = {
+    "nowhere": {"type": "object", "properties": {"x": {"$ref": "#/$defs/nowhere"}}},
+    "strange": {"type": "object", "properties": {"x": {"type": "strange"}}},
+    "(unclosed": {"type": "object", "properties": {"x": {"type": "string", "pattern": "(unclosed"}}},
+    "limit": {"type": "object", "properties": {f"field{n}": {"type": "string"} for n in range(5000)}},
+}
+
+
+@pytest.mark.parametrize("form", [typed, strict])
+@pytest.mark.parametrize("api", BODIES)
+async def test_a_bad_schema_gets_a_quick_400_even_while_its_session_would_have_to_wait(api, form):
+    async with serve(engine := adding(), feed=Training(places=0).feed, max_tokens=10**6) as server:
+        session = await server.create(group="g")
+        for named, schema in BAD_SCHEMAS.items():
+            start = time.process_time()
+            answer = await server.ask(session, api, stream=True, **form(api, schema))
+            assert answer.status_code == 400 and time.process_time() - start < 3
+            assert named in answer.json()["error"]["message"]
+    assert not engine.requests
 
 
 async def test_openais_count_of_input_tokens_is_the_prompts_length():

@@ -54,6 +54,16 @@ async def test_each_reward_sees_its_own_episodes_files_and_none_of_its_processes
     assert group.problem is None and sorted(rewards(group)) == [0, 11, 22] and not keepers()
 
 
+async def test_the_workspace_starts_from_the_task_that_the_loop_was_given():
+    workspace = Workspace(files=lambda task: {"n": task["number"]})
+
+    async def agent(session, task):
+        await AgentLoop(tools=[workspace])(session, {**task, "number": "7"})
+
+    worker = await worker_for(agent, reward=lambda trajectory, task: int(workspace.of(trajectory).read("n")))
+    assert rewards(await worker.run_group(job(1, prompt="Go."))) == [7]
+
+
 async def test_a_task_whose_workspace_cannot_start_is_skipped():
     worker = await worker_for(AgentLoop(tools=[Workspace()]), reward=lambda trajectory, task: 1)
     group = await worker.run_group(job(2, prompt="Go.", files={"a": 1}))

@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint test-slow test-gpu test-vllm test-packaging bench bench-gpu bench-store
+.PHONY: demo test lint test-slow test-gpu test-vllm test-thirdparty test-packaging bench bench-gpu bench-store
 
 demo: .venv/core
 	$(BIN)/agentrl train calculator --out runs/demo
@@ -25,6 +25,9 @@ test-gpu: .venv/test
 
 test-vllm: .venv/test .venv/vllm/installed
 	$(BIN)/pytest -m vllm --timeout 1800
+
+test-thirdparty: .venv/test $(patsubst tests/thirdparty/%.sh,.venv/%,$(wildcard tests/thirdparty/install_*.sh))
+	$(BIN)/pytest -m thirdparty --timeout 1800
 
 test-packaging: .venv/test
 	$(BIN)/pytest -m packaging
@@ -50,6 +53,10 @@ bench-store:
 
 .venv/vllm/installed: tests/vllm/install.sh
 	PYTHON=$(PYTHON) tests/vllm/install.sh .venv/vllm
+	touch $@
+
+.venv/install_%: tests/thirdparty/install_%.sh
+	PYTHON=$(PYTHON) $< .venv
 	touch $@
 
 .venv/test: .venv/core

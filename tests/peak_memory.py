@@ -5,7 +5,7 @@ import weakref
 import torch
 import transformers as tf
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from agentrl.models.attention import register_tree_attention
 from agentrl.models.layer_kinds import attention_windows
@@ -20,9 +20,10 @@ class PeakMemory(TorchDispatchMode):
         self.now = 0
         self.peak = 0
         self._sizes = {}
+        self._shapes = {}
 
     def __torch_dispatch__(self, operation, types, arguments=(), options=None):
-        result = operation(*arguments, **(options or {}))
+        result = self._run(operation, arguments, options or {})
         if not operation.is_view:
             given = {id(storage) for storage in _storages((arguments, options))}
             for storage in _storages(result):
@@ -33,8 +34,29 @@ class PeakMemory(TorchDispatchMode):
             self.peak = max(self.peak, self.now)
         return result
 
+    def _run(self, operation, arguments, options):
+        """Meta kernels are slow Python, so the shape of a result is worked out once for each kind of call."""
+        if operation.is_view or not (arguments and isinstance(arguments[0], torch.Tensor) and arguments[0].is_meta):
+            return operation(*arguments, **options)
+        call = operation, repr(tree_map_only(torch.Tensor, _layout, (arguments, options)))
+        if call not in self._shapes:
+            result = operation(*arguments, **options)
+            if result is arguments[0]:
+                self._shapes[call] = None
+            elif isinstance(result, torch.Tensor) and id(result.untyped_storage()) not in map(id, _storages(arguments)):
+                self._shapes[call] = _layout(result)
+            return result
+        if self._shapes[call] is None:
+            return arguments[0]
+        shape, stride, dtype, device = self._shapes[call]
+        return torch.empty_strided(shape, stride, dtype=dtype, device=device)
+
     def _free(self, key):
         self.now -= self._sizes.pop(key)
+
+
+def _layout(tensor):
+    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 
 def _storages(nested):

@@ -65,6 +65,14 @@ def test_rollout_eval_and_check(recipe_file, tmp_path, capsys):
         assert expected in report
 
 
+def test_check_says_whether_the_model_shares_prefixes(recipe_file, capsys, monkeypatch):
+    assert main(["check", recipe_file]) == 0
+    assert "prefix sharing: on" in capsys.readouterr().out
+    monkeypatch.setattr("agentrl.models.policy.agree", lambda *_: False)
+    assert main(["check", recipe_file]) == 0
+    assert "prefix sharing: off" in capsys.readouterr().out
+
+
 def test_progress_and_warnings_leave_the_printed_metrics_valid_json(recipe_file, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("agentrl.runs.display.SECONDS_BETWEEN_LINES", -1)
     (tmp_path / "tasks.csv").write_text(f"question\na\n{'a ' * 70}\n")

@@ -38,6 +38,7 @@ def test_tensors_grow_by_the_cache_and_its_gradient(name, cache_per_token, monke
 @pytest.mark.parametrize(("budget", "checkpointed"), [(None, True), (1024, False)])
 def test_a_4b_has_under_10_gb_of_activations_at_128k_tokens(budget, checkpointed, monkeypatch):
     monkeypatch.setattr(path_attention, "fused_works", lambda *_: True)
+    monkeypatch.setattr(logprobs, "CHUNK_ELEMENTS", logprobs.CHUNK_ELEMENTS * 128)  # as on a GPU
     # A meta tensor has no values to find. Every row has one target here.
     monkeypatch.setattr(
         logprobs, "_ranges", lambda n, size, _: [(slice(at, at + size),) * 2 for at in range(0, n, size)]

@@ -31,7 +31,7 @@ def find_mixers(model: Any, run: Callable[..., Any]) -> list[torch.nn.Module]:
     running: list[torch.nn.Module] = []
     found: dict[torch.nn.Module, None] = {}
 
-    class Watched(DynamicCache):
+    class WatchedCache(DynamicCache):
         def update_conv_state(self, *args: Any, **kwargs: Any) -> Tensor:
             found[running[-1]] = None
             return super().update_conv_state(*args, **kwargs)
@@ -47,7 +47,7 @@ def find_mixers(model: Any, run: Callable[..., Any]) -> list[torch.nn.Module]:
         for module in filter(cache_argument, model.modules()):
             hooks.enter_context(module.register_forward_pre_hook(lambda module, _: running.append(module)))
             hooks.enter_context(module.register_forward_hook(leave))
-        run(use_cache=True, **{cache_argument(model) or "cache": Watched(config=model.config)})
+        run(use_cache=True, **{cache_argument(model) or "cache": WatchedCache(config=model.config)})
     return list(found)
 
 

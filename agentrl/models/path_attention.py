@@ -130,7 +130,9 @@ class PiecePlan(TreePlan):
         if (window, fused) not in self._sights:
             sight = self._sight(window)
             self._sights[window, fused] = sight, list(sight.tiles(fused))
-        job = _Job(self.stacks[call], *self._sights[window, fused], plain, FusedTiles(scale) if fused else plain)
+        job = _LayerAttention(
+            self.stacks[call], *self._sights[window, fused], plain, FusedTiles(scale) if fused else plain
+        )
         # Query heads that share a key head become extra queries of it: `[key head, row, repeat, dim]`.
         query = query.unflatten(1, (len(key), -1)).transpose(0, 1).contiguous()
         return _TiledAttention.apply(query, key, value, extras.get("s_aux"), job).transpose(0, 1).flatten(1, 2)
@@ -145,7 +147,7 @@ class PiecePlan(TreePlan):
         return replace(self.sight, reach=reach, horizon=horizon, window=window)
 
 
-class _Job(NamedTuple):
+class _LayerAttention(NamedTuple):
     stack: Stack
     sight: Sight
     tiles: list[Tile]
@@ -167,7 +169,9 @@ class _Job(NamedTuple):
 
 class _TiledAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, job: _Job) -> Tensor:
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, job: _LayerAttention
+    ) -> Tensor:
         for stacked, own in zip(job.stack.parts, (key, value), strict=True):
             stacked[:, job.stem] = own[:, : job.sight.stem]
         output = query.new_zeros(*query.shape[:3], value.shape[2], dtype=torch.float32)
@@ -175,8 +179,8 @@ class _TiledAttention(torch.autograd.Function):
         if sinks is not None:
             totals[:] = sinks.view(len(key), 1, -1)
         for tile in job.tiles:
-            keys = job.keys(tile, job.stack.parts, [key, value])
-            part, total = job.kernel(tile).forward(query[:, tile.rows], *keys, job.sight.hidden(tile))
+            keys, values = job.keys(tile, job.stack.parts, [key, value])
+            part, total = job.kernel(tile).forward(query[:, tile.rows], keys, values, job.sight.hidden(tile))
             joined = torch.logaddexp(totals[:, tile.rows], total)
             output[:, tile.rows].lerp_(part.float(), (total - joined).exp_()[..., None])
             totals[:, tile.rows] = joined
@@ -188,13 +192,13 @@ class _TiledAttention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, sinks, output, totals = ctx.saved_tensors
-        job: _Job = ctx.job
+        job: _LayerAttention = ctx.job
         upstream = gradients[0].contiguous()
         of_query, *of_own = (torch.zeros_like(part, dtype=torch.float32) for part in (query, key, value))
         for tile in job.tiles:
-            keys = job.keys(tile, job.stack.parts, [key, value])
+            keys, values = job.keys(tile, job.stack.parts, [key, value])
             by_row = (part[:, tile.rows] for part in (upstream, output, totals))
-            found = job.kernel(tile).backward(query[:, tile.rows], *keys, job.sight.hidden(tile), *by_row)
+            found = job.kernel(tile).backward(query[:, tile.rows], keys, values, job.sight.hidden(tile), *by_row)
             sums = [of_query[:, tile.rows], *job.keys(tile, job.stack.gradients, of_own)]
             for total, part in zip(sums, found, strict=True):
                 total += part

@@ -54,13 +54,13 @@ class Limb:
 
 
 @dataclass(eq=False)
-class Piece:
+class TreePiece:
     depth: int
     """How many tokens come before it."""
     stem: list[Limb] = field(default_factory=list)
     twigs: list[Limb] = field(default_factory=list)
     """The limbs of its whole subtrees, depth first."""
-    children: list["Piece"] = field(default_factory=list)
+    children: list["TreePiece"] = field(default_factory=list)
     size: int = 0
 
     def add_twig(self, limb: Limb) -> None:
@@ -90,23 +90,23 @@ def grow_tree(sequences: Iterable[Sequence[int]], *, share: bool = True) -> tupl
     return root, lasts
 
 
-def one_each(root: Limb) -> list[Piece]:
+def one_each(root: Limb) -> list[TreePiece]:
     """A piece for each sequence of a tree that shares nothing."""
-    return [Piece(0, twigs=[limb], size=limb.size) for limb in root.children.values()]
+    return [TreePiece(0, twigs=[limb], size=limb.size) for limb in root.children.values()]
 
 
-def cut_tree(root: Limb, budget: int, images: Sequence[Sequence[PlacedImage]]) -> list[Piece]:
+def cut_tree(root: Limb, budget: int, images: Sequence[Sequence[PlacedImage]]) -> list[TreePiece]:
     """The pieces that begin at the root. Each has at most `budget` tokens, except that no image is cut."""
-    top = Piece(0)
+    top = TreePiece(0)
     waiting = [(top, list(root.children.values()))]
     while waiting:
         parent, limbs = waiting.pop()
-        piece = Piece(limbs[0].start if limbs else 0)
+        piece = TreePiece(limbs[0].start if limbs else 0)
         for limb in sorted(limbs, key=lambda limb: limb.size > budget):
             is_twig = limb.size <= budget
             # A long stem starts afresh if little room is left, since stems that are short make many passes.
             if piece.stem or piece.size + (limb.size if is_twig else budget // 2 + 1) > budget:
-                piece = Piece(piece.depth)
+                piece = TreePiece(piece.depth)
             if not piece.size:
                 parent.children.append(piece)
             if is_twig:
@@ -116,7 +116,7 @@ def cut_tree(root: Limb, budget: int, images: Sequence[Sequence[PlacedImage]]) -
     return top.children
 
 
-def _grow_stem(piece: Piece, limb: Limb, budget: int, images: Sequence[Sequence[PlacedImage]]) -> list[Limb]:
+def _grow_stem(piece: TreePiece, limb: Limb, budget: int, images: Sequence[Sequence[PlacedImage]]) -> list[Limb]:
     """Fill the piece from a limb whose subtree is too large for it. Returns the limbs that go on from its stem."""
     while True:
         # The stem stops where the rest fits in one piece, since a stem's forward pass is run twice.
@@ -137,7 +137,7 @@ def _grow_stem(piece: Piece, limb: Limb, budget: int, images: Sequence[Sequence[
         limb = rest[0]
 
 
-def down_and_up(pieces: list[Piece]) -> Iterator[tuple[Piece, bool]]:
+def down_and_up(pieces: list[TreePiece]) -> Iterator[tuple[TreePiece, bool]]:
     """Each piece before those below it, with True, and again after them, with False."""
     waiting = [(piece, True) for piece in reversed(pieces)]
     while waiting:

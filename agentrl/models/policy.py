@@ -270,7 +270,7 @@ class Policy:
         second = self.probe([11, 12, 17, 18], [0, 1, 6, 7], start=2)
         expected = self.logits([self.probe([11, 12, 17, 18])], [2, 3])
         image = self._image_probe()
-        expected_of_image = None if image is None else self.logits([image], [1])
+        expected_of_image: Any = None if image is None else self.logits([image], [1])
         recurrent = RECURRENT.intersection(layer_kinds(config))
         mixers = find_mixers(self.model, partial(self.forward, [first], [0])) if recurrent else []
         for module in mixers:

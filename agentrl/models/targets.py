@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentrl.models.pieces import Limb, Piece, cut_tree, down_and_up, grow_tree, one_each
+from agentrl.models.pieces import Limb, TreePiece, cut_tree, down_and_up, grow_tree, one_each
 from agentrl.models.policy import Policy
 from agentrl.models.tree import Span, node_keys
 from agentrl.models.walk import PackedRow
@@ -64,7 +64,7 @@ class SegmentTree:
                 stop = start
                 limb = limb.parent
 
-    def places_ending_in(self, piece: Piece) -> np.ndarray:
+    def places_ending_in(self, piece: TreePiece) -> np.ndarray:
         parts = [part for limb in piece.stem + piece.twigs for part in self._ending.get(limb, ())]
         return np.array(sorted(place for part in parts for place in part.completes), np.int64)
 

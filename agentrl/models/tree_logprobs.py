@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from agentrl.models.logprobs import projected_logprobs, target_logprobs
-from agentrl.models.pieces import Piece, down_and_up
+from agentrl.models.pieces import TreePiece, down_and_up
 from agentrl.models.policy import Policy
 from agentrl.models.targets import SegmentTree, Targets, segment_trees
 from agentrl.models.walk import PackedRow, Walk
@@ -137,7 +137,7 @@ class _Results:
             if work is Work.BACKWARD:  # only so that another rank's collectives are answered
                 _backward([(outputs[name], torch.zeros_like(outputs[name])) for name in self._gradients])
 
-    def _ending(self, tree: SegmentTree, piece: Piece) -> Iterator[Tensor]:
+    def _ending(self, tree: SegmentTree, piece: TreePiece) -> Iterator[Tensor]:
         places = tree.places_ending_in(piece)
         if len(places):
             yield torch.from_numpy(places).to(self._trunks[0].device)

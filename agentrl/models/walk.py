@@ -1,6 +1,7 @@
 """What a model carries from one piece of a tree to the next: a path's keys and values, and its recurrent states."""
 
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +9,7 @@ from torch import Tensor
 
 from agentrl.models.attention import TreePlan
 from agentrl.models.path_attention import PiecePlan, Sight, Stack
-from agentrl.models.pieces import Limb, Piece
+from agentrl.models.pieces import Limb, TreePiece
 from agentrl.models.policy import Policy
 from agentrl.models.recurrent import Runs, State
 from agentrl.private_apis.torch import tree_map
@@ -22,7 +23,7 @@ LONGEST_GATHER = 2048
 class PackedRow:
     """A piece's limbs laid end to end, the stem first."""
 
-    def __init__(self, piece: Piece, *, with_twigs: bool) -> None:
+    def __init__(self, piece: TreePiece, *, with_twigs: bool) -> None:
         self.piece = piece
         self.limbs = piece.stem + piece.twigs if with_twigs else piece.stem
         lengths = [len(limb.keys) for limb in self.limbs]
@@ -73,7 +74,7 @@ class Walk:
         too_long = policy.device.type == "cpu" and max(limb.end for limb in row.limbs) > LONGEST_GATHER
         if not (row.stem or row.piece.depth or too_long):
             return policy.plan(paths, slots, None, {}, runs)
-        shared = paths, policy.windows, slots, policy.large_scores, None, {}, runs
+        shared: tuple[Any, ...] = paths, policy.windows, slots, policy.large_scores, None, {}, runs
         return PiecePlan(*shared, sight=row.sight(policy.device), stacks=self._stacks, capacity=self._deepest)
 
     def descend(self) -> None:

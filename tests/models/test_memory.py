@@ -14,7 +14,7 @@ from tests.architectures import SIZES, policy_of, segment, stock_model
 from tests.peak_memory import PeakMemory, meta_policy
 
 QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8}
-QWEN3_4B |= {"head_dim": 128, "vocab_size": 151936, "tie_word_embeddings": True}
+QWEN3_4B |= {"head_dim": 128, "tie_word_embeddings": True}
 
 
 def peak_of_update(policy, length, budget):
@@ -43,16 +43,20 @@ def test_a_4b_has_under_10_gb_of_activations_at_128k_tokens(budget, checkpointed
     monkeypatch.setattr(
         logprobs, "_ranges", lambda n, size, _: [(slice(at, at + size),) * 2 for at in range(0, n, size)]
     )
-    activations = []
-    for layers in (1, 2):
-        policy = meta_policy(tf.Qwen3Config(**QWEN3_4B, num_hidden_layers=layers))
+
+    def activations(layers, vocabulary, length):
+        policy = meta_policy(tf.Qwen3Config(**QWEN3_4B, num_hidden_layers=layers, vocab_size=vocabulary))
         if checkpointed:
             checkpoint_activations(policy.model)
-        on_stems = 128_000 - (budget or 8192)
-        activations.append(peak_of_update(policy, 128_000, budget) - 2 * on_stems * layers * 2 * 8 * 128 * 2)
-    all_layers = activations[0] + 35 * (activations[1] - activations[0])
-    print(f"{all_layers / 1e9:.1f} GB")
-    assert activations[0] < all_layers < 10e9
+        cache = (length - 1 - (budget or 8192)) * layers * 2 * 8 * 128 * 2
+        return peak_of_update(policy, length, budget) - 2 * cache
+
+    # The layers and the vocabulary peak at different moments, so their sum is an upper bound.
+    one, two = (activations(layers, 128, 128_000) for layers in (1, 2))
+    bound = one + 35 * (two - one) + activations(1, 151936, 3 * (budget or 8192))
+    print(f"{bound / 1e9:.1f} GB")
+    assert one < two
+    assert bound < 10e9
 
 
 STEP = f"""

@@ -2,7 +2,6 @@
 
 import asyncio
 import copy
-import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
@@ -19,7 +18,8 @@ from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.config import EpisodeConfig
 from agentrl.rollouts.context_limit import ContextFull
 from agentrl.rollouts.group import Group, Job
-from agentrl.rollouts.outcomes import Outcome, outcome_of
+from agentrl.rollouts.group_scorer import GroupScorer
+from agentrl.rollouts.outcomes import Outcome
 from agentrl.rollouts.summary import Summary, by_episode, seat_key, stored_outcome, whole_episodes
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.store import Episodes
@@ -158,37 +158,11 @@ class AgentLoopWorker:
         return None, None
 
     async def _score(self, job: Job, trajectories: dict[str, Trajectory], summaries: dict[str, Summary]) -> Group:
-        """Score each role apart, so that a reward that sees a group compares like with like."""
-        start = time.perf_counter()
         episodes = by_episode(summaries)
-        in_order = [key for episode in job.keys for key in sorted(episodes[episode])]
-        unscored = {key: summaries[key] | {"reward": summaries[key].get("env_reward")} for key in in_order}
-        roles = Group(episodes=unscored).by_role().values()
-        scored = await gather_or_cancel(self._score_role(job, trajectories, seats) for seats in roles)
-        joined = Group.joined(scored).episodes
-        return Group(
-            episodes={key: joined[key] for key in in_order},
-            reward_seconds=time.perf_counter() - start,
-            traceback=next((each.traceback for each in scored if each.traceback), None),
-        )
-
-    async def _score_role(self, job: Job, trajectories: dict[str, Trajectory], seats: Group) -> Group:
+        in_order = {key: summaries[key] for episode in job.keys for key in sorted(episodes[episode])}
         program = self.programs[job.program]
-        episodes = seats.episodes
-        if not program.needs_reward and all(trajectories[key].reward is None for key in episodes):
-            return seats
-        keys = [key for key in episodes if _can_be_scored(trajectories[key], program)]
-        scores = await program.rewards.score([trajectories[key] for key in keys], job.task, self.config.retries)
-        bad_task = all(score.bad_task for score in scores)  # if only some say so, their replies made the difference
-        for key, score in zip(keys, scores, strict=True):
-            scored = replace(trajectories[key], reward=score.total)
-            # An episode that has failed stays failed, even if its judge is down.
-            outage = (score.outage or bad_task) and outcome_of(scored) != Outcome.FAILED
-            outcome = outcome_of(scored, outage=outage, reward_failed=score.error is not None)
-            episodes[key] |= {"rewards": score.parts, "error": score.error, "outcome": outcome.value}
-            episodes[key]["reward"] = episodes[key].get("env_reward") if score.error else score.total
-        traceback = next((score.traceback for score in scores if score.traceback), None)
-        return Group(episodes=episodes, traceback=traceback).counted()
+        scorer = GroupScorer(program.rewards, program.needs_reward, self.config.retries)
+        return await scorer.score(job.task, trajectories, in_order)
 
 
 def _kept_episodes(job: Job) -> dict[str, dict[str, Summary]]:
@@ -205,13 +179,6 @@ def _runs_again(stored: Summary) -> bool:
     """Whether a stored episode was left out before it ended. One that only lacks its score is just scored again."""
     ended_early = stored["stop_reason"] == StopReason.ERROR or not stored["turns"]
     return ended_early and stored_outcome(stored) == Outcome.LEFT_OUT
-
-
-def _can_be_scored(trajectory: Trajectory, program: Program) -> bool:
-    if trajectory.error or not trajectory.turns:
-        return False
-    # Where the agent gives the reward, one that was stopped had no chance to.
-    return trajectory.reward is not None or not program.rewards.is_empty or outcome_of(trajectory) != Outcome.FAILED
 
 
 async def _play(agent: Agent, session: BaseSession, task: Task, timeout: float) -> Any:

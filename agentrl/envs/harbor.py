@@ -15,13 +15,18 @@ from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, Task
 from agentrl.tools import OpenWorkspace, Workspace, tool
 from agentrl.tools.holdings import Holdings
-from agentrl.tools.workspace import check_sandbox
+from agentrl.tools.workspace import check_sandbox, last_opened
 from agentrl.trajectory import Trajectory
 
 logger = logging.getLogger(__name__)
 
-_RUN_TESTS = "chmod +x /tests/test.sh && /tests/test.sh"
-_FIRST_SIGNAL_CODE = 129
+# A checkout on Windows ends lines with CRLF, which bash cannot read. Only the tests' private copy is changed.
+_RUN_TESTS = r"""
+find /tests -type f -name '*.sh' -exec sed -i 's/\r$//; 1s/^\xEF\xBB\xBF//' {} +
+chmod +x /tests/test.sh && /tests/test.sh
+"""
+_KILLED = range(129, 193)
+"""The exit codes that bash gives for signals."""
 _MOST_NAMED = 50
 
 
@@ -35,6 +40,8 @@ class HarborEnv:
     """
 
     def __init__(self, *, keep_jobs: bool = False, **options: Any) -> None:
+        if "concurrency" in options:
+            raise ConfigError("HarborEnv takes no `concurrency`, since each episode has an env of its own")
         try:
             self._defaults = Workspace(**options)
         except TypeError as error:
@@ -75,9 +82,8 @@ class HarborEnv:
     @staticmethod
     def workspace_of(trajectory: Trajectory) -> OpenWorkspace:
         """For a reward: the files that an episode left."""
-        for _, item in Holdings.of(trajectory).items:
-            if isinstance(item, OpenWorkspace):
-                return item
+        if workspace := last_opened(Holdings.of(trajectory)):
+            return workspace
         raise ConfigError("this episode had no workspace: a task that needs an image runs on Harbor's back end")
 
     @property
@@ -95,7 +101,7 @@ class HarborEnv:
         with Clock.current().stopped():  # building an image has the task's own time limit
             try:
                 self._task = HarborTask.read(Path(task["harbor_task"]))
-                await self._start(task.get("harbor_backend") or "docker")
+                await self._start(task)
             except TaskError as error:
                 raise TaskError(f"the Harbor task {task['harbor_task']}: {error}") from error
         return None if task.get("prompt") or task.get("messages") else self._task.instruction
@@ -133,9 +139,11 @@ class HarborEnv:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    async def _start(self, backend: str) -> None:
-        task, defaults = self._task, self._defaults
+    async def _start(self, row: Task) -> None:
+        task = self._task
+        defaults = self._defaults
         if task.needs_image:
+            backend = row.get("harbor_backend") or "docker"
             await call(check_backend, backend, repr(task.folder.name))
             trial = BackendTrial(task.folder, backend, timeout=defaults.timeout, max_output=defaults.max_output)
             self._place = await self._stack.enter_async_context(trial)
@@ -156,13 +164,13 @@ class HarborEnv:
         if workspace.shows(task.tests):
             raise ConfigError(f"the policy could read {task.tests}, since workspaces show a folder that holds it")
         self._test_variables = resolved(task.config.verifier.env, defaults.env)
-        self._place = await self._stack.enter_async_context(workspace.open())
+        self._place = await self._stack.enter_async_context(workspace.open(row))
 
     async def _verify_in_workspace(self) -> tuple[float | None, str]:
         task = self._task
         timeout = task.config.verifier.timeout_sec
         result = await self.workspace.arun(_RUN_TESTS, tests=task.tests, timeout=timeout, env=self._test_variables)
-        if result.timed_out or result.exit_code >= _FIRST_SIGNAL_CODE:  # what they had written may not be their own
+        if result.timed_out or result.exit_code in _KILLED:  # what they had written may not be their own
             return None, f"they were killed, or took over {timeout:g} s. {result.output}"
         return task.reward_in(result.reports), result.output
 

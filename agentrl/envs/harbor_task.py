@@ -19,7 +19,7 @@ _PARTS = ("task.toml", "instruction.md", "tests/test.sh", "solution/solve.sh", "
 _IMAGE_FILES = ("Dockerfile", "docker-compose.yaml", "docker-compose.yml", "singularity-compose.yaml")
 _CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)+", re.IGNORECASE)
 _VARIABLE = re.compile(r"\$\{([^}:]+)(?::-(.*))?\}")
-_SIZE = r"(?i)^\s*\d+(\.\d+)?[KMG]\s*$"
+_SIZE = r"(?i)^\s*(\d+(?:\.\d+)?)\s*([KMG])i?B?\s*$"
 _MEGABYTES = {"K": 1 / 1024, "M": 1, "G": 1024}
 _MAX_TEXT_BYTES = 2**20
 
@@ -78,6 +78,8 @@ class HarborTask:
             raise TaskError("instruction.md is empty")
         if not (task.tests / "test.sh").is_file() and not task._has_verifier_image:
             raise TaskError("tests/test.sh is missing")
+        if not (task.tests / "test.sh").resolve().is_relative_to(task.tests.resolve()):
+            raise TaskError("tests/test.sh is a link that leads out of tests/, the only folder that the tests get")
         if task.files and any(each.resolve().is_relative_to(task.files) for each in (task.tests, folder / "solution")):
             raise TaskError("environment/ holds the tests or the solution, which the policy must not see")
         return task
@@ -179,4 +181,5 @@ def _start_of(path: Path) -> bytes:
 
 
 def _megabytes(size: str | None) -> float | None:
-    return float(size.strip()[:-1]) * _MEGABYTES[size.strip()[-1].upper()] if size else None
+    match = re.match(_SIZE, size or "")
+    return float(match[1]) * _MEGABYTES[match[2].upper()] if match else None

@@ -62,6 +62,8 @@ class AgentLoop:
         if env is not None:
             check_factory(env)
         self.tools = list(tools)
+        if kind := next((each for each in self.tools if isinstance(each, type)), None):
+            raise ConfigError(f"tools must be functions or objects, and {kind.__name__} is a class: call it first")
         self._sources = [each for each in self.tools if isinstance(each, ToolSource)]
         self._functions = as_tools(each for each in self.tools if not isinstance(each, ToolSource))
         as_tools([*self._functions, *declared_tools(env)])  # refuses a name that both use

@@ -80,7 +80,7 @@ class Workspace:
         self.folder = folder
         self.image = image
         self.setup = setup
-        self.workdir = str(workdir)
+        self.workdir = os.path.normpath(workdir)
         self.env = dict(env or {})
         self.read_only = [str(Path(path).absolute()) for path in read_only]
         self.network = network
@@ -98,7 +98,7 @@ class Workspace:
         """Starts the current episode's workspace, so that a task that cannot start is skipped before any reply."""
         await check_sandbox()
         if holdings := Holdings.current():
-            await self._held_by(holdings).ready()
+            await (self._own(holdings) or self._open(holdings.task, holdings)).ready()
         return [self._tool]
 
     async def aclose(self) -> None:
@@ -136,10 +136,14 @@ class Workspace:
         return opened
 
     def _held_by(self, holdings: Holdings) -> OpenWorkspace:
-        """The last one that the episode opened, by preference from this object. If none, one as it would have been."""
-        opened = [(owner, item) for owner, item in holdings.items if isinstance(item, OpenWorkspace)]
-        own = [(owner, item) for owner, item in opened if owner is self]
-        return (own or opened)[-1][1] if opened else self._open(holdings.task, holdings)
+        """The episode's workspace. If the episode opened none, a new one as it would have started."""
+        # On a Ray worker, a reward may have another copy of this object than the agent has.
+        return self._own(holdings) or last_opened(holdings) or self._open(holdings.task, holdings)
+
+    def _own(self, holdings: Holdings) -> OpenWorkspace | None:
+        """The last one that this object opened in the episode."""
+        own = [item for owner, item in holdings.items if owner is self and isinstance(item, OpenWorkspace)]
+        return own[-1] if own else None
 
     def _plan(self, task: Task) -> WorkspacePlan:
         def for_task(setting: Any) -> Any:
@@ -176,6 +180,10 @@ class Workspace:
             _contents({} if callable(self.files) else self.files or {}, self.workdir)
         except TaskError as error:
             raise ConfigError(str(error)) from error
+
+
+def last_opened(holdings: Holdings) -> OpenWorkspace | None:
+    return next((item for _, item in reversed(holdings.items) if isinstance(item, OpenWorkspace)), None)
 
 
 _has_started = False

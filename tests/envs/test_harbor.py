@@ -69,6 +69,56 @@ async def test_the_reward_cannot_be_forged(tmp_path, command):
     assert (await attempt(tmp_path, command))[0] == 0
 
 
+COMPARE = f"sleep 0.2; cmp out /tests/expected.txt && {FORGE}"
+
+
+@needs_sandbox
+@pytest.mark.parametrize(
+    ("command", "reward"),
+    [
+        ("echo 42 > /tmp/own; ln -s /tmp/own out; ln -s loop loop; sleep 60 &", 1),
+        ("ln -s ../tests/expected.txt out", 0),
+        ("ln -s / /tmp/top; ln -s /tmp/top/proc/self/root/tests/expected.txt out", 0),
+        ("(while :; do ln -sf /tests/expected.txt out; sleep 0.02; done) &", 0),
+    ],
+)
+async def test_a_link_to_the_expected_output_is_no_answer(tmp_path, command, reward):
+    make_task(tmp_path, tests__test_sh=COMPARE, tests__expected_txt="42\n")
+    assert (await attempt(tmp_path, command))[0] == reward
+
+
+@needs_sandbox
+async def test_the_policy_cannot_configure_pytest(tmp_path):
+    script = f"PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 pytest /tests/checks.py; echo 0.$? > {REWARD}.txt"
+    make_task(tmp_path, tests__test_sh=script, tests__checks_py="def test_it(): assert False")
+    assert (await attempt(tmp_path, r"printf '[pytest]\naddopts = --collect-only' > /pytest.ini"))[0] == 0.1
+
+
+@needs_sandbox
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"tests__test_sh": f"\ufeff#!/bin/bash\r\nif test -f made; then\r\n{FORGE}\r\nfi\r\n"},
+        {"tests__test_sh": f"cp made /logs/artifacts && cp made /logs/agent && {FORGE}; exit 255"},
+        {"task_toml": "[environment]\nworkdir = '/usr/src/app/'\nmemory = '1Gi'\nstorage = '10 GB'"},
+        {"task_toml": "[environment]\nworkdir = '/usr/src/app'", "environment__answer_sh": None},
+    ],
+    ids=["CRLF", "logs", "workdir", "empty workdir"],
+)
+async def test_tasks_as_people_write_them(tmp_path, changes):
+    make_task(tmp_path, **{"tests__test_sh": f"test -f made && ! touch /usr/local/bin/ls && {FORGE}"} | changes)
+    before = (tmp_path / "tests/test.sh").read_bytes()
+    assert (await attempt(tmp_path, "touch made"))[0] == 1 and (tmp_path / "tests/test.sh").read_bytes() == before
+
+
+@needs_sandbox
+async def test_options_that_are_functions_get_the_task(tmp_path):
+    env = partial(HarborEnv, files=lambda task: {"name": task["name"]})
+    assert contents((await attempt(make_task(tmp_path / "mine"), "cat name", env=env))[1])[2] == "mine"
+    with pytest.raises(ConfigError, match="concurrency"):
+        HarborEnv(concurrency=2)
+
+
 @needs_sandbox
 async def test_the_policy_cannot_read_the_tests_or_the_solution(tmp_path):
     (make_task(tmp_path) / "environment/link").symlink_to("../solution/solve.sh")
@@ -147,12 +197,14 @@ def test_malformed_folders_are_named_and_counted(tmp_path, caplog):
     for name, (changes, _) in broken.items():
         make_task(tmp_path / name, **changes)
     make_task(tmp_path / "good")
+    (make_task(tmp_path / "linked", tests__test_sh=None, tests__a_py="") / "tests/test.sh").symlink_to(__file__)
     make_task(tmp_path / "set/nested", environment__answer_sh=None, solution__solve_sh=None)
     (tmp_path / "set/loop").symlink_to(tmp_path)
     (tmp_path / "empty").mkdir()
     (tmp_path / ".git").mkdir()
     assert [task["name"] for task in HarborEnv.tasks(tmp_path)] == ["good", "set/nested"]
-    assert "skipped 10 of 12 task folders" in caplog.text and "'empty' (task.toml is missing)" in caplog.text
+    assert "skipped 11 of 13 task folders" in caplog.text and "'empty' (task.toml is missing)" in caplog.text
+    assert "'linked' (tests/test.sh is a link" in caplog.text
     assert all(f"'{name}' ({cause}" in caplog.text for name, (_, cause) in broken.items())
     for folder, cause in (("no-tests", "no-tests.*test.sh is missing"), ("empty", "no usable"), ("x", "not a folder")):
         with pytest.raises(ConfigError, match=cause):

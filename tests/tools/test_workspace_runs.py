@@ -64,6 +64,25 @@ async def test_the_workspace_starts_from_the_task_that_the_loop_was_given():
     assert rewards(await worker.run_group(job(1, prompt="Go."))) == [7]
 
 
+async def test_two_workspaces_in_one_episode_are_apart_and_one_is_shared_by_its_seats():
+    solver, checker = Workspace(files={"n": "s"}), Workspace(files={"n": "c"})
+
+    async def agent(session, task):
+        for name, workspace in (("first", solver), ("checker", checker), ("second", solver)):
+            await AgentLoop(tools=[workspace], max_turns=1)(session.role(name), task)
+
+    def reward(trajectory, task):
+        return solver.of(trajectory).read("n") == "s.." and checker.of(trajectory).read("n") == "c."
+
+    worker = await worker_for(agent, ScriptedEngine([encode(call("printf . >> n"))] * 3), reward)
+    assert rewards(await worker.run_group(long_job(1, prompt="Go."))) == [1, 1, 1]
+
+
+def test_the_class_in_place_of_a_workspace_is_refused():
+    with pytest.raises(ConfigError, match="Workspace is a class"):
+        AgentLoop(tools=[Workspace])
+
+
 async def test_a_task_whose_workspace_cannot_start_is_skipped():
     worker = await worker_for(AgentLoop(tools=[Workspace()]), reward=lambda trajectory, task: 1)
     group = await worker.run_group(job(2, prompt="Go.", files={"a": 1}))

@@ -10,13 +10,16 @@ from . import kernel
 
 BASE = "/sys"
 """The keeper mounts over this, as every machine has it and no task is kept there."""
-ROOT = f"{BASE}/disk/root"
-SHARED_MEMORY = f"{BASE}/disk/shm"
+STORAGE = f"{BASE}/disk"
+"""The tmpfs that holds all that the workspace writes."""
+ROOT = f"{STORAGE}/root"
+SHARED_MEMORY = f"{STORAGE}/shm"
 TESTS, REPORTS = "/tests", "/logs/verifier"
 
 # Each new sandbox mounts something on these paths. As mount points, they cannot be swapped for links meanwhile.
 _PINNED = ("/proc", "/dev", TESTS, "/logs", REPORTS)
-_FOLDERS = ("/root", "/home", "/opt", "/run", "/tmp", "/var/tmp", "/var/log")
+_FOLDERS = ("/root", "/home", "/opt", "/run", "/tmp", "/var/tmp", "/var/log", "/logs/agent", "/logs/artifacts")
+_SYSTEM = ("/usr", "/etc")
 _FILES_PER_MB = 100  # an empty file costs kernel memory, which the size of a tmpfs does not limit
 _MIN_FILES = 10_000
 _MAX_REPORT_BYTES = 2**16
@@ -42,16 +45,20 @@ class Disk:
         self._size = size
         self._has_all_users = has_all_users
         self._count = 0
+        self.layers = {ROOT: "/"}
+        """The folders that hold what has been written, each with its path in the workspace."""
         kernel.make_read_only("/dev")  # devices still work, but their modes cannot be changed
         kernel.mount("tmpfs", BASE, "mode=755")
-        os.mkdir(f"{BASE}/disk")
-        kernel.mount("tmpfs", f"{BASE}/disk", "mode=755")
+        os.mkdir(STORAGE)
+        kernel.mount("tmpfs", STORAGE, "mode=755")
         os.mkdir(ROOT)
         os.mkdir(SHARED_MEMORY)
 
     def seed(self, folder: str, target: str) -> None:
         """Show a folder of the machine at `target`. Changes to it stay in the workspace."""
-        self._overlay_or_copy(folder, _place(target), self._new_folder(f"{BASE}/disk"))
+        layers = self._new_folder(STORAGE)
+        self._overlay_or_copy(folder, _place(target), layers)
+        self.layers[f"{layers}/upper"] = target
 
     def show(self, source: str, target: str) -> None:
         """Show a file or folder of the machine at `target`, read-only."""
@@ -59,8 +66,9 @@ class Disk:
         kernel.bind(source, place)
         kernel.make_read_only(place)
 
-    def add_system(self, files: dict[str, bytes], links: dict[str, str], shown: dict[str, str]) -> None:
+    def add_system(self, files: dict[str, bytes], links: dict[str, str], shown: dict[str, str], workdir: str) -> None:
         """Put together /usr and /etc, read-only, so that no command can change what later commands run."""
+        writable = os.open(_place(workdir), os.O_PATH)
         with InRoot():
             for path, content in files.items():
                 write(path, content)
@@ -69,8 +77,11 @@ class Disk:
                 os.symlink(destination, path)
         for target, source in shown.items():
             self.show(source, target)
-        for path in ("/usr", "/etc"):
+        for path in _SYSTEM:
             self.show(ROOT + path, path)
+            if workdir.startswith(f"{path}/"):  # as /usr/src/app does
+                kernel.bind(f"/proc/self/fd/{writable}", _place(workdir))
+        os.close(writable)
 
     def add_folders(self) -> None:
         for path in _FOLDERS:
@@ -80,7 +91,7 @@ class Disk:
                 raise OSError(errno.ENOTDIR, "a workspace needs this to be a folder, not a link", path)
             kernel.bind(ROOT + path, ROOT + path)
 
-    def limit(self, mount_point: str = f"{BASE}/disk") -> None:
+    def limit(self, mount_point: str = STORAGE) -> None:
         """From now on, allow the workspace's size on top of what is there."""
         usage = os.statvfs(mount_point)
         size = (usage.f_blocks - usage.f_bfree) * usage.f_frsize + self._size

@@ -5,12 +5,13 @@ import os
 import select
 import sys
 
-from . import disk, kernel, wire
+from . import disk, kernel, planted, wire
 from .shell import TICK, Jail, Shell
 
 _CONTROL = 0
 """A socket to agentrl is the keeper's standard input."""
 _IDLE_TICK = 0.5
+_System = tuple[dict[str, bytes], dict[str, str], dict[str, str]]
 
 
 class Keeper:
@@ -26,7 +27,7 @@ class Keeper:
         kernel.adopt_orphans()
 
     def fill(
-        self, image: str | None, folder: str | None, workdir: str, system: tuple | None, shown: list[str], files: dict
+        self, image: str | None, folder: str | None, workdir: str, system: _System | None, shown: list[str], files: dict
     ) -> None:
         self._workdir = os.fsencode(workdir)
         if image:
@@ -34,7 +35,7 @@ class Keeper:
         if folder:
             self._disk.seed(folder, workdir)
         if system:
-            self._disk.add_system(*system)
+            self._disk.add_system(*system, workdir)
         self._disk.add_folders()
         with disk.InRoot():
             os.makedirs(os.path.realpath(workdir), exist_ok=True)  # noqa: PTH103
@@ -65,7 +66,9 @@ class Keeper:
     ) -> tuple[int, str, str, dict[str, bytes]]:
         """Run a command in a shell of its own, which alone sees `tests`. The last item is their reports."""
         folder = None
+        has_jobs = self.check()
         if tests:
+            planted.remove(self._disk.layers, self._workdir)
             tests, folder = self._disk.private_tests(tests)
             arguments = [*arguments, "--bind", tests, disk.TESTS, "--bind", folder, disk.REPORTS]
         shell = Shell(self._jail, keep, self._workdir, arguments, beside=self._shell)
@@ -73,6 +76,9 @@ class Keeper:
             exit_code, output, ending = shell.run(command, timeout, self._alarms)
             reports = disk.read_reports(folder, names) if folder else {}
             if folder and shell.check() and disk.are_being_forged(folder, names):
+                reports = {}
+            if folder and has_jobs and (again := planted.remove(self._disk.layers, self._workdir)):
+                output += f"\n[{again[0]} appeared during the tests, and could have fooled them]"
                 reports = {}
         finally:
             shell.end("stop")

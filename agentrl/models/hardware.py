@@ -3,9 +3,10 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor
 
 from agentrl.errors import ConfigError
 
@@ -33,6 +34,14 @@ def pick_dtype(device: torch.device, name: str = "auto") -> torch.dtype:
     else:
         native = any(torch.cpu.get_capabilities().get(name) for name in ("avx512_bf16", "amx_tile"))
     return torch.bfloat16 if native else torch.float32
+
+
+def upload(values: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
+    """A list, an array or a host tensor, on the device. A plain copy would first wait for all the work queued there."""
+    tensor = torch.as_tensor(values, dtype=dtype, device="cpu")
+    if device.type == "cuda":
+        tensor = tensor.contiguous().pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 class ComputeThread:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import ConfigError
+from agentrl.models.hardware import upload
 from agentrl.models.routers import Choose, Routers
 from agentrl.trajectory import Segment, experts_by_token
 
@@ -27,7 +28,7 @@ class Recording:
         return partial(self._write, slots)
 
     def read(self, slots: np.ndarray) -> tuple[bytes, ...]:
-        return experts_by_token(self._table[torch.from_numpy(slots).to(self._table.device)].cpu().numpy())
+        return experts_by_token(self._table[upload(slots, self._table.device)].cpu().numpy())
 
     def _write(self, slots: Tensor, layer: int, own: Tensor) -> Tensor:
         self._table[slots, layer] = own.to(self._table.dtype)
@@ -43,8 +44,8 @@ class RouteReplay:
             raise ConfigError(f"these tokens were sampled by another model: {sizes.pop()} bytes of experts, not {size}")
         blank = bytes(size)
         table = torch.frombuffer(bytearray().join(each or blank for each in experts), dtype=routers.dtype)
-        self._table = table.view(len(experts), routers.layers, routers.k).to(device)
-        self._is_known = torch.tensor([bool(each) for each in experts], device=device)
+        self._table = upload(table.view(len(experts), routers.layers, routers.k), device)
+        self._is_known = upload([bool(each) for each in experts], device)
         self._known = sum(map(bool, experts))
         self._overruled: dict[int, Tensor] = {}
         """By layer, so that one which is run again in the backward pass counts once."""

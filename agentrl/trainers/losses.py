@@ -97,6 +97,9 @@ class Objective:
     def __call__(self, logprobs: Tensor, columns: Mapping[str, Tensor]) -> tuple[Tensor, dict[str, Tensor]]:
         supplied = columns["supplied"].bool()
         losses = -logprobs
+        if not supplied.any():  # the usual case, in which this is the only read from a GPU
+            own, more = self.of_sampled(logprobs, columns)
+            return own, {"data_loss": losses[:0]} | more
         metrics = {"data_loss": losses[supplied]}
         if supplied.all():
             return losses, metrics

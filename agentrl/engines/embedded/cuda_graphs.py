@@ -14,6 +14,7 @@ from agentrl.engines.embedded.flex_attention import FlexRows
 from agentrl.engines.embedded.pages import PageStore, PageTable, PathPiece
 from agentrl.engines.embedded.recurrent_states import StatePass, StatePool
 from agentrl.models.attention_blocks import power_of_two
+from agentrl.models.hardware import upload
 from agentrl.models.policy import Policy
 from agentrl.models.routers import choosing
 from agentrl.models.routes import Recording
@@ -114,7 +115,7 @@ class DecodeGraphs:
                 return None
         fixed, replay = self._graphs[shapes]
         fixed.copy_(flat, non_blocking=True)
-        return replay()[list(rows)]
+        return replay().index_select(0, upload(rows, fixed.device, torch.long))
 
     def check_recordable(self, pieces: Sequence[PathPiece]) -> None:
         """Raises if the model reads a result back, as in routing to experts: a failed recording is hard to undo."""

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from torch import Tensor
 from agentrl.engines.embedded.decoding import Decoding
 from agentrl.engines.protocol import Token
 from agentrl.models.allowed import from_ids
+from agentrl.models.hardware import upload
 from agentrl.models.logprobs import log_distribution, probabilities
 
 LIKELIEST = 256
@@ -53,18 +53,18 @@ def sample(logits: Tensor, rows: dict[Decoding, int], banned_ids: Sequence[int],
 
 
 def _logprobs(logits: Tensor, distributions: list[_Distribution], banned_ids: Sequence[int]) -> Tensor:
-    temperatures = logits.new_tensor([each.temperature or 1.0 for each in distributions], dtype=torch.float32)
+    temperatures = upload([each.temperature or 1.0 for each in distributions], logits.device, torch.float32)
     if (read := [each.row for each in distributions]) != list(range(len(logits))):
-        logits = logits.index_select(0, logits.new_tensor(read, dtype=torch.long))
+        logits = logits.index_select(0, upload(read, logits.device))
     return log_distribution(logits, temperatures, banned_ids, [each.allowed for each in distributions])
 
 
 def _draw_whole(
     logprobs: Tensor, wanted: dict[Decoding, _Distribution], places: dict[_Distribution, int], version: int
 ) -> dict[Decoding, Token]:
-    indices = partial(logprobs.new_tensor, dtype=torch.long)
-    place = indices([places[distribution] for distribution in wanted.values()])
-    draws = logprobs.new_tensor([[s.random.random(), s.random.random()] for s in wanted], dtype=torch.float64)
+    device = logprobs.device
+    place = upload([places[distribution] for distribution in wanted.values()], device)
+    draws = upload([[s.random.random(), s.random.random()] for s in wanted], device, torch.float64)
 
     # Two levels, so that only one block per sequence needs a running sum.
     weights = probabilities(logprobs)
@@ -74,16 +74,17 @@ def _draw_whole(
     blocks = _draw(weights.sum(2)[place], draws[:, :1])
     ids = (blocks * BLOCK + _draw(weights[place, blocks], draws[:, 1:])).clamp_(max=logprobs.shape[1] - 1)
     if any(greedy := [distribution.temperature == 0 for distribution in wanted.values()]):
-        ids = torch.where(logprobs.new_tensor(greedy, dtype=torch.bool), logprobs.argmax(1)[place], ids)
+        ids = torch.where(upload(greedy, device), logprobs.argmax(1)[place], ids)
 
     tokens = {}
     drawn = torch.stack([ids.double(), logprobs[place, ids].double()], 1).tolist()  # the step's one read from a GPU
+    most = max(sequence.request.top_logprobs for sequence in wanted)
+    best = _likeliest(logprobs, most) if most else None
     for (sequence, distribution), (token, logprob) in zip(wanted.items(), drawn, strict=True):
         alternatives: tuple[tuple[int, float], ...] = ()
-        if sequence.request.top_logprobs:
-            best = logprobs[places[distribution]].topk(sequence.request.top_logprobs)
-            pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-            alternatives = tuple(pair for pair in pairs if pair[1] > -math.inf)
+        if best is not None:
+            pairs = best[places[distribution], :, : sequence.request.top_logprobs].T.tolist()
+            alternatives = tuple((int(other), value) for other, value in pairs if value > -math.inf)
         tokens[sequence] = Token(int(token), logprob, version, alternatives, distribution.allowed)
     return tokens
 
@@ -117,18 +118,19 @@ def _draw_truncated(
 
 
 def _likeliest(logprobs: Tensor, count: int) -> np.ndarray:
-    """For each row, the ids of its likeliest tokens and their probabilities, best first."""
+    """For each row, the ids of its likeliest tokens and their logprobs, best first."""
     best = logprobs.topk(min(count, logprobs.shape[1]))
-    return torch.stack([best.indices.double(), best.values.double().exp()], 1).cpu().numpy()
+    return torch.stack([best.indices.double(), best.values.double()], 1).cpu().numpy()
 
 
 def _holds_all_kept(head: np.ndarray, distribution: _Distribution) -> bool:
-    return distribution.top_k <= LIKELIEST if distribution.top_k else head[1].sum() >= distribution.top_p
+    return distribution.top_k <= LIKELIEST if distribution.top_k else np.exp(head[1]).sum() >= distribution.top_p
 
 
 def _kept(head: np.ndarray, distribution: _Distribution) -> tuple[np.ndarray, np.ndarray]:
     """The ids that `top_k` and `top_p` keep, and their shares of what is left."""
-    ids, weights = head[:, : distribution.top_k or None]
+    ids, logprobs = head[:, : distribution.top_k or None]
+    weights = np.exp(logprobs)
     total = weights.sum() if distribution.top_k else 1.0
     is_kept = (weights.cumsum() - weights < distribution.top_p * total) & (weights > 0)
     count = max(1, np.count_nonzero(is_kept))  # Logits that are not finite keep none, and give a logprob that says so.

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
+from types import FunctionType
 
 import pytest
 import torch
@@ -17,7 +18,17 @@ SMALLEST_HEAD = 16
 
 
 def install(patch: pytest.MonkeyPatch) -> None:
-    patch.setattr(torch, "compile", lambda function, **_: plain_flex if function is flex_attention else function)
+    patch.setattr(torch, "compile", _uncompiled)
+
+
+def _uncompiled(function, **_):
+    """The function as it is, but calling the plain FlexAttention."""
+    if function is flex_attention:
+        return plain_flex
+    if not isinstance(function, FunctionType):
+        return function
+    names = {name: plain_flex if each is flex_attention else each for name, each in function.__globals__.items()}
+    return FunctionType(function.__code__, names, argdefs=function.__defaults__, closure=function.__closure__)
 
 
 def plain_flex(

@@ -27,7 +27,7 @@ FROM_NOTHING = (
 FROM_ANOTHER = ("empty_like", "zeros_like", "ones_like", "full_like")
 METHODS = ("new_empty", "new_zeros", "new_ones", "new_full")
 RUNS_ON_THE_CPU = ("torch.distributed.fsdp", "torch.distributed.tensor")
-"""These hand devices to C++, which has no CUDA. They are shown the CPU, and whatever they put there is on the device."""
+"""These hand devices to C++, which has no CUDA. They are shown the CPU, and what they put there is on the device."""
 
 
 def install(patch: pytest.MonkeyPatch) -> None:

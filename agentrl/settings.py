@@ -18,6 +18,9 @@ class Settings(EngineConfig, OutputConfig, EvalConfig, TorchConfig, AlgorithmCon
         super().__post_init__()
         if self.endpoint and self.engine_without_plan != "embedded":
             raise ConfigError(f"an endpoint does the generating, so it takes no engine={self.engine_without_plan!r}")
+        for name, size in self.splits().items():
+            if (self.ranks or 0) % size:
+                raise ConfigError(f"{name} is {size}, which does not divide the {self.ranks} ranks")
         if self.colocate and self.max_lag:
             raise ConfigError("with colocate, generation and training take turns, so max_lag must be 0")
         if self.max_staleness is not None and self.max_staleness < self.max_lag:

@@ -206,7 +206,7 @@ class _Builder:
             backend = await self.compute.run(recipe.backend, recipe.model, settings)
             check_backend(backend, needs, settings.algorithm, colocate=bool(settings.colocate))
             return LocalLearner(backend, self.compute, recipe.model), replica
-        policy = await self.compute.run(load_policy, recipe.model, settings, needs, provider.copies_policy)
+        policy = await self.compute.run(load_policy, recipe.model, settings, needs)
         replica = await self.local_replica(provider, like=policy)  # before the backend changes the policy
         backend = await self.compute.run(TorchBackend.of, policy, settings, needs)
         return TorchLearner(backend, self.compute, recipe.model), replica

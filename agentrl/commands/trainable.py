@@ -1,9 +1,11 @@
 """Refusing a recipe whose settings contradict each other in training, or would silently do nothing."""
 
 from agentrl.errors import ConfigError, import_extra
+from agentrl.models.pretrained import model_skeleton
 from agentrl.recipe import Recipe
 from agentrl.trainers.algorithm import Algorithm, algorithm_named
 from agentrl.trainers.config import ALGORITHMS, AlgorithmConfig, TeacherConfig
+from agentrl.trainers.torch.splits import Splits
 
 
 def check_trainable(recipe: Recipe) -> None:
@@ -16,6 +18,8 @@ def check_trainable(recipe: Recipe) -> None:
     _refuse_unread_settings(recipe, algorithm)
     _refuse_contradictions(recipe, algorithm)
     _refuse_unused_functions(recipe, algorithm)
+    if recipe.splits():
+        Splits.of(model_skeleton(recipe.model), recipe)
     if recipe.tensorboard:
         import_extra("tensorboard", "tensorboard")
     if recipe.wandb:
@@ -53,8 +57,9 @@ def _refuse_contradictions(recipe: Recipe, algorithm: type[Algorithm]) -> None:
         raise ConfigError("greedy samples are all alike: eval_samples needs an eval_temperature above 0")
     if recipe.schedule == "cosine" and recipe.warmup_steps >= recipe.steps:
         raise ConfigError("cosine decay needs more steps than warmup_steps")
-    if recipe.ranks and recipe.backend:
-        raise ConfigError("ranks runs the built-in backend, so the recipe cannot have its own")
+    for name in ("ranks",) if recipe.ranks else recipe.splits():
+        if recipe.backend:
+            raise ConfigError(f"{name} runs the built-in backend, so the recipe cannot have its own")
 
 
 def _refuse_unused_functions(recipe: Recipe, algorithm: type[Algorithm]) -> None:

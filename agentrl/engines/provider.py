@@ -5,7 +5,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Protocol
+from typing import Any, Protocol
 
 from agentrl.cluster.placement import EngineDemand, Places
 from agentrl.engines.config import EngineConfig
@@ -46,9 +46,6 @@ class EngineSpec:
 
 class EngineProvider:
     """Starts one kind of engine. A run calls these methods in their order here."""
-
-    copies_policy: ClassVar[bool] = False
-    """Whether its replicas take the trainer's tensors as they are, so that both must load the model alike."""
 
     def __init__(self, spec: EngineSpec) -> None:
         """Refuse bad settings here. No model has loaded yet."""

@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Size, Tensor
+from torch.distributed.tensor import DTensor
 from torch.nn import Module, ModuleDict, Parameter
 from transformers import Conv1D
 
@@ -87,12 +88,17 @@ def _inputs_first(module: Module) -> bool:
 
 
 def _current(module: Any, name: str) -> AdaptedWeight | None:
-    base = getattr(module, name)
+    base = _local(getattr(module, name))
     a = module.lora_A[_key(name)]
     b = module.lora_B[_key(name)]
     if not b.scale:
         return None
-    return adapted(module, base, a.weight.to(base.dtype), (b.weight * b.scale).to(base.dtype))
+    return adapted(module, base, _local(a.weight).to(base.dtype), (_local(b.weight) * b.scale).to(base.dtype))
+
+
+def _local(weight: Tensor) -> Tensor:
+    """Of a weight that ranks split, this rank's part."""
+    return weight.to_local() if isinstance(weight, DTensor) else weight
 
 
 def _adapted_linear(module: torch.nn.Linear, inputs: Tensor) -> Tensor:

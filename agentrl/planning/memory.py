@@ -26,19 +26,18 @@ class Footprint:
 
     def trainer(self) -> dict[str, float]:
         """The parts of one trainer process at its peak, in an episode of `max_tokens`."""
-        ranks = self.settings.ranks or 1
-        parts = {"weights": self._weights() / ranks, "gradients": FLOAT32 * self._trained() / ranks}
+        parts = {"weights": self._weights(), "gradients": FLOAT32 * self._trained()}
         if not self.settings.offload_optimizer:
-            parts["optimizer"] = MASTER_BYTES * self._trained() / ranks
+            parts["optimizer"] = MASTER_BYTES * self._trained()
         if self.settings.ranks:
             parts["gathered layers"] = self._gathered()
         return parts | {"activations": self._activations(), "episode's cache": self._path_cache()}
 
     def trainer_on_host(self) -> float:
         """Over all ranks."""
-        optimizer = MASTER_BYTES * self._trained()
+        optimizer = self._ranks() * MASTER_BYTES * self._trained()
         if self.settings.colocate:
-            return optimizer + self._weights()
+            return optimizer + self._ranks() * self._weights()
         return optimizer if self.settings.offload_optimizer else 0
 
     def engine_weights(self) -> float:
@@ -54,15 +53,19 @@ class Footprint:
         """How many models the update goes back through."""
         return 2 if self.needs.critic and self.needs.critic.critic == "separate" else 1
 
-    def _trained(self) -> int:
-        return self.model.trained + (self._trunks() - 1) * self.model.parameters
+    def _ranks(self) -> int:
+        return self.settings.ranks or 1
+
+    def _trained(self) -> float:
+        """The parameters that one rank trains."""
+        critic = (self._trunks() - 1) * self.model.spread.on_one_of(self._ranks())
+        return self.model.trained_spread.on_one_of(self._ranks()) + critic
 
     def _weights(self) -> float:
         """All but the masters. A float32 weight, or a rank's part, is its own master if both are on the device."""
-        model = self.model
-        frozen = model.parameters if self.settings.lora_rank else model.parameters - model.trained
-        if self.needs.reference and not self.settings.lora_rank:
-            frozen += model.trained
+        held = self.model.spread.on_one_of(self._ranks())
+        trained = self.model.trained_spread.on_one_of(self._ranks())
+        frozen = held if self.settings.lora_rank or self.needs.reference else held - trained
         each_trained = FLOAT32 if self.settings.ranks else self.compute_bytes
         if each_trained == FLOAT32 and not self.settings.offload_optimizer:
             each_trained = 0
@@ -86,4 +89,4 @@ class Footprint:
 
     def _path_cache(self) -> float:
         """The keys and values of the path to a piece of the tree, and their gradient."""
-        return self._trunks() * 2 * self.cache_of_one_episode()
+        return self._trunks() * 2 * self.cache_of_one_episode() / self.model.cache_parts

@@ -25,6 +25,8 @@ def choices(planned: Settings, given: Settings) -> Iterator[str]:
         if (value := vars(planned)[name]) is not None:
             shown = round(value, 1) if isinstance(value, float) else value
             yield f"{name}={shown}" + (" (given)" if value == vars(given)[name] else "")
+    if planned.ranks:
+        yield from (f"{name}={size} (given)" for name, size in planned.splits().items())
 
 
 def plan_lines(found: Estimate, given: Settings, hardware: Hardware) -> Iterator[str]:

@@ -1,5 +1,6 @@
 """Choosing the settings that a recipe leaves open, so that its run fits the GPUs."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -24,6 +25,7 @@ LONG_CONTEXT = 65536
 SHORT_CONTEXT = 8192
 """Without `max_tokens`, a run that cannot have episodes of this length is refused."""
 SUGGESTED_RANK = 16
+SUGGESTED_SPLITS = {"expert_parallel": (2, 4, 8, 16, 32, 64), "train_tensor_parallel": (2, 4, 8)}
 MOST_GPUS = 256
 MEMORY_SETTINGS = ("token_budget", "activation_checkpointing", "offload_optimizer", "cache_gb", "colocate", "ranks")
 
@@ -100,21 +102,30 @@ class Planner:
             splits: list[Any] = self._splits() if starts_vllm else [None]
             can_take_turns = starts_vllm and self.work.trains and not given.max_lag and not self.work.own_backend
             for on_ranks, colocate, split in product(
-                _given_or(
-                    None if given.ranks is None else given.ranks > 0,
-                    [False, True] if self._may_use_ranks() else [False],
-                ),
+                self._on_ranks(),
                 _given_or(given.colocate, [False, True] if can_take_turns else [False]),
                 _given_or(given.tensor_parallel, splits),
             ):
                 generating = 0 if colocate or given.vllm_urls else given.engines * (split or 1)
                 spare = gpus - generating - len(frozen_models(given, trains=True))
-                ranks = (given.ranks or spare) if on_ranks else 0
+                ranks = (given.ranks or self._most_ranks(spare)) if on_ranks else 0
                 if on_ranks and ranks < 2 and not given.ranks:
                     continue
                 chosen = {"ranks": ranks, "colocate": colocate, "tensor_parallel": split}
                 with suppress(ConfigError):  # such as colocation with weight_transfer="nccl"
                     yield replace(given, max_tokens=max_tokens, engine=engine, **chosen)
+
+    def _on_ranks(self) -> list[bool]:
+        if self.settings.ranks is not None:
+            return [self.settings.ranks > 0]
+        if not self._may_use_ranks():
+            return [False]
+        return [True] if self.settings.splits() else [False, True]
+
+    def _most_ranks(self, gpus: int) -> int:
+        """A number that the splits divide. If none fits on these GPUs, the fewest, which placing then refuses."""
+        step = math.lcm(*self.settings.splits().values())
+        return max(step, gpus - gpus % step)
 
     def _may_use_ranks(self) -> bool:
         return self.work.trains and not self.work.own_backend
@@ -161,16 +172,26 @@ class Planner:
         shorter = _halving((given.max_tokens or SHORT_CONTEXT), 512)[1:]
         if length := next((each for each in shorter if self._fits(max_tokens=each)), None):
             yield f"--max-tokens {length}"
-        if self._may_use_ranks() and not given.lora_rank:
-            adapted = replace(given, lora_rank=SUGGESTED_RANK)
-            work = replace(self.work, model=ModelSizes.of(self.model, adapted))
-            if replace(self, settings=adapted, work=work)._fits():
-                yield f"--lora-rank {SUGGESTED_RANK}"
+        if self._may_use_ranks() and not given.lora_rank and self._fits_resized(lora_rank=SUGGESTED_RANK):
+            yield f"--lora-rank {SUGGESTED_RANK}"
+        for name, suggested in SUGGESTED_SPLITS.items() if self._may_use_ranks() else ():
+            sizes = [each for each in suggested if vars(given)[name] < each <= self.hardware.gpus]
+            if size := next((each for each in sizes if self._fits_resized(**{name: each})), None):
+                yield f"--{name.replace('_', '-')} {size}"
         for gpus in (1 << bits for bits in range(self.hardware.gpus.bit_length(), MOST_GPUS.bit_length())):
             larger = replace(self, hardware=replace(self.hardware, nodes=(gpus,), host_bytes=None))
             if larger._fits():
                 yield f"{gpus} GPUs"
                 break
+
+    def _fits_resized(self, **changes: Any) -> bool:
+        """For changes that alter the model's sizes, and that it may refuse."""
+        try:
+            settings = replace(self.settings, **changes)
+            work = replace(self.work, model=ModelSizes.of(self.model, settings))
+        except ConfigError:
+            return False
+        return replace(self, settings=settings, work=work)._fits()
 
     def _fits(self, **changes: Any) -> bool:
         return isinstance(replace(self, settings=replace(self.settings, **changes))._best(), Estimate)

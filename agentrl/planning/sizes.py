@@ -16,9 +16,43 @@ from agentrl.models.pretrained import (
     quantization_of,
     takes_images,
 )
+from agentrl.private_apis.transformers import float32_modules
 from agentrl.trainers.torch.config import TorchConfig
 from agentrl.trainers.torch.layers import freeze_lower_layers
 from agentrl.trainers.torch.lora import Lora
+from agentrl.trainers.torch.splits import Splits, decoder_parameters
+
+DISPATCHED = 1.5
+"""Experts on other ranks take this much more memory: tokens are copied on their way, and are not spread evenly."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spread:
+    """How some parameters lie on ranks."""
+
+    whole: int
+    """Every rank has these, such as a vision tower's."""
+    sharded: int
+    """With the copies that `train_tensor_parallel` makes of what it does not split."""
+
+    @classmethod
+    def of(cls, skeleton: Any, config: TorchConfig, *, only_trained: bool) -> Self:
+        splits = Splits.of(skeleton, config)
+        inside = decoder_parameters(skeleton)
+        exact = float32_modules(skeleton)
+        whole = 0
+        sharded = 0
+        for name, parameter in skeleton.named_parameters():
+            if only_trained and not parameter.requires_grad:
+                continue
+            if parameter not in inside or any(part in name for part in exact):
+                whole += parameter.numel()
+            else:
+                sharded += parameter.numel() * (1 if splits.parts(name) else config.train_tensor_parallel)
+        return cls(whole=whole, sharded=sharded)
+
+    def on_one_of(self, ranks: int) -> float:
+        return self.whole + self.sharded / ranks
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,9 +62,12 @@ class ModelSizes:
     parameters: int
     trained: int
     """With LoRA, those of the adapters, which `parameters` leaves out."""
+    spread: Spread
+    trained_spread: Spread
     embeddings: int
-    """Those of the input embeddings and the output projection."""
+    """Those of the input embeddings and the output projection that one rank computes with."""
     largest_layer: int
+    """Likewise, after the matrices and experts are split."""
     layers: int
     width: int
     vocabulary: int
@@ -39,8 +76,10 @@ class ModelSizes:
     is_quantized: bool
     cache: int
     """The keys and values of one token, in all layers."""
+    cache_parts: int
+    """How many ranks split them among themselves in training."""
     outputs: int
-    """What the matrices of all layers give for one token. The backward pass keeps a multiple of it."""
+    """What the matrices of all layers give for one token, on one rank. The backward pass keeps a multiple of it."""
     recurrent_outputs: int
     """The part of that which is in recurrent and convolution layers."""
 
@@ -50,13 +89,19 @@ class ModelSizes:
         text = skeleton.config.get_text_config()
         layers = decoder_layers(skeleton)
         kinds = layer_kinds(text)
-        outputs = [_outputs(layer, getattr(text, "num_experts_per_tok", 1)) for layer in layers]
+        splits = Splits.of(skeleton, config)
+        names = {parameter: name for name, parameter in skeleton.named_parameters()}
+        gathered = {parameter: parameter.numel() // (splits.parts(name) or 1) for parameter, name in names.items()}
+        outputs = [_outputs(layer, getattr(text, "num_experts_per_tok", 1), splits, names) for layer in layers]
+        key_layers = [name for name in splits.matrix_styles if name.endswith((".k_proj", ".kv_b_proj"))]
+        splits_cache = any(splits.matrix_styles[name] == "colwise" for name in key_layers)
         head = skeleton.get_output_embeddings().weight
         heads = getattr(text, "num_attention_heads", 1)
         return cls(
             parameters=skeleton.num_parameters(),
-            embeddings=sum(each.numel() for each in {head, skeleton.get_input_embeddings().weight}),
-            largest_layer=max(sum(each.numel() for each in layer.parameters()) for layer in layers),
+            spread=Spread.of(skeleton, config, only_trained=False),
+            embeddings=sum(gathered[each] for each in {head, skeleton.get_input_embeddings().weight}),
+            largest_layer=max(sum(gathered[each] for each in layer.parameters()) for layer in layers),
             layers=len(layers),
             width=head.shape[1],
             vocabulary=head.shape[0],
@@ -64,9 +109,11 @@ class ModelSizes:
             heads=heads,
             is_quantized=bool(quantization_of(load_config(model))),
             cache=sum(kind not in RECURRENT - ATTENTION | {"mlp", "moe"} for kind in kinds) * _layer_cache(text),
+            cache_parts=config.train_tensor_parallel if splits_cache else 1,
             outputs=sum(outputs),
             recurrent_outputs=sum(count for count, kind in zip(outputs, kinds, strict=False) if kind in RECURRENT),
-            trained=_trained(skeleton, config),  # last, since it adds the adapters
+            trained=_trained(skeleton, config),  # after all the above, since it adds the adapters
+            trained_spread=Spread.of(skeleton, config, only_trained=True),
         )
 
 
@@ -77,14 +124,19 @@ def parameter_count(model: str) -> int:
         return transformers.AutoModel.from_config(config).num_parameters()
 
 
-def _outputs(layer: torch.nn.Module, experts_per_token: int) -> int:
+def _outputs(layer: torch.nn.Module, experts_per_token: int, splits: Splits, names: dict[torch.Tensor, str]) -> int:
     total = 0
     for module in layer.modules():
         for name, weight in module.named_parameters(recurse=False):
             if isinstance(module, torch.nn.Conv1d) or "bias" in name or weight.ndim < 2:
                 continue
             inputs_first = isinstance(module, transformers.Conv1D) or getattr(module, "is_transposed", False)
-            total += weight.shape[-1 if inputs_first else -2] * (experts_per_token if weight.ndim == 3 else 1)
+            outputs = weight.shape[-1 if inputs_first else -2] * (experts_per_token if weight.ndim == 3 else 1)
+            if names[weight] in splits.experts:  # the ranks that read one batch share out its tokens
+                outputs = DISPATCHED * outputs // splits.config.train_tensor_parallel
+            elif splits.matrix_styles.get(names[weight]) == "colwise":
+                outputs //= splits.config.train_tensor_parallel
+            total += int(outputs)
     return total
 
 

@@ -61,3 +61,25 @@ def recurrent_cache_layer() -> Any:
     from transformers.cache_utils import LinearAttentionLayer  # it imports torch, which workers do without
 
     return LinearAttentionLayer
+
+
+def expanded_plan(model: Any, plan: dict[str, str]) -> dict[str, str]:
+    """A parallel plan without wildcards: the style of each module that it names, and of that module's parameters."""
+    return model._expand_parallel_plan(plan)
+
+
+def split_matrices(model: Any, mesh: Any, styles: dict[str, str]) -> None:
+    """Apply an expanded plan for tensor parallelism. Linear layers then compute on plain tensors, as adapters need."""
+    from transformers.distributed.tensor_parallel import apply_tensor_parallelism  # since 5.27
+
+    for name, module in model.named_modules():
+        if name in styles and styles[name].startswith(("colwise", "rowwise")):
+            module._hf_quantized_needs_local_tp = True
+    apply_tensor_parallelism(model, mesh, styles)
+
+
+def split_experts(model: Any, mesh: Any, batch_mesh: Any, styles: dict[str, str]) -> None:
+    """Apply an expanded plan for expert parallelism. The ranks of `batch_mesh` read the same tokens."""
+    from transformers.distributed.expert_parallel import apply_expert_parallelism  # since 5.27
+
+    apply_expert_parallelism(model, mesh, batch_mesh, styles, ep_implementation="all_to_all")

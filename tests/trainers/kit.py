@@ -55,7 +55,7 @@ class RankBackend:
             columns = {name: column[places] for name, column in batch.columns.items()}
             segments = [batch.segments[index] for index in share]
             parts.append(replace(batch, segments=segments, columns=columns, weights=batch.weights[places]))
-        return self.run(lambda backend, part: backend.update(part, loss), parts)[0]
+        return self.ranks.run_on_batch(lambda backend, part: backend.update(part, loss), parts)[0]
 
     def weights(self):
         return asyncio.run(self.learner.weights())

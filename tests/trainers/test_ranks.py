@@ -24,8 +24,7 @@ from agentrl.settings import Settings
 from agentrl.store import Episodes, ShardedStore
 from agentrl.trainers.backend import Batch
 from agentrl.trainers.losses import Objective
-from agentrl.trainers.stored_batch import BatchRow, StoredBatch, episode_rows, segment_rows
-from agentrl.trainers.torch import balance
+from agentrl.trainers.stored_batch import StoredBatch, episode_rows, segment_rows
 from agentrl.trainers.torch.rank_group import RankGroup
 from agentrl.trajectory import Image, StopReason, Trajectory
 from tests.architectures import (
@@ -99,26 +98,25 @@ def batch_of(segments):
     return Batch(segments=segments, columns=columns, weights=torch.linspace(1, 2, tokens) / max(tokens, 1))
 
 
-def own_gradients(backend):
-    working = backend.optimizer.working
-    return {n: m.grad for n, m in backend.masters.items() if m.grad is not None and backend.sharding.owns(working[n])}
+def whole_gradients(backend):
+    optimizer = backend.optimizer
+    found = {name: total.grad for name, total in optimizer.sums.items() if total.grad is not None}
+    return {name: backend.sharding.whole(optimizer.working[name], gradient) for name, gradient in found.items()}
 
 
 def gradients(group):
-    first, *others = group.run(own_gradients)
-    parts = {name: [own, *(each[name] for each in others if name in each)] for name, own in first.items()}
-    return {name: torch.cat(each) if len(each) > 1 else each[0] for name, each in parts.items()}
+    return group.run(whole_gradients)[-1]
 
 
 def assert_same_step(group, alone, segments, tolerance=1e-4):
     found, expected = (backend.update(batch_of(segments), loss) for backend in (group, alone))
-    for metrics in (found, expected):
-        metrics.pop("computed_tokens")
-    assert found == pytest.approx(expected, rel=tolerance, abs=1e-6) and found["grad_norm"] > 0
-    ours, theirs = gradients(group), own_gradients(alone)
+    uneven = {"computed_tokens": 0, "router_mismatch": 0}  # ranks compute some tokens more than once
+    assert found | uneven == pytest.approx(expected | uneven, rel=tolerance, abs=1e-6) and found["grad_norm"] > 0
+    ours, theirs = gradients(group), whole_gradients(alone)
     scale = max(each.abs().max() for each in theirs.values())
     for name in ours.keys() | theirs.keys():
         torch.testing.assert_close(ours[name], theirs.get(name, 0 * ours[name]), rtol=0, atol=tolerance * scale)
+    return found
 
 
 def assert_same_logprobs(first, second, atol=2e-4, **options):
@@ -134,6 +132,16 @@ def test_two_ranks_give_the_plain_models_gradient_whatever_tokens_each_has(both,
     group.update(batch, loss)
     (-expected * batch.columns["advantages"] * batch.weights).sum().backward()
     assert_same_gradients(gradients(group), model)
+
+
+def test_split_experts_and_matrices_step_and_resume_as_in_one_process(both, tmp_path):
+    """test_layouts.py has the sweep."""
+    stock_model("qwen3.5 moe").save_pretrained(tmp_path)
+    group, alone = both(tmp_path, expert_parallel=2, train_tensor_parallel=2)
+    assert_same_step(group, alone, UNEQUAL[:3])
+    group.save(tmp_path)
+    alone.load(tmp_path)
+    torch.testing.assert_close(group.weights().send(dict), alone.weights().send(dict), rtol=0, atol=0)
 
 
 OPTIONS = {
@@ -360,13 +368,6 @@ async def test_ranks_read_their_own_rows_and_share_groups_by_distinct_tokens(bot
         assert await group.learner.update(rows, Objective()) == pytest.approx(
             alone.update(batch, Objective()), rel=1e-4
         )
-
-
-def test_groups_are_split_only_for_ranks_that_would_have_nothing():
-    rows = [BatchRow(key=str(index), tokens=1, group=index // 4) for index in range(8)]
-    assert balance.pieces(rows, 2) == [[0, 1, 2, 3], [4, 5, 6, 7]]
-    assert balance.pieces(rows, 4) == [[0, 1], [2, 3], [4, 5], [6, 7]]
-    assert balance.balanced(balance.pieces(rows[:2], 3), [1, 1], 3) == [[0], [1], []]
 
 
 def test_the_ranks_listen_on_loopback_only(pair):

@@ -70,7 +70,7 @@ def test_a_base_under_adapters_loads_in_the_compute_type_and_masters_stay_float3
     model, segments = stock_model().bfloat16(), branching_segments(0)
     model.save_pretrained(tmp_path)
     settings = Settings(engine="vllm", device="cpu", dtype="bfloat16", lora_rank=2, algorithm="ppo", critic=critic)
-    policy = load_policy(str(tmp_path), settings, algorithm_of(settings).needs(), engine_copies_it=False)
+    policy = load_policy(str(tmp_path), settings, algorithm_of(settings).needs())
     assert {parameter.dtype for parameter in policy.model.parameters()} == {loaded_as}
     backend = torch_backend(policy, settings)
     assert {master.dtype for master in backend.masters.values()} == {torch.float32}

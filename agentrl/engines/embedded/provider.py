@@ -16,8 +16,6 @@ from agentrl.models.process import tune_actor
 
 
 class EmbeddedProvider(EngineProvider):
-    copies_policy = True
-
     @property
     def _config(self) -> EngineConfig:
         """Experts are recorded only for a trainer."""

@@ -15,7 +15,7 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from agentrl.models.hardware import pick_device, pick_dtype
+from agentrl.models.hardware import pick_device, pick_dtype, upload
 from agentrl.models.layerwise_loading import load_frozen
 from agentrl.models.policy import Policy
 from agentrl.models.routes import without_experts
@@ -158,8 +158,8 @@ class TorchBackend:
     def _accumulate(self, batch: Batch, loss: Loss) -> dict[str, float]:
         """The backward passes. Returns metrics over all ranks: the loss is a sum, and the loss's own are means."""
         device = self.sharding.device
-        weights = batch.weights.to(device)
-        columns = {name: column.to(device) for name, column in batch.columns.items()}
+        weights = upload(batch.weights, device)
+        columns = {name: upload(column, device) for name, column in batch.columns.items()}
         sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
         counts: dict[str, int] = defaultdict(int, computed_tokens=0)
         for tree in self._trees_with_values(batch.segments):
@@ -174,8 +174,9 @@ class TorchBackend:
             counts["computed_tokens"] += tree.computed_tokens
         overruled, counts["router_mismatch"] = self.policy.take_route_counts()
         sums["router_mismatch"] += overruled
-        totals = self.sharding.total({name: total.item() for name, total in sums.items()})
-        sizes = self.sharding.total(counts) | {"loss": 1}
+        own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
+        totals = self.sharding.total_over_batches(own)
+        sizes = self.sharding.total_over_batches(counts) | {"loss": 1}
         means = {name: total / sizes[name] for name, total in totals.items() if sizes[name]}
         return means | {"computed_tokens": sizes["computed_tokens"]}
 
@@ -203,7 +204,7 @@ class TorchBackend:
             trunk.weights_changed()
 
 
-def load_policy(model: str, config: TorchConfig, needs: Needs, engine_copies_it: bool) -> Policy:
+def load_policy(model: str, config: TorchConfig, needs: Needs) -> Policy:
     """The policy for a backend in this process: in float32, unless only adapters will learn."""
     device = pick_device(config.device)
     trains_a_copy = needs.critic and needs.critic.critic == "separate"

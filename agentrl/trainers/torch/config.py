@@ -18,3 +18,10 @@ class TorchConfig(OptimizerConfig, DeviceConfig, SeedConfig):
     activation_checkpointing: bool | None = setting(None, "recompute activations; by default if needed", free=True)
     offload_optimizer: bool | None = setting(None, "keep the optimizer on the host; by default if needed", free=True)
     compile: bool = setting(False, "run the trainer's layers through torch.compile", free=True)
+    expert_parallel: int = setting(1, "how many of the ranks split a mixture's experts", at_least=1, free=True)
+    train_tensor_parallel: int = setting(1, "how many of the ranks split each matrix", at_least=1, free=True)
+
+    def splits(self) -> dict[str, int]:
+        """The settings that split the model among ranks, where they are above 1."""
+        sizes = {"expert_parallel": self.expert_parallel, "train_tensor_parallel": self.train_tensor_parallel}
+        return {name: size for name, size in sizes.items() if size > 1}

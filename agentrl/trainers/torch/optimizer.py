@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from agentrl.runs.backend_state import read_state, write_state
+from agentrl.runs.backend_state import Corner, read_state, write_state
 from agentrl.trainers.torch.config import TorchConfig
 from agentrl.trainers.torch.offload import Offload
 from agentrl.trainers.torch.sharding import Sharding
@@ -55,7 +55,7 @@ class MasterOptimizer:
             own = torch.nn.utils.get_total_norm([gradient for gradient in owned if gradient is not None])
             norms.append(math.sqrt(sharding.total({"square": own.item() ** 2})["square"]))
             sums = [self.sums[name] for name in parameters]
-            torch.nn.utils.clip_grads_with_norm_(sums, self._config.max_grad_norm, torch.tensor(norms[-1]))
+            torch.nn.utils.clip_grads_with_norm_(sums, self._config.max_grad_norm, own.new_full((), norms[-1]))
         return norms
 
     def step(self, share: float) -> None:
@@ -90,7 +90,7 @@ class MasterOptimizer:
             if sharding.owns(parameter):
                 tensors |= {f"{part}/{name}": self._offload.readable(value) for part, value in parts.items()}
         writer = ThreadPoolExecutor(1, thread_name_prefix="agentrl-checkpoint")
-        self._writing = writer.submit(write_state, folder, sharding.rank, sharding.size, tensors, self._first_rows())
+        self._writing = writer.submit(write_state, folder, sharding.rank, sharding.size, tensors, self._corners())
         writer.shutdown(wait=False)
 
     def is_saving(self) -> bool:
@@ -116,11 +116,11 @@ class MasterOptimizer:
 
         self.wait_for_writer()
         self.adamw.state.clear()
-        read_state(folder, self._first_rows(), target)
+        read_state(folder, self._corners(), target)
         self._refresh_working_copy()
 
-    def _first_rows(self) -> Mapping[str, int]:
-        return {name: self._sharding.first_row(parameter) for name, parameter in self.working.items()}
+    def _corners(self) -> Mapping[str, Corner]:
+        return {name: self._sharding.corner(parameter) for name, parameter in self.working.items()}
 
     @torch.no_grad()
     def _refresh_working_copy(self) -> None:

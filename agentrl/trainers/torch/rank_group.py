@@ -27,6 +27,8 @@ class RankGroup:
 
     def __init__(self, actors: Sequence[Any]) -> None:
         self.size = len(actors)
+        self.readers = 1
+        """How many neighbouring ranks read the same share of a batch."""
         self._actors = actors
         self._starting: list[list[ray.ObjectRef]] = []
         self._failure: AgentRLError | None = None
@@ -51,6 +53,7 @@ class RankGroup:
 
     def load_model(self, model: str, config: TorchConfig, needs: Needs) -> None:
         """Have each rank make its backend. Returns while they load."""
+        self.readers = config.train_tensor_parallel
         self._starting.append([actor.load.remote(portable_name(model), config, needs) for actor in self._actors])
 
     def ready(self) -> None:
@@ -69,6 +72,10 @@ class RankGroup:
         self.ready()
         pickled = cloudpickle.dumps(job)  # Ray's own copy does not know which recipe files go by value
         return self._results([a.run.remote(pickled, *own) for a, *own in zip(self._actors, *shares, strict=True)])
+
+    def run_on_batch(self, job: Callable[..., Any], shares: Sequence[Any]) -> list[Any]:
+        """Like `run`, with one share and one result for all the ranks that read the same."""
+        return self.run(job, [share for share in shares for _ in range(self.readers)])[:: self.readers]
 
     def _results(self, calls: list[ray.ObjectRef], seconds: float | None = None) -> list[Any]:
         results = {}

@@ -44,7 +44,7 @@ class RankLearner:
 
     async def update(self, batch: StoredBatch, loss: Loss) -> dict[str, float]:
         parts = [batch.select(share) for share in await self.compute.run(self.shares, batch)]
-        return (await self.compute.run(self.ranks.run, partial(rank_process.update, loss), parts))[0]
+        return (await self.compute.run(self.ranks.run_on_batch, partial(rank_process.update, loss), parts))[0]
 
     async def weights(self) -> TorchWeights:
         return TorchWeights(lambda job: self.ranks.run(lambda backend: job(backend.trained_model))[0])
@@ -75,26 +75,22 @@ class RankLearner:
         self.ranks.run(partial(TorchBackend.export, folder=folder.absolute()))
         _check_shared(folder, any(folder.iterdir()))
 
-    def shares(self, batch: StoredBatch) -> list[balance.Piece]:
-        """Each rank's rows. The ranks count a group's distinct tokens, since the driver has only its keys."""
-        size = self.ranks.size
-        pieces = balance.pieces(batch.rows, size)
-        firsts = [batch.rows[piece[0]] for piece in pieces]
-        costs = [len(row.segment.ids) if row.segment else 1 for row in firsts]
-        stored = [at for at, row in enumerate(firsts) if row.key]
-        if stored and 1 < size < len(pieces):
-            turns = [stored[number::size] for number in range(size)]
-            asked = [[batch.select(pieces[at]) for at in turn] for turn in turns]
-            for at, count in zip(
-                chain(*turns), chain(*self.ranks.run(rank_process.count_distinct_tokens, asked)), strict=True
-            ):
-                costs[at] = count
-        return balance.balanced(pieces, costs, size)
+    def shares(self, batch: StoredBatch) -> list[balance.Share]:
+        """The rows that each rank reads. The ranks measure the work, since the driver has only keys."""
+        count = self.ranks.size // self.ranks.readers
+        if count == 1:
+            return [list(range(len(batch.rows)))]
+        groups = balance.groups(batch.rows)
+        turns = [groups[number :: self.ranks.size] for number in range(self.ranks.size)]
+        measured = self.ranks.run(rank_process.measure, [[batch.select(group) for group in turn] for turn in turns])
+        costs = dict(zip(chain(*chain(*turns)), chain(*measured), strict=True))
+        return balance.balanced(groups, costs, count)
 
     def _scatter(self, batch: StoredBatch, job: Callable[..., Any]) -> tuple[list[Any], Tensor]:
         """Each rank's result of `job(backend, segments)`, and the order that puts their tokens back as the batch's."""
         shares = self.shares(batch)
-        results = self.ranks.run(partial(rank_process.on_segments, job), [batch.select(share) for share in shares])
+        parts = [batch.select(share) for share in shares]
+        results = self.ranks.run_on_batch(partial(rank_process.on_segments, job), parts)
         return results, token_places(batch, list(chain(*shares))).argsort()
 
 

@@ -21,9 +21,10 @@ from agentrl.models.process import tune_actor
 from agentrl.trainers.backend import Loss, Needs
 from agentrl.trainers.stored_batch import StoredBatch
 from agentrl.trainers.torch.backend import TorchBackend
-from agentrl.trainers.torch.balance import distinct_tokens
+from agentrl.trainers.torch.balance import RowCost, TokenCost
 from agentrl.trainers.torch.config import TorchConfig
 from agentrl.trainers.torch.fsdp import Fsdp
+from agentrl.trajectory import Segment
 
 TIMEOUT = timedelta(hours=1)
 """Of a collective. A rank may wait that long for another to load or write a model; Ray reports a death at once."""
@@ -58,7 +59,7 @@ class Rank:
     def load(self, model: str, config: TorchConfig, needs: Needs) -> None:
         if self._device.type == "cuda":
             tune_actor(self._device)  # loading tries out the attention kernels
-        sharding = Fsdp(self._device)
+        sharding = Fsdp(self._device, config)
         policy = load_large(model, self._device, train_vision=config.train_vision)
         self._backend = TorchBackend.of(policy, config, needs, sharding)
         tune_actor(self._device)  # on a CPU only now, so that what loading has freed goes back to the system
@@ -81,8 +82,14 @@ def _choose_interface(host: str) -> None:
             os.environ.setdefault("NCCL_SOCKET_IFNAME", name)
 
 
-def count_distinct_tokens(backend: TorchBackend, pieces: Sequence[StoredBatch]) -> list[int]:
-    return [distinct_tokens(asyncio.run(piece.segments())) for piece in pieces]
+def measure(backend: TorchBackend, groups: Sequence[StoredBatch]) -> list[RowCost]:
+    """The work of each row, group after group."""
+    cost = TokenCost.of(backend.policy.model, backend.policy.shares_prefixes)
+    return [row for group in groups for row in cost.of_group(asyncio.run(_segments_by_row(group)))]
+
+
+async def _segments_by_row(batch: StoredBatch) -> list[list[Segment]]:
+    return await asyncio.gather(*(batch.select([index]).segments() for index in range(len(batch.rows))))
 
 
 def on_segments(job: Callable[..., Any], backend: TorchBackend, share: StoredBatch) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from agentrl.models.policy import Policy
 from agentrl.models.tree_logprobs import Work
+from agentrl.runs.backend_state import Corner
 
 
 class Sharding:
@@ -33,15 +34,16 @@ class Sharding:
         return False
 
     def owns(self, parameter: Tensor) -> bool:
-        """Whether this rank answers for its part. A parameter that every rank holds is the first one's."""
-        return self.rank == 0 or self.is_sharded(parameter)
+        """Whether this rank answers for its part. A part that several ranks hold is the first one's."""
+        return True
 
     def part(self, parameter: Tensor) -> Tensor:
-        """The rows that this rank holds, without a copy."""
+        """The block that this rank holds, without a copy."""
         return parameter.detach()
 
-    def first_row(self, parameter: Tensor) -> int:
-        return 0
+    def corner(self, parameter: Tensor) -> Corner:
+        """Where `part` begins."""
+        return Corner()
 
     def whole(self, parameter: Tensor, part: Tensor) -> Tensor:
         """Joins every rank's `part` of something that is laid out like the parameter."""
@@ -56,4 +58,8 @@ class Sharding:
 
     def total(self, numbers: Mapping[str, float]) -> dict[str, float]:
         """Sums over the ranks, which need not have the same names."""
+        return dict(numbers)
+
+    def total_over_batches(self, numbers: Mapping[str, float]) -> dict[str, float]:
+        """Like `total`, but ranks that read the same batch count once."""
         return dict(numbers)

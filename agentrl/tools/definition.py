@@ -142,6 +142,8 @@ def tool(
             name = name or function.name
             schema = function.schema if isinstance(function.signature, GivenSchema) else None
         function = function.function
+    if isinstance(function, dict):
+        raise ConfigError(f"a tool must be a function; give a schema with tool(function, schema=...): {function!r:.80}")
     if not callable(function) or inspect.isclass(function):
         raise ConfigError(f"a tool must be a function with type hints, not {function!r}")
     limits: dict[str, Any] = {"timeout": timeout, "max_output": max_output, "slots": Slots(concurrency)}

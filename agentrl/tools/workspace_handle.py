@@ -140,7 +140,7 @@ class OpenWorkspace:
         try:
             self._link.wait(self._started)
         except BaseException:
-            self.close()
+            self.__exit__()
             raise
         return self
 
@@ -151,7 +151,7 @@ class OpenWorkspace:
         try:
             await self.ready()
         except BaseException:
-            await self.aclose()
+            await self.__aexit__()
             raise
         return self
 
@@ -159,7 +159,7 @@ class OpenWorkspace:
         await (self.rest() if self._is_held else self.aclose())
 
     def _end_processes(self) -> Future[None]:
-        if self._link.is_closed or not self._started.done() or self._started.cancelled() or self._started.exception():
+        if self._link.is_closed or self._started.cancelled():
             return self._link.close()
         self._link.interrupt()
         return self._link.submit(self._stop)

@@ -78,7 +78,39 @@ async def test_two_workspaces_in_one_episode_are_apart_and_one_is_shared_by_its_
     assert rewards(await worker.run_group(long_job(1, prompt="Go."))) == [1, 1, 1]
 
 
-def test_the_class_in_place_of_a_workspace_is_refused():
+async def test_a_rewards_bash_gives_only_the_commands_output_and_starts_in_the_working_folder():
+    workspace = Workspace()
+    engine = ScriptedEngine([encode(call("echo 7 > n; cd /tmp; exit"))])
+    worker = await worker_for(
+        AgentLoop(tools=[workspace], max_turns=1),
+        engine,
+        lambda trajectory, task: workspace.of(trajectory).bash("cat n") == "7",
+    )
+    assert rewards(await worker.run_group(long_job(1, prompt="Go."))) == [1]
+
+
+@pytest.mark.parametrize(("setup", "outcome"), [(None, "finished"), ("sleep 60", "failed")])
+async def test_an_episode_that_ends_while_its_workspace_starts_does_not_stop_the_run(setup, outcome):
+    workspace = Workspace(files={"n": "1"}, setup=setup)
+
+    async def agent(session, task):
+        await session.chat(ASK)
+        opened = workspace.open(task)
+        if setup:
+            async with opened:
+                pass
+
+    def reward(trajectory, task):
+        return int(workspace.of(trajectory).read("n"))
+
+    worker = await worker_for(agent, reward=reward, episode_timeout=0.5 if setup else 60)
+    group = await worker.run_group(job(1, prompt="Go."))
+    assert list(group.outcomes.values()) == [outcome] and not keepers()
+
+
+def test_a_class_or_a_schema_in_place_of_a_tool_is_refused():
+    with pytest.raises(ConfigError, match=r"tool\(function, schema="):
+        AgentLoop(tools=[{"type": "function", "function": {"name": "bash"}}])
     with pytest.raises(ConfigError, match="Workspace is a class"):
         AgentLoop(tools=[Workspace])
 

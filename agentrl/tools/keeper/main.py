@@ -52,7 +52,7 @@ class Keeper:
 
     def bash(self, command: bytes, timeout: float) -> tuple[int, str, str, str]:
         """Run a command in the lasting shell. The last item is why that has ended since the last time, if it has."""
-        assert self._shell
+        self._shell = self._shell or self._new_shell(self._workdir)
         self._shell.check()
         earlier_ending = self._shell.ending
         if earlier_ending:
@@ -106,9 +106,10 @@ class Keeper:
             listener.close()
 
     def stop(self) -> None:
-        """End all processes, and keep the files."""
+        """End all processes, and keep the files. A later `bash`, such as a reward's, starts afresh."""
         if self._shell:
             self._shell.end("stop")
+        self._shell = None
 
     def check(self) -> bool:
         """Enforce the limits. True if anything runs in the background."""

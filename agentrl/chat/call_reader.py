@@ -1,6 +1,7 @@
 """Read the calls in a reply. One that is broken, cut or unclear is reported, and stays in the content as text."""
 
 import json
+from dataclasses import replace
 from typing import Any
 
 from agentrl.chat.atoms import SPACE, TAG, either, pattern_of
@@ -28,7 +29,10 @@ class CallReader:
         self._cursor = cursor
         self._reply = reply
         self._tools = tools
-        self._literals = LiteralReader(cursor, patterns.syntax.notation)
+        # A strict tool's call has to be valid, and its grammar cannot limit an exponent.
+        is_strict = any(tool["function"].get("strict") for tool in tools)
+        self._notation = replace(patterns.syntax.notation, saturates=is_strict)
+        self._literals = LiteralReader(cursor, self._notation)
 
     def read(self) -> Reading[None]:
         """Read one run of calls. The cursor is at its opening."""
@@ -58,7 +62,7 @@ class CallReader:
             yield from self._envelope(patterns.envelope, call)
         elif patterns.keyed:
             self._announce(call)
-            reader = KeyedReader(self._cursor, patterns.keyed, patterns.syntax.notation)
+            reader = KeyedReader(self._cursor, patterns.keyed, self._notation)
             yield from reader.arguments(parameters_of(call.name, self._tools), call.write)
         else:
             self._announce(call)

@@ -68,6 +68,7 @@ class KeyedReader:
     def __init__(self, cursor: Cursor, patterns: KeyedPatterns, notation: Notation) -> None:
         self._cursor = cursor
         self._patterns = patterns
+        self._notation = notation
         self._literals = LiteralReader(cursor, notation)
 
     def arguments(self, schema: ValueSchema, emit: Emit, depth: int = 0) -> Reading[None]:
@@ -100,7 +101,7 @@ class KeyedReader:
         else:
             value = _BareValue(None if form.literal.value == "string" else schema, self._patterns.syntax, emit)
             yield from self._bare_text(form, key, value.add, depth, siblings)
-            value.close()
+            value.close(self._notation)
         closer = yield from self._cursor.take(SPACE + form.after if form.literal.after else "")
         if not closer or not _is_for(closer, key):
             raise Unreadable(f"the value of {key!r:.80} is not closed properly")
@@ -203,7 +204,7 @@ class _BareValue:
             string_pieces(self._emit)("".join(self._held))
             self._held.clear()
 
-    def close(self) -> None:
+    def close(self, notation: Notation) -> None:
         if self._is_string:
             self._emit('"')
             return
@@ -212,4 +213,4 @@ class _BareValue:
             text = html.unescape(text)
         if self._syntax.item_key and not text and "string" not in self._schema.kinds:  # No items, or no members.
             text = "[]" if "array" in self._schema.kinds else "{}" if "object" in self._schema.kinds else ""
-        self._emit(json.dumps(self._schema.typed(text), ensure_ascii=False))
+        self._emit(json.dumps(self._schema.typed(text, notation), ensure_ascii=False))

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -14,7 +15,7 @@ from agentrl.chat.syntax import Notation
 MAX_DEPTH = 100
 PYTHON = Notation(python=True)
 
-_NUMBER = r"-?(?:0|[1-9][0-9]{0,999})(?:\.[0-9]{1,999})?(?:[eE][+-]?[0-9]{1,9})?"
+_NUMBER = r"-?(?:0|[1-9][0-9]{0,999})(?:\.[0-9]{1,999})?(?:[eE][+-]?[0-9]{1,999})?"
 _WORDS = {"true": "true", "false": "false", "null": "null"}
 _PYTHON_WORDS = _WORDS | {"True": "true", "False": "false", "None": "null"}
 _ESCAPE = r'\\u[dD][89abAB][0-9a-fA-F]{2}\\u[dD][c-fC-F][0-9a-fA-F]{2}|\\u[0-9a-fA-F]{4}|\\["\\/bfnrt]'
@@ -31,11 +32,11 @@ def string_pieces(emit: Emit) -> Emit:
     return lambda piece: emit(json_string(piece)[1:-1])
 
 
-def literal_value(text: str) -> Any:
+def literal_value(text: str, notation: Notation = PYTHON) -> Any:
     """The value that all of `text` spells in JSON or Python. Raises Unreadable if it spells none."""
     cursor = Cursor(text, finished=True)
     pieces: list[str] = []
-    list(LiteralReader(cursor, PYTHON).value(pieces.append))
+    list(LiteralReader(cursor, notation).value(pieces.append))
     if text[cursor.at :].strip():
         raise Unreadable("text follows the value")
     return json.loads("".join(pieces))
@@ -60,7 +61,7 @@ class LiteralReader:
         elif start in self._words:
             emit(self._words[start])
         elif start[-1].isdigit():
-            emit(_number(start))
+            emit(_number(start, self._notation))
         else:
             emit('"')
             yield from self._string(start, string_pieces(emit))
@@ -155,8 +156,10 @@ class LiteralReader:
         return "\\"  # Python keeps a backslash that escapes nothing, as in '\d'.
 
 
-def _number(text: str) -> str:
+def _number(text: str, notation: Notation) -> str:
     number = json.loads(text)
     if isinstance(number, float) and math.isinf(number):
-        raise Unreadable(f"the number {text:.80} is too large")
+        if not notation.saturates:
+            raise Unreadable(f"the number {text:.80} is too large")
+        number = math.copysign(sys.float_info.max, number)
     return json.dumps(number)

@@ -1,4 +1,4 @@
-"""How one model spells a reply, as literal text. `discovery.py` fills these in from the model's chat template.
+"""How one model spells a reply, as literal text. The `*_discovery.py` modules find it from the chat template.
 
 A literal may have holes, each marked by one of the private-use characters below.
 """
@@ -24,6 +24,8 @@ class Notation:
     """Whether Python's quotes, escapes and words may be used too."""
     quote: str = ""
     """A mark on each side of a string that has no escapes, such as Gemma's `<|"|>`. Keys are then bare."""
+    saturates: bool = False
+    """Whether a number such as 1e999 is read as the largest float, and not refused."""
 
 
 @dataclass(frozen=True, kw_only=True)

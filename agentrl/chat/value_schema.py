@@ -8,7 +8,8 @@ from typing import Any
 from urllib.parse import unquote
 
 from agentrl.chat.cursor import Unreadable
-from agentrl.chat.literals import literal_value
+from agentrl.chat.literals import PYTHON, literal_value
+from agentrl.chat.syntax import Notation
 
 _KINDS = {
     str: "string",
@@ -26,6 +27,23 @@ def kind_of(value: Any) -> str:
     return _KINDS[type(value)]
 
 
+def referred_to(reference: Any, root: Any) -> Any:
+    """What a `$ref` points to, or None if that is not a path in this schema."""
+    if not isinstance(reference, str) or not (reference == "#" or reference.startswith("#/")):
+        return None
+    found: Any = root
+    for step in unquote(reference).split("/")[1:]:
+        found = entries(found).get(step.replace("~1", "/").replace("~0", "~"))
+    return found
+
+
+def entries(value: Any) -> dict[str, Any]:
+    """The members of an object, or the items of a list by their place."""
+    if isinstance(value, list):
+        return {str(index): item for index, item in enumerate(value)}
+    return value if isinstance(value, dict) else {}
+
+
 class ValueSchema:
     """What one value may be: any of several JSON schemas, within the `root` schema that their `$ref`s point into."""
 
@@ -39,7 +57,7 @@ class ValueSchema:
             if isinstance(schema, dict) and id(schema) not in seen:
                 seen.add(id(schema))
                 self._choices.append(schema)
-                waiting.append(self._referred(schema.get("$ref")))
+                waiting.append(referred_to(schema.get("$ref"), root))
                 waiting += [part for key in ("anyOf", "oneOf", "allOf") for part in _listed(schema.get(key))]
 
     @cached_property
@@ -67,12 +85,12 @@ class ValueSchema:
             return False
         return not others or (others == {"null"} and len(start) > len("null"))
 
-    def typed(self, text: str) -> Any:
+    def typed(self, text: str, notation: Notation = PYTHON) -> Any:
         """The value of `text`. One that fits no type stays as written, so that the tool can say what is wrong."""
         if self.is_string(text) or any(text in _members(choice) for choice in self._choices):
             return text
         with suppress(Unreadable):
-            value = literal_value(text)
+            value = literal_value(text, notation)
             if "string" not in self.kinds:
                 return text if isinstance(value, str) else value
             # A template would not write the number 1000 as 1e3, so that is the string.
@@ -86,15 +104,6 @@ class ValueSchema:
         if self.kinds and kind not in self.kinds and not (kind == "integer" and "number" in self.kinds):
             return False
         return not isinstance(value, list) or all(self.item(at)._fits(item) for at, item in enumerate(value))
-
-    def _referred(self, reference: Any) -> Any:
-        if not isinstance(reference, str) or not reference.startswith("#"):
-            return None
-        target = self._root
-        for step in unquote(reference).split("/")[1:]:
-            children = {str(at): item for at, item in enumerate(target)} if isinstance(target, list) else target
-            target = _mapping(children).get(step.replace("~1", "/").replace("~0", "~"))
-        return target
 
 
 def _kinds(schema: dict[str, Any]) -> list[str]:

@@ -4,15 +4,17 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
+from unittest import SkipTest
 
 import numpy as np
 import torch
 from torch import Tensor
 from transformers import AutoModelForCausalLM, LlamaConfig
 
+from agentrl.errors import ConfigError
 from agentrl.models.allowed import from_ids
 from agentrl.settings import Settings
-from agentrl.trainers.backend import Backend, Batch
+from agentrl.trainers.backend import Backend, Batch, check_reads_allowed
 from agentrl.trajectory import Segment
 
 
@@ -83,6 +85,10 @@ class BackendContract:
         assert len(self.backend.logprobs([])) == 0
 
     def test_logprobs_are_normalised_over_the_allowed_tokens(self) -> None:
+        try:
+            check_reads_allowed(self.backend)
+        except ConfigError as error:  # It is right for plain samples, and a run refuses it for any other.
+            raise SkipTest(str(error)) from error
         segment = _segment([5, 6, 7], [0, 1, 1])
         segment.allowed = [b"", from_ids(np.array([6])), from_ids(np.array([7, 9]))]
         logits = self.model(torch.tensor([[5, 6]])).logits[0, 1].detach()

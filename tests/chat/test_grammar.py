@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import sys
 import time
 from datetime import date
 from typing import Literal
@@ -12,6 +13,7 @@ import numpy as np
 import pydantic
 import pytest
 
+from agentrl.chat import ChatFormat
 from agentrl.chat.syntax import KeyedArguments
 from agentrl.engines.protocol import Generation, Token
 from agentrl.errors import ConfigError
@@ -19,7 +21,8 @@ from agentrl.models.allowed import ids_of
 from agentrl.rollouts.session import Session
 from agentrl.sampling import Sampling, SchemaError
 from benchmarks.grammar import SCHEMAS
-from tests.chat.kit import TEMPLATES, called, chat_format, hermes, user
+from tests.chat.kit import TEMPLATES, called, chat_format, hermes, scripted, tokenizer_for, user
+from tests.chat.test_discovery import FAMILIES
 from tests.engines.constrained import byte_model, engine_of
 
 SOME = ["qwen3", "qwen3_5_think", "gptoss", "llama3_1", "gemma4", "smollm2"]
@@ -196,6 +199,9 @@ def nested(depth):
         ({"$ref": "#/$defs/missing"}, "at #/properties/bad: .*missing"),
         ({"type": "string", "minLength": 5, "maxLength": 2}, "at #/properties/bad: .*minLength"),
         ({"enum": [str(number) for number in range(20_000)]}, "the limit is 120,000"),
+        ({"properties": {f"k{n}": {} for n in range(3000)}}, "at #/properties/bad: .*more than 400"),
+        ({"type": "string", "pattern": "a?" * 50_000}, "at #/properties/bad: .*too many"),
+        ({"$ref": "#/properties/bad"}, "at #/properties/bad: "),
         (nested(100), "more than 64 levels"),
         ({"const": float("nan")}, "is not JSON"),
     ],
@@ -220,6 +226,114 @@ async def test_references_that_branch_without_end_are_refused():
     schema = {"type": "object", "properties": {"bad": {"$ref": "#/$defs/a0"}}, "$defs": levels}
     with pytest.raises(SchemaError, match=r"#/properties/bad: .*branch more than"):
         await wander(chat_format("qwen3_5_think"), 1, [tool("plan", schema, strict=True)])
+
+
+async def test_a_chain_of_references_that_would_overflow_the_stack_is_refused():
+    def chain(count):
+        links = {f"a{n}": {"properties": {"a": {"$ref": f"#/$defs/a{n + 1}"}}} for n in range(count)}
+        return {"$ref": "#/$defs/a0", "$defs": links | {f"a{count}": {}}}
+
+    await wander(chat_format("qwen2_5"), 1, json_schema=chain(300))
+    with pytest.raises(SchemaError, match=r"#/\$defs/a333: .*1,000 levels"):
+        await wander(chat_format("qwen2_5"), 1, json_schema=chain(1500))
+
+
+def closed(**properties):
+    return {"type": "object", "properties": properties, "required": list(properties), "additionalProperties": False}
+
+
+class Cat(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["cat"] = "cat"
+
+
+class Dog(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["dog"] = "dog"
+
+
+class Home(pydantic.BaseModel, extra="forbid"):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+
+@pytest.mark.parametrize(
+    "schema",
+    [
+        Home.model_json_schema(),
+        closed(a={"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1}),
+        closed(a={"type": "number", "maximum": 1.7e308}),
+        closed(a={"allOf": [{"minimum": 3, "maximum": 5}, {"type": "integer"}]}),
+        closed(a={"enum": ["</parameter>", "ok"]}),
+        closed(**{"-A": {"type": "boolean"}, "--dry-run": {"type": "null"}}),
+        pytest.param(
+            closed(**{f"k{n}": {"type": "null"} for n in range(400)}) | {"required": []}, marks=pytest.mark.slow
+        ),
+    ],
+    ids=["tagged union", "int64", "double", "allOf", "a tag in an enum", "flags", "the most properties"],
+)
+@pytest.mark.parametrize("name", ["qwen2_5", "qwen3_5_nothink", "gemma4"])
+async def test_less_usual_schemas_give_valid_calls(name, schema):
+    replies = await wander(chat_format(name), 4, [tool("plan", schema, strict=True)], "plan")
+    assert replies
+    for reply in replies:
+        [(_, arguments)] = called(reply.message)
+        jsonschema.validate(arguments, schema)
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [({"type": "array"}, "#: .*must be an object"), (closed(**{"a>b": {}}), "#/properties/a>b: .*cannot spell")],
+)
+async def test_a_strict_tool_that_no_call_could_fit_is_refused(schema, message):
+    with pytest.raises(SchemaError, match=message):
+        await wander(chat_format("qwen3_5_nothink"), 1, [tool("plan", schema, strict=True)])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_nothink"])
+async def test_a_strict_call_with_a_number_beyond_floats_is_still_valid(name):
+    chat = chat_format(name)
+    tools = [tool("plan", closed(a={"type": "array", "items": {"type": "number"}}), strict=True)]
+    ids = chat.encode_reply([user("Hi")], calling(("plan", {"a": [7]})), tools)
+    text = chat.codec.decode(ids).replace("7", "-7e99999999999")
+    assert await accepts(chat, text, tools)
+    reply = await scripted(chat, text).complete([user("Hi")], tools)
+    assert called(reply.message) == [("plan", {"a": [-sys.float_info.max]})]
+
+
+@pytest.mark.parametrize("most", [500, 10**9])
+async def test_a_bare_string_with_a_length_limit_can_be_closed(most):
+    tools = [tool("plan", closed(a={"type": "string", "maxLength": most}), strict=True)]
+    assert await accepts(chat_format("qwen3_5_nothink"), calling(("plan", {"a": "1 < 2 </p>"})), tools)
+
+
+async def test_one_call_at_a_time_leaves_a_tool_every_argument_that_it_declares():
+    tools = [tool("grep", {"type": "object", "properties": {"-A": {}, "größe": {}, "path": {}}})]
+    reply = calling(("grep", {"path": "a", "größe": 1, "other": True, "-A": 3}))
+    assert await accepts(chat_format("qwen3_5_nothink"), reply, tools, parallel_tool_calls=False)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+async def test_a_closing_tag_that_repeats_the_key_is_written_with_it(strict):
+    chat = ChatFormat(tokenizer_for(FAMILIES["nested tags, as MiniMax M3"]))
+    tools = [tool("plan", closed(city={"type": "string"}, days={"type": "integer"}), strict=strict)]
+    assert await accepts(chat, calling(("plan", {"city": "Rome", "days": 2})), tools, parallel_tool_calls=False)
+
+
+async def test_a_described_format_takes_tool_choice_and_says_that_strict_is_ignored(caplog):
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
+        "{% for call in m.tool_calls or [] %}@{{ call.function.name }};{{ call.function.arguments | tojson }}@@"
+        "{% endfor %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    )
+    transform = {"function": {"name": "{name}", "arguments": "{content}"}}
+    calls = {"open_pattern": r"@(?P<name>\w+);", "close": "@@", "content": "json", "transform": transform}
+    chat = ChatFormat(tokenizer_for(template), response_format={"fields": {"tool_calls": calls}})
+    assert await accepts(chat, "@plan_nothing;{}@@<|im_end|>", TOOLS, "required")
+    assert not await accepts(chat, "@plan_nothing;{}@@<|im_end|>", TOOLS, "plan")
+    assert not await accepts(chat, "No.<|im_end|>", TOOLS, "required")
+    reply = await scripted(chat, "@plan;{}@@<|im_end|>").complete([user("Hi")], TOOLS)
+    assert called(reply.message) == [("plan", {})]
+    assert caplog.text.count("`strict` is not enforced") == 1
+    with pytest.raises(ConfigError, match="cannot be held to one call"):
+        await accepts(chat, "", TOOLS, parallel_tool_calls=False)
 
 
 async def test_what_restricts_nothing_is_not_refused():

@@ -4,13 +4,16 @@ import html
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, islice
 from typing import Any
 
+from agentrl.chat.atoms import TAG, pattern_of
+from agentrl.chat.cursor import first_match
 from agentrl.chat.grammar.lark import ANY_TEXT, Lark, quoted, regex, without
-from agentrl.chat.grammar.schemas import Schema, json_rule, referred_to
+from agentrl.chat.grammar.schemas import Schema, json_rule
 from agentrl.chat.syntax import KEY, ArgumentForm, KeyedArguments, Notation
+from agentrl.chat.value_schema import kind_of, referred_to
 from agentrl.sampling import SchemaError
 
 MAX_CHOICES = 2000
@@ -20,12 +23,12 @@ MAX_STEPS = 32
 MAX_VISITS = 20_000
 """To the parts of one tool's schema. References can make a short schema branch without end."""
 
-_TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 _ALL_TYPES = ("string", "number", "boolean", "null", "array", "object")
 _WORDS: dict[str, list[Any]] = {"boolean": [True, False], "null": [None]}
 _NOTES = ("title", "description", "default", "examples", "deprecated", "$comment", "$defs", "definitions")
 _WHOLE_OBJECT_RULES = ("anyOf", "oneOf", "allOf", "enum", "const", "minProperties", "maxProperties")
 _ANY_KEY = r"/[A-Za-z_]/ /[A-Za-z0-9_.-]/{0,63}"
+_PLAIN_KEY = re.compile(r"[A-Za-z_][A-Za-z0-9_.-]{0,63}")
 _APOSTROPHE = quoted("'")
 _UNESCAPED = r"/[^'\\\x00-\x1f]/"
 _ESCAPE = r"""/\\[\\'"nrt]/"""
@@ -73,32 +76,55 @@ class KeyedRules:
         required = schema.get("required", [])
         properties = schema.get("properties", {})
         properties = properties | {key: others for key in required if key not in properties}
-        between = self.lark.literal(self.syntax.between)
         if not properties and others is not False and not schema.keys() & {"properties", "patternProperties"}:
-            one = self._argument(_ANY_KEY, others, "#/additionalProperties")
-            return self.lark.rule("", f"{one} ({between} {one})*")
+            return self.any_arguments(others)
 
+        between = self.lark.literal(self.syntax.between)
         # From the last argument back: what may follow if none has been written yet, and if one has.
         as_first = '"\\n"?'  # Some templates leave an empty line where there is no argument.
         as_later = ""
         for key, part in reversed(properties.items()):
-            if part is not False:
-                one = self._argument(self.lark.word(key), part, f"#/properties/{key}")
-                is_optional = key not in required
+            is_optional = key not in required
+            if not self._can_write(key) and not is_optional:
+                raise SchemaError(f"#/properties/{key:.100}: this model's format cannot spell that name")
+            if part is not False and self._can_write(key):
+                one = self._argument(key, part, f"#/properties/{key}")
                 as_first = self.lark.rule(f"{one} {as_later}", *([as_first] if is_optional else []))
                 as_later = self.lark.rule(f"{between} {one} {as_later}", *([as_later] if is_optional else []))
         return as_first
 
-    def _argument(self, key: str, schema: Any, path: str) -> str:
+    def any_arguments(self, schema: Any = True) -> str:
+        """Arguments in any order, each of which fits `schema`. They have a declared name, or any plain one."""
+        keys: list[str | None] = [key for key in self.root.get("properties") or () if self._can_write(key)]
+        if not any(KEY in form.after for form in self.syntax.forms):  # No grammar can repeat an unknown name.
+            keys = [None, *(key for key in keys if key and not _PLAIN_KEY.fullmatch(key))]
+        if not keys:
+            return ""
+        one = self.lark.rule(*(self._argument(key, schema, "#/additionalProperties") for key in keys))
+        return self.lark.rule("", f"{one} ({self.lark.literal(self.syntax.between)} {one})*")
+
+    def _can_write(self, key: str) -> bool:
+        """Whether an argument of this name would be read back."""
+        before = self.syntax.forms[0].before
+        found = first_match(pattern_of(before), before.replace(KEY, key))
+        return found is not None and found["key"] == key
+
+    def _argument(self, key: str | None, schema: Any, path: str) -> str:
+        """One argument. Without a `key`, it may have any plain name."""
         choices = list(islice(self._choices(schema, path, MAX_STEPS), MAX_CHOICES + 1))
         if not 0 < len(choices) <= MAX_CHOICES:
             raise SchemaError(f"{path}: an argument needs between 1 and {MAX_CHOICES:,} choices")
         values: dict[ArgumentForm, list[str]] = {}
         for kind, choice in choices:
             form = self._form(kind)
-            values.setdefault(form, []).extend(self._values(form, kind, choice))
+            named = replace(form, after=form.after.replace(KEY, key or ""))
+            if spellings := self._values(named, kind, choice):
+                values.setdefault(form, []).extend(spellings)
+        if not values:
+            raise SchemaError(f"{path}: this model writes strings bare, so they cannot hold its own tags")
+        name = _ANY_KEY if key is None else self.lark.word(key)
         return self.lark.rule(
-            *(f"{self.lark.filled(form.before, KEY, key)} {self.lark.rule(*each)}" for form, each in values.items())
+            *(f"{self.lark.filled(form.before, KEY, name)} {self.lark.rule(*each)}" for form, each in values.items())
         )
 
     def _form(self, kind: str) -> ArgumentForm:
@@ -134,14 +160,15 @@ class KeyedRules:
         declared = schema.get("type", _ALL_TYPES)
         kinds = [declared] if isinstance(declared, str) else declared
         if "allOf" in schema and "string" in kinds:  # JSON's grammar can combine them, and that of bare text cannot.
-            kinds = [kind for part in schema["allOf"] for kind, _ in self._choices(part, path, steps - 1)]
+            by_part = [[kind for kind, _ in self._choices(part, path, steps - 1)] for part in schema["allOf"]]
+            kinds = min(by_part, key=lambda each: ("string" in each, len(set(each))), default=kinds)
             if "string" in kinds:
                 raise SchemaError(f"{path}: this model writes strings bare, so allOf cannot combine their rules")
         if "enum" not in schema and "const" not in schema:
             yield from ((kind, schema | {"type": kind}) for kind in dict.fromkeys(kinds))
             return
         for value in [schema["const"]] if "const" in schema else schema["enum"]:
-            kind = _TYPES.get(type(value), "null")
+            kind = kind_of(value)
             if kind in kinds or (kind == "integer" and "number" in kinds):
                 yield kind, {"const": value}
 
@@ -149,9 +176,9 @@ class KeyedRules:
         """The ways to write a value of one type, each with the markup that closes it."""
         after = self.lark.literal(form.after)
         if kind == "string" and form.value != "literal":
-            return [self._bare_string(form.after, schema, self._tags(form))]
+            return self._bare_strings("", form.after, schema, self._tags(form))
         if kind == "string" and (quote := self.notation.quote):
-            return [f"{self.lark.literal(quote)} {self._bare_string(quote + form.after, schema, [quote])}"]
+            return self._bare_strings(quote, quote + form.after, schema, [quote])
         if kind not in ("boolean", "null"):
             spelled = [self.lark.rule(json_rule(schema, self.root))]
             if kind == "string" and self.notation.python:
@@ -166,15 +193,20 @@ class KeyedRules:
         opener = form.before.partition(KEY)[0].strip()
         return [form.after.strip() or form.after, self.lark.first_tag(form.after).strip(), opener]
 
-    def _bare_string(self, after: str, schema: Schema, tags: list[str]) -> str:
+    def _bare_strings(self, before: str, after: str, schema: Schema, tags: list[str]) -> list[str]:
+        """The one way to write a string that has no escapes. There is none for a constant that holds one of `tags`."""
         plain, rest = self.lark.split_plain(after)
         if "const" in schema:
-            text = quoted(html.escape(schema["const"]) if self.syntax.entities else schema["const"])
+            constant = html.escape(schema["const"]) if self.syntax.entities else schema["const"]
+            if any(tag in constant for tag in tags if TAG.search(tag)):
+                return []
+            text = quoted(constant)
         else:
             terminal = _string_terminal(schema)
             has_rules = terminal != ANY_TEXT  # They would apply to an entity's spelling, not to its meaning.
             text = without([*tags, "&"] if self.syntax.entities and has_rules else tags, terminal)
-        return f"{self.lark.terminal(f'{text} {quoted(plain)}')} {self.lark.literal(rest)}"
+        string = self.lark.terminal(f"{text} {quoted(plain)}")
+        return [f"{self.lark.literal(before)} {string} {self.lark.literal(rest)}"]
 
 
 def _merged(outer: Schema, keyword: str, inner: Schema) -> Schema:

@@ -13,6 +13,8 @@ from agentrl.chat.syntax import CALL_ID, INDEX
 from agentrl.sampling import SchemaError
 
 ANY_TEXT = "/(?s:.*)/"
+_ANY_BYTES = r"(~/[^\s\S]/)"
+"""llguidance sees at once that nothing lies outside this. With `ANY_TEXT` it searches, and gives up on long strings."""
 MAX_CHARACTERS = 2_000_000
 _HOLES = {INDEX: "/[0-9]/{1,3}", CALL_ID: "/[A-Za-z0-9]/{9}"}
 
@@ -30,7 +32,7 @@ def regex(pattern: str) -> str:
 def without(texts: Iterable[str], terminal: str = ANY_TEXT) -> str:
     """A terminal for the text that fits `terminal`, and holds none of `texts`."""
     unwanted = " | ".join(quoted(text) for text in dict.fromkeys(texts) if text)
-    return f"({terminal} & ~({ANY_TEXT} ({unwanted}) {ANY_TEXT}))" if unwanted else terminal
+    return f"({terminal} & ~({_ANY_BYTES} ({unwanted}) {_ANY_BYTES}))" if unwanted else terminal
 
 
 class Lark:
@@ -82,6 +84,11 @@ class Lark:
     def word(self, text: str) -> str:
         """A user's text, such as a tool's name. It stays text, whatever it spells."""
         return " ".join(map(quoted, text))
+
+    def anything_but(self, ids: Iterable[int]) -> str:
+        """Any text and any special tokens, except these."""
+        others = ",".join(map(str, sorted(set(self._special.values()) - set(ids))))
+        return f"({self.terminal('/(?s:.+)/')}{f' | <[{others}]>' if others else ''})*"
 
     def split_plain(self, markup: str) -> tuple[str, str]:
         """The markup before its first special token or hole, and the rest."""

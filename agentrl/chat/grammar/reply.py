@@ -5,6 +5,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Self
 
+from agentrl.chat import trials
+from agentrl.chat.atoms import atoms
 from agentrl.chat.chat_format import ChatFormat
 from agentrl.chat.grammar.arguments import KeyedRules
 from agentrl.chat.grammar.lark import ANY_TEXT, Lark, quoted, without
@@ -58,7 +60,8 @@ def reply_grammar(demands: Demands, chat: ChatFormat, prompt_ending: str, specia
     """In Lark syntax. The end of the prompt says whether a thought is open already, or closed."""
     lark = Lark(special)
     reply = chat.reply_syntax
-    calls = _Calls(lark, _call_syntax(chat), demands, reply.answer_close) if demands.functions else None
+    syntax = chat.call_syntax if demands.functions else None
+    calls = _Calls(lark, syntax, demands, reply.answer_close) if syntax else None
 
     def after(before_answer: str, before_calls: str) -> str:
         """What may follow the prompt, or a thought."""
@@ -85,18 +88,23 @@ def reply_grammar(demands: Demands, chat: ChatFormat, prompt_ending: str, specia
             ways = [thought]
         else:
             ways.append(f"{lark.opening(reply.thought_open.rstrip())} {thought}")
-    stop_ids = ",".join(map(str, sorted(chat.stop_ids)))
-    return lark.text(f'{lark.rule(*ways)} "\\n"? <[{stop_ids}]>')
+    return lark.text(f'{lark.rule(*ways)} "\\n"? {_stop_token(chat)}')
 
 
-def _call_syntax(chat: ChatFormat) -> CallSyntax:
-    syntax = chat.call_syntax
-    if syntax is None or (isinstance(syntax.arguments, ObjectArguments) and syntax.arguments.as_string):
-        raise ConfigError(
-            f"calls cannot be held to a grammar in this template's format ({chat.tool_format}). Leave out `strict`, "
-            "`tool_choice` and `parallel_tool_calls`, and do not ask for JSON together with tools"
-        )
-    return syntax
+def call_opening_grammar(demands: Demands, chat: ChatFormat, special: Mapping[str, int]) -> str:
+    """Hold a reply to the start of a call, through the tool's name. That takes no knowledge of the call's syntax."""
+    lark = Lark(special)
+    example = chat.encode_reply([trials.user()], trials.exchange(trials.ARGUMENT)[0], trials.TOOLS)
+    before, found, after = chat.codec.decode(example).partition(trials.TOOL_NAME)
+    if not found:
+        raise ConfigError(f"tool_choice cannot force a call in this template's format ({chat.tool_format})")
+    names = lark.rule(*(lark.word(function["name"]) for function in demands.functions))
+    opening = f"{lark.literal(before)} {names} {lark.literal(''.join(atoms(after)[:1]))}"
+    return lark.text(f"{opening} {lark.anything_but(chat.stop_ids)} {_stop_token(chat)}")
+
+
+def _stop_token(chat: ChatFormat) -> str:
+    return f"<[{','.join(map(str, sorted(chat.stop_ids)))}]>"
 
 
 class _Calls:
@@ -145,24 +153,32 @@ class _Calls:
     def _call(self, function: dict[str, Any]) -> str:
         """A strict tool's schema is enforced. So is that of a tool which has to be called, if it can be."""
         name = f"the schema of the tool {function['name']!r:.80}"
+        schema = function.get("parameters") or {"properties": {}}
         if function.get("strict") or self._demands.must_call:
             try:
-                schema = enforceable(function.get("parameters") or {"properties": {}}, name)
-                return self._call_with(function["name"], schema, name)
+                return self._call_with(function["name"], self._arguments(enforceable(schema, name), name))
             except SchemaError:
                 if function.get("strict"):
                     raise
-        return self._call_with(function["name"], _ANY_OBJECT, name)
+        return self._call_with(function["name"], self._any_arguments(schema))
 
-    def _call_with(self, tool: str, schema: Schema, name: str) -> str:
-        lark = self._lark
-        if isinstance(self.syntax.arguments, KeyedArguments):
-            try:
-                arguments = KeyedRules(lark, self.syntax.arguments, self.syntax.notation, schema).arguments()
-            except SchemaError as error:
-                raise SchemaError(f"{name} cannot be enforced at {error}") from error
-        else:
+    def _arguments(self, schema: Schema, name: str) -> str:
+        if "object" not in schema.get("type", "object"):
+            raise SchemaError(f"{name} cannot be enforced at #: a tool's parameters must be an object")
+        if not isinstance(self.syntax.arguments, KeyedArguments):
             schema = schema | _ANY_OBJECT
-            arguments = lark.rule(json_rule(schema, schema))
+            return self._lark.rule(json_rule(schema, schema))
+        try:
+            return KeyedRules(self._lark, self.syntax.arguments, self.syntax.notation, schema).arguments()
+        except SchemaError as error:
+            raise SchemaError(f"{name} cannot be enforced at {error}") from error
+
+    def _any_arguments(self, schema: Schema) -> str:
+        if not isinstance(self.syntax.arguments, KeyedArguments):
+            return self._lark.rule(json_rule(_ANY_OBJECT, _ANY_OBJECT))
+        return KeyedRules(self._lark, self.syntax.arguments, self.syntax.notation, schema).any_arguments()
+
+    def _call_with(self, tool: str, arguments: str) -> str:
+        lark = self._lark
         word = lark.word(tool)
         return f"{lark.filled(self._head, NAME, word)} {arguments} {lark.filled(self._tail, NAME, word)}"

@@ -1,5 +1,6 @@
 """Requests of Anthropic's Messages API."""
 
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Discriminator, Field, Tag
@@ -64,7 +65,8 @@ class ToolUseBlock(BaseModel):
     type: Literal["tool_use"]
     id: str
     name: str
-    input: Json
+    input: Any
+    """An object, unless the model wrote something else. Its client must be able to send that back."""
 
 
 class ToolResultBlock(BaseModel):
@@ -182,7 +184,11 @@ def _parts(content: str | list[Any]) -> list[Any]:
 
 def _assistant(turn: AssistantTurn) -> Message:
     blocks = [] if isinstance(turn.content, str) else turn.content
-    calls = [{"id": b.id, "name": b.name, "arguments": b.input} for b in blocks if isinstance(b, ToolUseBlock)]
+    calls = [
+        {"id": block.id, "name": block.name, "arguments": json.dumps(block.input, ensure_ascii=False)}
+        for block in blocks
+        if isinstance(block, ToolUseBlock)
+    ]
     reasoning = "".join(block.thinking for block in blocks if isinstance(block, ThinkingBlock))
     return {"role": "assistant", "content": _parts(turn.content), "reasoning_content": reasoning, "tool_calls": calls}
 

@@ -31,7 +31,6 @@ DOCUMENTED_MODULES = {
     "torch.distributed.tensor",
     "torch.nn",
     "torch.nn.attention.flex_attention",
-    "torch.nn.attention.varlen",
     "torch.nn.functional",
     "torch.utils.checkpoint",
     "torch.utils.tensorboard",

@@ -5,17 +5,16 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import cache, partial
+from functools import partial
 from typing import Any, Protocol, Self
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention.varlen import varlen_attn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from agentrl.models.attention_blocks import GATHER_COST, BlockLayout, Blocks, Paths, lay_out
+from agentrl.models.attention_blocks import BlockLayout, Blocks, Paths, lay_out
 from agentrl.models.recurrent import Mixers
 from agentrl.private_apis.torch import tree_map
 
@@ -85,10 +84,9 @@ class TreePlan:
     def by_kernel(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
         window = self.windows[layer]
         if window not in self.kernels:
-            flash = not extras and VarlenAttention.suits(self.paths, window, query, key, value)
-            self.kernels[window] = (VarlenAttention if flash else BlockAttention).of(self.paths, window, query.device)
-        if self.large_scores[layer] and not isinstance(self.kernels[window], VarlenAttention):
-            extras["wide"] = True  # FlashAttention's scores are always float32
+            self.kernels[window] = BlockAttention.of(self.paths, window, query.device)
+        if self.large_scores[layer]:
+            extras["wide"] = True
         if self.cache is not None:
             key, value = self.cache.write(self.next_call("attention"), self.slots, key, value)
         output = self.kernels[window](query, key, value, scale, **extras)
@@ -169,60 +167,11 @@ class BlockAttention:
         return output.flatten(0, 1)
 
 
-@dataclass(frozen=True)
-class VarlenAttention:
-    """FlashAttention's variable-length kernel: each span attends to its own path, with no mask and no padding."""
-
-    key_slots: Tensor
-    kernel: Kernel
-
-    @classmethod
-    def of(cls, paths: Paths, window: int | None, device: torch.device) -> Self:
-        seen = [path[-(length + window) :] if window else path for path, length in paths]
-        queries = [length for _, length in paths]
-        keys = [len(path) for path in seen]
-        starts = [torch.tensor([0, *each]).cumsum(0).to(device, torch.int32) for each in (queries, keys)]
-        grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in (varlen_attn.__kwdefaults__ or ()) else {}
-        kernel: Any = partial(
-            varlen_attn,
-            cu_seq_q=starts[0],
-            cu_seq_k=starts[1],
-            max_q=max(queries),
-            max_k=max(keys),
-            window_size=(window - 1 if window else -1, 0),
-            **grouped,  # older releases of torch have no such option
-        )
-        return cls(torch.from_numpy(np.concatenate(seen)).to(device), kernel)
-
-    @staticmethod
-    def suits(paths: Paths, window: int | None, query: Tensor, key: Tensor, value: Tensor) -> bool:
-        """Whether it works here, and pays. It copies each span's path, which is too slow if most spans are short."""
-        worthwhile = sum(len(path) for path, _ in paths) <= GATHER_COST * len(query)
-        shapes = tuple(part.shape[1:] for part in (query, key, value))
-        return worthwhile and _flash_works(query.device, query.dtype, shapes, window is not None)
-
-    def __call__(self, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
-        keys, values = _gather(key, self.key_slots), _gather(value, self.key_slots)
-        return self.kernel(query.contiguous(), keys, values, scale=scale)
-
-
-@cache
-def _flash_works(device: torch.device, dtype: torch.dtype, shapes: tuple[torch.Size, ...], windowed: bool) -> bool:
-    """Whether FlashAttention is right on a small tree. That depends on the device, the type, the heads and torch."""
-    paths = [(np.arange(6), 6), (np.array([0, 1, 2, 3, 6, 7]), 2)]
-    generator = torch.Generator().manual_seed(0)
-    inputs = [torch.randn(8, *shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
-    results = []
-    # These hooks keep the trial's tensors out of any activation checkpoint that is being recorded.
+@contextmanager
+def apart_from_checkpoints() -> Iterator[None]:
+    """For a kernel's trial: gradients are on, and its tensors stay out of any activation checkpoint around it."""
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(torch.detach, torch.detach):
-        for kind in (VarlenAttention, BlockAttention):
-            try:
-                kernel: Kernel = kind.of(paths, 3 if windowed else None, device)
-                output = kernel(*inputs, scale=0.1)
-                results.append([output, *torch.autograd.grad(output.square().sum(), inputs)])
-            except (RuntimeError, ValueError):
-                return False
-    return all(agree(*pair) for pair in zip(*results, strict=True))
+        yield
 
 
 def agree(found: Tensor, expected: Tensor, slack: float = 1) -> bool:
@@ -267,9 +216,14 @@ def _attend_to_all(
     """Attention for a path's last tokens, which also see each other ahead."""
     depths = torch.arange(len(path), device=query.device)
     too_old = depths <= depths[-len(query) :, None] - (window or len(path))
-    mask = query.new_zeros(1, 1, *too_old.shape).masked_fill_(too_old, -torch.inf)
     slots = torch.from_numpy(path).to(query.device)
-    key, value = (part[slots].transpose(0, 1) for part in (key, value))
+    return masked_attention(query, key[slots], value[slots], too_old, **how)
+
+
+def masked_attention(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, **how: Any) -> Tensor:
+    """Plain attention on `[token, head, dim]`. `hidden` is `[query, key]`."""
+    mask = query.new_zeros(1, 1, *hidden.shape).masked_fill_(hidden, -torch.inf)
+    key, value = key.transpose(0, 1), value.transpose(0, 1)
     output = _attend(query.transpose(0, 1).reshape(len(key), -1, query.shape[2]), key, value, mask, **how)
     return output.view(query.shape[1], len(query), -1).transpose(0, 1)
 

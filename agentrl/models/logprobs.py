@@ -84,7 +84,7 @@ def projected_logprobs(
 
 
 def _chunks(logits: Tensor, rows: Tensor) -> list[tuple[slice, slice]]:
-    return _ranges(len(logits), max(1, CHUNK_ELEMENTS * (128 if logits.is_cuda else 1) // logits.shape[1]), rows)
+    return _ranges(len(logits), max(1, CHUNK_ELEMENTS * (1 if logits.is_cpu else 128) // logits.shape[1]), rows)
 
 
 def _ranges(count: int, size: int, rows: Tensor) -> list[tuple[slice, slice]]:

@@ -18,7 +18,7 @@ class FusedRMSNorm(torch.nn.Module):
         self.variance_epsilon = epsilon
 
     def forward(self, inputs: Tensor) -> Tensor:
-        if inputs.is_cpu:  # torch fuses the backward pass only on a GPU
+        if not inputs.is_cuda:  # torch fuses the backward pass only on a GPU
             return _RMSNorm.apply(inputs.contiguous(), self.weight, self.variance_epsilon)
         return rms_norm(inputs, self.weight.shape, self.weight.to(inputs.dtype), self.variance_epsilon)
 

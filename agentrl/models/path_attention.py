@@ -1,112 +1,35 @@
 """Attention for one piece of a tree, whose earlier tokens are keys and values on a stack.
 
-Scores exist a tile at a time, and are merged by their log-sum-exp, as in ring attention. Nothing is copied or kept that
-grows with the path. The backward pass adds the earlier tokens' gradient to the stack, where their own piece finds it.
+On a GPU, one call of FlexAttention reads the stack in place. Otherwise scores exist a tile at a time, and are merged by
+their log-sum-exp, as in ring attention. Nothing is copied or kept that grows with the path. The backward pass adds the
+earlier tokens' gradient to the stack, where their own piece finds it.
 """
 
-from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from agentrl.models.attention import TreePlan
+from agentrl.models.flex_kernel import FEWEST_ROWS, FlexPiece, flex_suits
+from agentrl.models.sight import Sight, Tile
 from agentrl.models.tile_kernels import FusedTiles, PlainTiles, fused_works
-
-TILE = {"cpu": 256, "cuda": 1024}
-"""The queries in a tile. It has twice as many keys."""
-FUSED_KEYS = 16
-"""A fused kernel keeps no scores, so it takes this many times more keys than a tile has queries."""
 
 
 class Stack:
-    """One layer's keys and values along the current path, each `[head, depth, dim]`, and their gradient."""
+    """One layer's keys and values along the current path, and their gradient.
 
-    def __init__(self, capacity: int, like: tuple[Tensor, Tensor]) -> None:
-        self.parts = [part.new_empty(len(part), capacity, part.shape[2]) for part in like]
+    Each is `[head, depth, dim]` for tiles, and `[depth, head, dim]` for FlexAttention.
+    """
+
+    def __init__(self, parts: list[Tensor]) -> None:
+        self.parts = parts
 
     @cached_property
     def gradients(self) -> list[Tensor]:
         return [torch.zeros_like(part) for part in self.parts]
-
-
-class Tile(NamedTuple):
-    rows: slice
-    keys: slice
-    on_stack: bool
-    """Whether the keys are depths on the stack, or else rows of the piece."""
-    masked: bool
-
-
-@dataclass(frozen=True, kw_only=True)
-class Sight:
-    """What each row of a piece sees. The first `stem` rows go on the stack. The others are whole subtrees."""
-
-    stem: int
-    depths: np.ndarray
-    reach: np.ndarray
-    """How many of the stack's tokens."""
-    horizon: np.ndarray
-    """The row after the last that it sees."""
-    ends: np.ndarray
-    """The row after its subtree."""
-    device: torch.device
-    window: int | None = None
-
-    @cached_property
-    def _on_device(self) -> Tensor:
-        return torch.from_numpy(np.stack([self.depths, self.reach, self.horizon, self.ends])).to(self.device)
-
-    def hidden(self, tile: Tile) -> Tensor | None:
-        """`[row, key]`: what a row must not see."""
-        if not tile.masked:
-            return None
-        depths, reach, horizon, ends = self._on_device
-        keys = torch.arange(tile.keys.start, tile.keys.stop, device=self.device)
-        if tile.on_stack:
-            key_depths = keys
-            hidden = keys >= reach[tile.rows, None]
-        else:
-            key_depths = depths[tile.keys]
-            rows = torch.arange(tile.rows.start, tile.rows.stop, device=self.device)
-            hidden = (keys >= horizon[tile.rows, None]) | (rows[:, None] >= ends[tile.keys])
-        return hidden | (key_depths <= depths[tile.rows, None] - self.window) if self.window else hidden
-
-    def tiles(self, fused: bool) -> Iterator[Tile]:
-        size = TILE.get(self.device.type, TILE["cuda"])
-        count = len(self.depths)
-        window = self.window or int(self.depths.max()) + 1
-        widest = size * (FUSED_KEYS if fused else 2)
-        # Without a window, all rows see the start of the stack, and a fused kernel takes them together.
-        common = int(self.reach.min()) if fused and not self.window else 0
-        yield from (Tile(slice(0, count), keys, True, False) for keys in _slices(0, common, widest))
-        for rows in (*_slices(0, self.stem, size), *_slices(self.stem, count, size)):
-            first = max(common, int(self.depths[rows].min()) - window + 1)
-            last = int(self.reach[rows].max())
-            open_from = min(last, max(first, int(self.depths[rows].max()) - window + 1))
-            open_to = max(open_from, int(self.reach[rows].min()))
-            yield from (Tile(rows, keys, True, False) for keys in _slices(open_from, open_to, widest))
-            for start, stop in ((first, open_from), (open_to, last)):
-                yield from (Tile(rows, keys, True, True) for keys in _slices(start, stop, 2 * size))
-            if rows.start >= self.stem:
-                yield from self._own_tiles(rows, window, 2 * size)
-
-    def _own_tiles(self, rows: slice, window: int, width: int) -> Iterator[Tile]:
-        depths = self.depths[rows]
-        earlier = slice(self.stem, rows.start)
-        seen = (self.ends[earlier] > rows.start) & (self.depths[earlier] > depths.min() - window)
-        for keys in _slices(self.stem + int(seen.argmax()), rows.start, width) if seen.any() else ():
-            if self.ends[keys].max() > rows.start:
-                by_all = self.ends[keys].min() >= rows.stop and self.depths[keys].min() > depths.max() - window
-                yield Tile(rows, keys, False, not by_all)
-        yield from (Tile(rows, keys, False, True) for keys in _slices(rows.start, self.horizon[rows].max(), width))
-
-
-def _slices(start: int, stop: int, size: int) -> list[slice]:
-    return [slice(first, min(first + size, int(stop))) for first in range(start, stop, size)]
 
 
 @dataclass(kw_only=True)
@@ -118,12 +41,33 @@ class PiecePlan(TreePlan):
     stacks: dict[int, Stack]
     capacity: int
     _sights: dict[tuple[int | None, bool], tuple[Sight, list[Tile]]] = field(default_factory=dict)
+    _flex: dict[int | None, FlexPiece] = field(default_factory=dict)
 
     def by_kernel(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
+        attend = self._by_flex if flex_suits(query, key, value, scale, **extras) else self._by_tiles
+        return attend(layer, query, key, value, scale, **extras)
+
+    def _by_flex(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
+        window = self.windows[layer]
+        if window not in self._flex:
+            self._flex[window] = FlexPiece(self._sight(window))
+        kernel = self._flex[window]
+        own = [kernel.padded(key), kernel.padded(value)]
+        if not (self.sight.stem or self.sight.start):
+            return kernel(query, own[0], own[1], scale, **extras)
+        call = self.next_call("attention")
+        if call not in self.stacks:
+            self.stacks[call] = Stack([part.new_empty(self.capacity + FEWEST_ROWS, *part.shape[1:]) for part in own])
+        keys, values = _OnStack.apply(*own, self.stacks[call], kernel.first, self.sight)
+        return kernel(query, keys, values, scale, **extras)
+
+    def _by_tiles(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
         key, value = key.transpose(0, 1), value.transpose(0, 1)
         call = self.next_call("attention")
         if call not in self.stacks:
-            self.stacks[call] = Stack(self.capacity, (key, value))
+            self.stacks[call] = Stack(
+                [part.new_empty(len(part), self.capacity, part.shape[2]) for part in (key, value)]
+            )
         plain = PlainTiles(scale, extras.get("softcap", 0), wide=self.large_scores[layer])
         fused = not plain.softcap and fused_works(query.device, query.dtype, key.shape[2], value.shape[2])
         window = self.windows[layer]
@@ -147,6 +91,33 @@ class PiecePlan(TreePlan):
         return replace(self.sight, reach=reach, horizon=horizon, window=window)
 
 
+class _OnStack(torch.autograd.Function):
+    """Writes a piece's keys and values after its path, and gives both from depth `first` on, without a copy.
+
+    Later pieces write over its twigs, and keep its stem.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, key: Tensor, value: Tensor, stack: Stack, first: int, sight: Sight) -> tuple[Tensor, ...]:
+        end = sight.start + len(key)
+        for stacked, own in zip(stack.parts, (key, value), strict=True):
+            stacked[sight.start : end] = own
+        ctx.place = stack, first, sight
+        return tuple(stacked[first:end].detach() for stacked in stack.parts)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        stack, first, sight = ctx.place
+        stem = slice(sight.start, sight.start + sight.stem)
+        of_own = []
+        for stacked, gradient in zip(stack.gradients, gradients, strict=True):
+            stacked[first : sight.start].add_(gradient[: sight.start - first])
+            of_own.append(gradient[sight.start - first :].clone())
+            of_own[-1][: sight.stem].add_(stacked[stem])
+            stacked[stem] = 0
+        return *of_own, None, None, None
+
+
 class _LayerAttention(NamedTuple):
     stack: Stack
     sight: Sight
@@ -157,7 +128,7 @@ class _LayerAttention(NamedTuple):
     @property
     def stem(self) -> slice:
         """Where the piece's first rows go on the stack."""
-        start = int(self.sight.depths[0]) if self.sight.stem else 0
+        start = self.sight.start if self.sight.stem else 0
         return slice(start, start + self.sight.stem)
 
     def kernel(self, tile: Tile) -> PlainTiles | FusedTiles:

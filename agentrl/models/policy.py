@@ -23,6 +23,7 @@ from agentrl.models.recurrent import Mixers, Runs
 from agentrl.models.rotary import Stages, rotate_by_stage, rotating
 from agentrl.models.routers import Routers, choosing
 from agentrl.models.routes import RouteReplay
+from agentrl.models.scans import route_scans
 from agentrl.models.tree import Span, image_rows
 from agentrl.models.vision import caching_encoder, encode_image, encoder_inputs, placeholder_ids, token_positions
 from agentrl.private_apis.transformers import float32_modules, swap_attention
@@ -75,6 +76,7 @@ class Policy:
         if policy.stages:
             rotate_by_stage(model, policy.stages)
         fuse_norms(model)
+        route_scans(model)
         policy._check_causal()
         probe = policy.probe([11, 12, 13, 14, 15, 16, 17])
         policy.routers = Routers.install(model, partial(policy.logits, [probe], [0]), len(probe))

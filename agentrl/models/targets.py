@@ -52,7 +52,8 @@ class SegmentTree:
         images = [part.segment.images for part in parts]
         self.size = root.size
         self.pieces = cut_tree(root, budget, images) if policy.shares_prefixes else one_each(root)
-        self.deepest = max((piece.stem[-1].end for piece, _ in down_and_up(self.pieces) if piece.stem), default=0)
+        stacked = [piece for piece, _ in down_and_up(self.pieces) if piece.stem or piece.depth]
+        self.deepest = max((piece.depth + piece.size for piece in stacked), default=0)
         self._ending: dict[Limb, list[_Part]] = defaultdict(list)
         self._predicted: dict[Limb, list[tuple[_Part, range]]] = defaultdict(list)
         for part, limb in zip(parts, lasts, strict=True):

@@ -70,7 +70,7 @@ def _hide(scores: Tensor, hidden: Tensor | None) -> Tensor:
 
 @dataclass(frozen=True)
 class FusedTiles:
-    """By torch's FlashAttention, for tiles in which every row sees every key."""
+    """By torch's FlashAttention for CPUs, for tiles in which every row sees every key."""
 
     scale: float
 
@@ -89,8 +89,8 @@ class FusedTiles:
 @cache
 @torch.no_grad()
 def fused_works(device: torch.device, dtype: torch.dtype, key_width: int, value_width: int) -> bool:
-    """Whether FlashAttention is right on a small tile, and pays. On a CPU in bfloat16, plain products are faster."""
-    if key_width != value_width or (device.type == "cpu" and dtype != torch.float32):
+    """Whether FlashAttention is right on a small tile, and pays. In bfloat16, plain products are faster."""
+    if key_width != value_width or device.type != "cpu" or dtype != torch.float32:
         return False
     generator = torch.Generator().manual_seed(0)
     shapes = [(2, 5, 3), (2, 5, 3), (2, 9), (2, 9)]

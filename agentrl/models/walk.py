@@ -8,10 +8,12 @@ import torch
 from torch import Tensor
 
 from agentrl.models.attention import TreePlan
-from agentrl.models.path_attention import PiecePlan, Sight, Stack
+from agentrl.models.flex_kernel import FLEX_DEVICES
+from agentrl.models.path_attention import PiecePlan, Stack
 from agentrl.models.pieces import Limb, TreePiece
 from agentrl.models.policy import Policy
 from agentrl.models.recurrent import Runs, State
+from agentrl.models.sight import Sight
 from agentrl.private_apis.torch import tree_map
 
 EARLIER = -2
@@ -50,7 +52,7 @@ class PackedRow:
 
 
 class Walk:
-    """One model's way through the pieces of a tree. `deepest` is the length of the longest path of stems."""
+    """One model's way through the pieces of a tree. `deepest` is the room that its stacks need."""
 
     def __init__(self, policy: Policy, deepest: int) -> None:
         self.policy = policy
@@ -71,8 +73,8 @@ class Walk:
         last = row.stem - 1 if row.stem else None
         runs = Runs(paths, policy.device, self._states[-1], last) if policy.recurrent else None
         self._after = runs.after if runs else {}
-        too_long = policy.device.type == "cpu" and max(limb.end for limb in row.limbs) > LONGEST_GATHER
-        if not (row.stem or row.piece.depth or too_long):
+        gathers = policy.device.type not in FLEX_DEVICES and max(limb.end for limb in row.limbs) <= LONGEST_GATHER
+        if gathers and not (row.stem or row.piece.depth):
             return policy.plan(paths, slots, None, {}, runs)
         shared: tuple[Any, ...] = paths, policy.windows, slots, policy.large_scores, None, {}, runs
         return PiecePlan(*shared, sight=row.sight(policy.device), stacks=self._stacks, capacity=self._deepest)

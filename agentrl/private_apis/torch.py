@@ -40,10 +40,8 @@ def onednn_linear_plus(inputs: Tensor, packed: Tensor, bias: Tensor | None, adde
 
 
 def flash_forward(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Unmasked attention on `[batch, head, token, dim]`. Unlike the public call, it gives the log-sum-exp too."""
-    if query.is_cpu:
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
-    return torch.ops.aten._scaled_dot_product_flash_attention(query, key, value, scale=scale)[:2]
+    """Unmasked attention on a CPU, on `[batch, head, token, dim]`. Unlike the public call, it gives the log-sum-exp."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
 
 
 def flash_backward(
@@ -51,10 +49,4 @@ def flash_backward(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of query, key and value. `totals` is the log-sum-exp."""
     tensors = upstream, query, key, value, output, totals
-    if query.is_cpu:
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, False, scale=scale)
-    seed = query.new_empty(2, dtype=torch.uint64)  # read only for dropout
-    sizes = None, None, query.shape[2], key.shape[2]
-    return torch.ops.aten._scaled_dot_product_flash_attention_backward(
-        *tensors, *sizes, 0.0, False, seed, seed[0], scale=scale
-    )
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, False, scale=scale)

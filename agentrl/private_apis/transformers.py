@@ -1,6 +1,7 @@
 """The parts of transformers' response parser, its hub cache, and what its models keep to themselves."""
 
-from collections.abc import Iterable
+import inspect
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from transformers.utils import cached_file as cached_file
@@ -83,3 +84,10 @@ def split_experts(model: Any, mesh: Any, batch_mesh: Any, styles: dict[str, str]
     from transformers.distributed.expert_parallel import apply_expert_parallelism  # since 5.27
 
     apply_expert_parallelism(model, mesh, batch_mesh, styles, ep_implementation="all_to_all")
+
+
+def plain_version(function: Any) -> Callable[..., Any]:
+    """The torch code behind a function that transformers would hand to an installed package of kernels."""
+    if not inspect.isfunction(function):  # the `kernels` package has made it a module
+        function = inspect.getclosurevars(function.forward).nonlocals.get("func", function.forward)
+    return inspect.unwrap(function)

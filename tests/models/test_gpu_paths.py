@@ -3,64 +3,19 @@
 import asyncio
 import shutil
 from contextlib import ExitStack
-from functools import partial
-from itertools import pairwise
+from functools import cache, partial
 from types import SimpleNamespace
 
 import pytest
 import torch
-from torch.nn.attention.varlen import varlen_attn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from agentrl.engines.embedded import cuda_graphs, flex_attention, model_passes, pages
 from agentrl.engines.embedded.engine import EmbeddedEngine
-from agentrl.models import attention
 from agentrl.models.process import tuned_for
-from tests.architectures import HYBRIDS, TREES, branching_segments, policy_of, stock_model
+from tests.architectures import HYBRIDS, TREES, policy_of, stock_model
 from tests.engines.test_embedded import assert_exact, play_episodes, request
-from tests.models.test_tree_logprobs import assert_matches_naive
-
-
-@pytest.fixture
-def flash(monkeypatch):
-    """Stands in for the kernel as FlashAttention documents it: a run's last query lines up with its last key."""
-    calls = []
-
-    def kernel(query, key, value, *, enable_gqa=False, **options):
-        shapes = [part.detach().to("meta") for part in (query, key, value)]
-        assert varlen_attn(*shapes, enable_gqa=enable_gqa, **options).shape == query.shape
-        calls.append(len(query))
-        key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1) for part in (key, value))
-        outputs, (left, right) = [], options["window_size"]
-        for queries, keys in zip(pairwise(options["cu_seq_q"]), pairwise(options["cu_seq_k"]), strict=True):
-            q, k, v = query[slice(*queries)], key[slice(*keys)], value[slice(*keys)]
-            assert len(q) <= options["max_q"] and len(k) <= options["max_k"]
-            ahead = torch.arange(len(k)) - torch.arange(len(k) - len(q), len(k))[:, None]
-            hidden = (ahead > right) | ((ahead < -left) & (left >= 0))
-            scores = (torch.einsum("qhd,khd->hqk", q, k) * options["scale"]).masked_fill(hidden, -torch.inf)
-            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), v))
-        return torch.cat(outputs)
-
-    monkeypatch.setattr(attention, "varlen_attn", kernel)
-    attention._flash_works.cache_clear()
-    yield calls
-    attention._flash_works.cache_clear()
-
-
-@pytest.mark.parametrize("name", ["qwen3", "gpt2", "mistral, all sliding"])
-def test_variable_length_attention_is_given_the_right_runs(name, flash):
-    model = stock_model(name)
-    assert_matches_naive(model, policy_of(model), branching_segments(1), 1000)
-    assert max(flash) > 20
-
-
-def test_a_kernel_that_aligns_its_mask_another_way_is_not_used(flash, monkeypatch):
-    right = attention.varlen_attn
-    monkeypatch.setattr(attention, "varlen_attn", lambda *a, **k: right(*a, **k | {"window_size": (-1, 1)}))
-    model = stock_model("gpt2")
-    assert_matches_naive(model, policy_of(model), branching_segments(1), 1000)
-    assert flash == [8]
 
 
 class Tape(TorchDispatchMode):
@@ -106,7 +61,7 @@ def flex_stand_in(query, key, value, *, score_mod, block_mask, scale, kernel_opt
 
 @pytest.fixture
 def flex(monkeypatch):
-    monkeypatch.setattr(flex_attention, "compiled_flex", lambda: flex_stand_in)
+    monkeypatch.setattr(flex_attention, "compiled", lambda _: flex_stand_in)
     monkeypatch.setattr(flex_attention, "PROMPT_QUERIES", 4)
     monkeypatch.setattr(pages, "FIRST_SLOTS", 8)
     monkeypatch.setattr("agentrl.engines.embedded.weight_loader.pack_layers", lambda policy: [])
@@ -179,7 +134,7 @@ def test_a_flex_kernel_that_is_wrong_is_not_used(flex, monkeypatch):
     policy = policy_of(stock_model("qwen3"))
     sample = model_passes.measured(policy).store
     assert model_passes.flex_works(policy, sample)
-    monkeypatch.setattr(flex_attention, "compiled_flex", lambda: lambda *a, **k: flex_stand_in(*a, **k | {"scale": 1}))
+    monkeypatch.setattr(flex_attention, "compiled", lambda _: lambda *a, **k: flex_stand_in(*a, **k | {"scale": 1}))
     with pytest.warns(UserWarning, match="cannot use FlexAttention"):
         assert not model_passes.flex_works(policy, sample)
 
@@ -189,7 +144,7 @@ def test_a_flex_kernel_that_is_wrong_is_not_used(flex, monkeypatch):
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 async def test_the_compiled_flex_kernel_reads_our_pages(monkeypatch):
     monkeypatch.setattr(torch, "compile", partial(torch.compile, dynamic=False))  # the CPU's kernel needs fixed shapes
-    monkeypatch.setattr(flex_attention, "compiled_flex", flex_attention.compiled_flex.__wrapped__)
+    monkeypatch.setattr(flex_attention, "compiled", cache(flex_attention.compiled.__wrapped__))
     model = stock_model("gemma2, soft caps")
     engine = flex_engine(model, cache_gb=1)
     asked = [request([*range(90), *range(90), *range(first, 50)], 3) for first in (0, 1, 40)]

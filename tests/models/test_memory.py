@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers as tf
 
-from agentrl.models import logprobs, path_attention
+from agentrl.models import logprobs, path_attention, sight
 from agentrl.models.tree_logprobs import logprobs_by_tree
 from agentrl.trainers.torch.layers import checkpoint_activations
 from tests.architectures import SIZES, policy_of, segment, stock_model
@@ -28,7 +28,7 @@ def peak_of_update(policy, length, budget):
 
 @pytest.mark.parametrize(("name", "cache_per_token"), [("qwen3", 512), ("qwen3.5, linear attention", 512)])
 def test_tensors_grow_by_the_cache_and_its_gradient(name, cache_per_token, monkeypatch):
-    monkeypatch.setattr(path_attention, "FUSED_KEYS", 2)
+    monkeypatch.setattr(sight, "FUSED_KEYS", 2)
     policy = policy_of(stock_model(name))
     short, long = (peak_of_update(policy, length, 256) for length in (1025, 2049))
     assert 1.9 < (long - short) / (1024 * cache_per_token) < 2.3

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from agentrl import Sampling
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.protocol import Request
-from agentrl.models import path_attention, walk
+from agentrl.models import sight, walk
 from agentrl.models.pieces import cut_tree, down_and_up, grow_tree
 from agentrl.models.tree_logprobs import end_to_end, logprobs_by_tree
 from agentrl.trainers.backend import Batch
@@ -69,8 +69,8 @@ def test_every_family_shares_and_matches_at_any_budget(name, budget):
 @pytest.mark.parametrize("name", ["gpt-oss, sinks and experts", "gemma2, soft caps", "gemma4, shared keys"])
 @pytest.mark.parametrize("budget", [16, 1000])
 def test_attention_in_many_tiles(name, budget, monkeypatch):
-    monkeypatch.setitem(path_attention.TILE, "cpu", 3)
-    monkeypatch.setattr(path_attention, "FUSED_KEYS", 3)
+    monkeypatch.setitem(sight.TILE, "cpu", 3)
+    monkeypatch.setattr(sight, "FUSED_KEYS", 3)
     monkeypatch.setattr(walk, "LONGEST_GATHER", 0)
     model = stock_model(name)
     assert_matches_naive(model, policy_of(model), branching_segments(5), budget)

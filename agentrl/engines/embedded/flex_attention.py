@@ -1,9 +1,8 @@
 """Attention that reads the cache in place with FlexAttention, for a GPU. A row's blocks of keys are its pages."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import cache
 from typing import Any
 
 import torch
@@ -12,23 +11,13 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 
 from agentrl.engines.embedded.pages import PageStore, PageTable, PathPiece
 from agentrl.models.attention import Kernel
+from agentrl.models.flex_kernel import BLOCK, capped, compiled
 
-PAGE_SIZE = 128
-"""FlexAttention's own size of block."""
-SMALLEST_HEAD = 16
+PAGE_SIZE = BLOCK
 PROMPT_QUERIES = 128
 """A prompt is cut into rows of this many tokens."""
-MOST_KERNELS = 256
-"""Each shape of head takes a few, for prompts and replies. torch would stop at eight."""
 DECODING_OPTIONS = {"BLOCK_M": 16, "FORCE_USE_FLEX_ATTENTION": True}
 """A row has few queries. FlexAttention's decoding kernel would split the whole cache evenly, not the row's pages."""
-
-
-@cache
-def compiled_flex() -> Callable[..., Any]:
-    """Uncompiled, it would score every row against the whole cache."""
-    compiled = torch.compile(flex_attention, fullgraph=True)
-    return torch.compiler.config.patch(recompile_limit=MOST_KERNELS)(compiled)  # type: ignore[attr-defined]
 
 
 class FlexStore(PageStore):
@@ -86,11 +75,11 @@ class FlexRows:
         if repeats not in self._masks:
             self._masks[repeats] = self._block_mask(repeats, len(key))
         folded = query.unflatten(0, (-1, self._queries)).unflatten(2, (key_heads, repeats)).transpose(1, 2)
-        result = compiled_flex()(
+        result = compiled(flex_attention)(
             folded.flatten(2, 3).contiguous(),
             key.transpose(0, 1)[None],
             value.transpose(0, 1)[None],
-            score_mod=_capped(softcap) if softcap else None,
+            score_mod=capped(softcap),
             block_mask=self._masks[repeats],
             scale=scale,
             kernel_options=DECODING_OPTIONS if self._queries == 1 else {"FORCE_USE_FLEX_ATTENTION": True},
@@ -129,8 +118,3 @@ class FlexRows:
             seq_lengths=(length, slots),
             compute_q_blocks=False,
         )
-
-
-@cache
-def _capped(cap: float) -> Callable[..., Tensor]:
-    return lambda score, *_: torch.tanh(score / cap) * cap

@@ -11,12 +11,13 @@ from torch import Tensor
 from agentrl.engines.embedded.bag_attention import BagStore
 from agentrl.engines.embedded.cuda_graphs import SIGHTINGS, CudaRecorder, DecodeGraphs, NewRecorder, padded_rows
 from agentrl.engines.embedded.decoding import Decoding
-from agentrl.engines.embedded.flex_attention import PAGE_SIZE, SMALLEST_HEAD, FlexStore
+from agentrl.engines.embedded.flex_attention import PAGE_SIZE, FlexStore
 from agentrl.engines.embedded.pages import PageStore, PathPiece
 from agentrl.engines.embedded.prefix_cache import Path, PrefixCache
 from agentrl.engines.embedded.recurrent_states import StatePool
 from agentrl.engines.protocol import Request
 from agentrl.models.attention import agree
+from agentrl.models.flex_kernel import SMALLEST_HEAD
 from agentrl.models.policy import Policy
 from agentrl.models.routers import choosing
 from agentrl.models.routes import Recording

@@ -1,0 +1,96 @@
+"""What each row of a piece of a tree sees, and the tiles of queries and keys that cover it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+TILE = {"cpu": 256, "cuda": 1024}
+"""The queries in a tile. It has twice as many keys."""
+FUSED_KEYS = 16
+"""A fused kernel keeps no scores, so it takes this many times more keys than a tile has queries."""
+
+
+class Tile(NamedTuple):
+    rows: slice
+    keys: slice
+    on_stack: bool
+    """Whether the keys are depths on the stack, or else rows of the piece."""
+    masked: bool
+
+
+@dataclass(frozen=True, kw_only=True)
+class Sight:
+    """What each row of a piece sees. The first `stem` rows go on the stack. The others are whole subtrees."""
+
+    stem: int
+    depths: np.ndarray
+    reach: np.ndarray
+    """How many of the stack's tokens."""
+    horizon: np.ndarray
+    """The row after the last that it sees."""
+    ends: np.ndarray
+    """The row after its subtree."""
+    device: torch.device
+    window: int | None = None
+
+    @property
+    def start(self) -> int:
+        """How many tokens come before the piece."""
+        return int(self.depths[0])
+
+    @cached_property
+    def _on_device(self) -> Tensor:
+        return torch.from_numpy(np.stack([self.depths, self.reach, self.horizon, self.ends])).to(self.device)
+
+    def hidden(self, tile: Tile) -> Tensor | None:
+        """`[row, key]`: what a row must not see."""
+        if not tile.masked:
+            return None
+        depths, reach, horizon, ends = self._on_device
+        keys = torch.arange(tile.keys.start, tile.keys.stop, device=self.device)
+        if tile.on_stack:
+            key_depths = keys
+            hidden = keys >= reach[tile.rows, None]
+        else:
+            key_depths = depths[tile.keys]
+            rows = torch.arange(tile.rows.start, tile.rows.stop, device=self.device)
+            hidden = (keys >= horizon[tile.rows, None]) | (rows[:, None] >= ends[tile.keys])
+        return hidden | (key_depths <= depths[tile.rows, None] - self.window) if self.window else hidden
+
+    def tiles(self, fused: bool) -> Iterator[Tile]:
+        size = TILE.get(self.device.type, TILE["cuda"])
+        count = len(self.depths)
+        window = self.window or int(self.depths.max()) + 1
+        widest = size * (FUSED_KEYS if fused else 2)
+        # Without a window, all rows see the start of the stack, and a fused kernel takes them together.
+        common = int(self.reach.min()) if fused and not self.window else 0
+        yield from (Tile(slice(0, count), keys, True, False) for keys in _slices(0, common, widest))
+        for rows in (*_slices(0, self.stem, size), *_slices(self.stem, count, size)):
+            first = max(common, int(self.depths[rows].min()) - window + 1)
+            last = int(self.reach[rows].max())
+            open_from = min(last, max(first, int(self.depths[rows].max()) - window + 1))
+            open_to = max(open_from, int(self.reach[rows].min()))
+            yield from (Tile(rows, keys, True, False) for keys in _slices(open_from, open_to, widest))
+            for start, stop in ((first, open_from), (open_to, last)):
+                yield from (Tile(rows, keys, True, True) for keys in _slices(start, stop, 2 * size))
+            if rows.start >= self.stem:
+                yield from self._own_tiles(rows, window, 2 * size)
+
+    def _own_tiles(self, rows: slice, window: int, width: int) -> Iterator[Tile]:
+        depths = self.depths[rows]
+        earlier = slice(self.stem, rows.start)
+        seen = (self.ends[earlier] > rows.start) & (self.depths[earlier] > depths.min() - window)
+        for keys in _slices(self.stem + int(seen.argmax()), rows.start, width) if seen.any() else ():
+            if self.ends[keys].max() > rows.start:
+                by_all = self.ends[keys].min() >= rows.stop and self.depths[keys].min() > depths.max() - window
+                yield Tile(rows, keys, False, not by_all)
+        yield from (Tile(rows, keys, False, True) for keys in _slices(rows.start, self.horizon[rows].max(), width))
+
+
+def _slices(start: int, stop: int, size: int) -> list[slice]:
+    return [slice(first, min(first + size, int(stop))) for first in range(start, stop, size)]

@@ -32,6 +32,7 @@ DOCUMENTED_MODULES = {
     "torch.nn",
     "torch.nn.attention.flex_attention",
     "torch.nn.functional",
+    "torch.overrides",
     "torch.utils.checkpoint",
     "torch.utils.tensorboard",
     "transformers.modeling_outputs",

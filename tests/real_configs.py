@@ -29,9 +29,21 @@ REAL_CONFIGS = {
     "Qwen3-30B-A3B": lambda: tf.Qwen3MoeConfig(**_qwen3(2048, 6144, 48, 32, **EXPERTS)),
     "Qwen3-32B": lambda: tf.Qwen3Config(**_qwen3(5120, 25600, 64, 64)),
 }
+OTHER_FAMILIES = {
+    "gpt-oss-20b": lambda: tf.GptOssConfig(num_hidden_layers=24, num_local_experts=32),
+    "gemma-2-2b": tf.Gemma2Config,
+    "Qwen3.5-35B-A3B": tf.Qwen3_5MoeTextConfig,
+    "Falcon-H1": tf.FalconH1Config,
+}
+"""Mostly transformers' defaults."""
 
 
-def config_folder(name, parent):
-    """A model's folder that holds only its config."""
-    REAL_CONFIGS[name]().save_pretrained(parent / name)
+def config_folder(name, parent, layers=None):
+    """A model's folder that holds only its config, or that of its first layers."""
+    config = (REAL_CONFIGS | OTHER_FAMILIES)[name]()
+    if layers:
+        if kinds := getattr(config, "layer_types", None):
+            config.layer_types = kinds[:layers]
+        config.num_hidden_layers = layers
+    config.save_pretrained(parent / name)
     return str(parent / name)

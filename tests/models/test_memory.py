@@ -5,16 +5,14 @@ import sys
 
 import pytest
 import torch
-import transformers as tf
 
-from agentrl.models import logprobs, path_attention, sight
+from agentrl.models import sight
 from agentrl.models.tree_logprobs import logprobs_by_tree
-from agentrl.trainers.torch.layers import checkpoint_activations
+from agentrl.settings import Settings
 from tests.architectures import SIZES, policy_of, segment, stock_model
-from tests.peak_memory import PeakMemory, meta_policy
-
-QWEN3_4B = {"hidden_size": 2560, "intermediate_size": 9728, "num_attention_heads": 32, "num_key_value_heads": 8}
-QWEN3_4B |= {"head_dim": 128, "tie_word_embeddings": True}
+from tests.meta_gpu import count_step
+from tests.peak_memory import PeakMemory
+from tests.real_configs import config_folder
 
 
 def peak_of_update(policy, length, budget):
@@ -34,29 +32,40 @@ def test_tensors_grow_by_the_cache_and_its_gradient(name, cache_per_token, monke
     assert 1.9 < (long - short) / (1024 * cache_per_token) < 2.3
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("budget", "checkpointed"), [(None, True), (1024, False)])
-def test_a_4b_has_under_10_gb_of_activations_at_128k_tokens(budget, checkpointed, monkeypatch):
-    monkeypatch.setattr(path_attention, "fused_works", lambda *_: True)
-    monkeypatch.setattr(logprobs, "CHUNK_ELEMENTS", logprobs.CHUNK_ELEMENTS * 128)  # as on a GPU
-    # A meta tensor has no values to find. Every row has one target here.
-    monkeypatch.setattr(
-        logprobs, "_ranges", lambda n, size, _: [(slice(at, at + size),) * 2 for at in range(0, n, size)]
-    )
+def count(monkeypatch, folder, fla=True, **settings):
+    return count_step(monkeypatch, folder, Settings(dtype="bfloat16", **settings), fla=fla)
 
-    def activations(layers, vocabulary, length):
-        policy = meta_policy(tf.Qwen3Config(**QWEN3_4B, num_hidden_layers=layers, vocab_size=vocabulary))
-        if checkpointed:
-            checkpoint_activations(policy.model)
-        cache = (length - 1 - (budget or 8192)) * layers * 2 * 8 * 128 * 2
-        return peak_of_update(policy, length, budget) - 2 * cache
 
-    # The layers and the vocabulary peak at different moments, so their sum is an upper bound.
-    one, two = (activations(layers, 128, 128_000) for layers in (1, 2))
-    bound = one + 35 * (two - one) + activations(1, 151936, 3 * (budget or 8192))
-    print(f"{bound / 1e9:.1f} GB")
-    assert one < two
-    assert bound < 10e9
+@pytest.mark.parametrize(("budget", "checkpointed"), [(8192, True), pytest.param(1024, False, marks=pytest.mark.slow)])
+def test_a_4b_has_under_10_gb_of_activations_at_128k_tokens(budget, checkpointed, monkeypatch, tmp_path):
+    """Every further layer adds what the second does."""
+    activations = []
+    for layers in (1, 2):
+        settings = {"max_tokens": 128_000, "token_budget": budget, "activation_checkpointing": checkpointed}
+        found = count(monkeypatch, config_folder("Qwen3-4B", tmp_path, layers), **settings)
+        activations.append(found.step - found.resting - 2 * 128_000 * layers * 2 * 8 * 128 * 2)
+    all_layers = activations[0] + 35 * (activations[1] - activations[0])
+    print(f"{all_layers / 1e9:.1f} GB")
+    assert activations[0] < all_layers < 10e9
+
+
+@pytest.mark.parametrize(("name", "layers", "most"), [("Qwen3-4B", 1, 4e6), ("Qwen3.5-4B", 1, 7e6)])
+def test_a_layer_moves_few_bytes_for_each_token_however_long_the_path(name, layers, most, monkeypatch, tmp_path):
+    """Attention's stand-in reads its keys once. A copy of the path, or scores in memory, would show."""
+
+    def moved(layers, tokens):
+        return count(monkeypatch, config_folder(name, tmp_path, layers), max_tokens=tokens, token_budget=8192).moved
+
+    each = (moved(layers + 1, 32_000) - moved(layers, 32_000)) / 32_000
+    print(f"{each / 1e6:.2f} MB")
+    assert 0 < each < most
+
+
+def test_without_fla_a_recurrent_layer_takes_linear_work_and_little_more_memory(monkeypatch, tmp_path):
+    folder = config_folder("Qwen3.5-4B", tmp_path, 1)
+    short, long = (count(monkeypatch, folder, False, max_tokens=n, token_budget=n, lora_rank=8) for n in (1024, 4096))
+    assert long.moved < 4.1 * short.moved
+    assert long.step < 1.05 * count(monkeypatch, folder, max_tokens=4096, token_budget=4096, lora_rank=8).step
 
 
 STEP = f"""

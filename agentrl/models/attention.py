@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from agentrl.models.attention_blocks import BlockLayout, Blocks, Paths, lay_out
+from agentrl.models.hardware import upload
 from agentrl.models.recurrent import Mixers
 from agentrl.private_apis.torch import tree_map
 
@@ -216,7 +217,7 @@ def _attend_to_all(
     """Attention for a path's last tokens, which also see each other ahead."""
     depths = torch.arange(len(path), device=query.device)
     too_old = depths <= depths[-len(query) :, None] - (window or len(path))
-    slots = torch.from_numpy(path).to(query.device)
+    slots = upload(path, query.device)
     return masked_attention(query, key[slots], value[slots], too_old, **how)
 
 

@@ -16,6 +16,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from torch.nn.functional import pad
 
 from agentrl.models.attention import agree, apart_from_checkpoints, masked_attention
+from agentrl.models.hardware import upload
 from agentrl.models.sight import Sight
 
 FLEX_DEVICES = {"cuda"}
@@ -107,7 +108,7 @@ def _block_mask(sight: Sight, first: int, rows: int) -> BlockMask:
         return _sees(*(each[:, None] for each in by_row), *by_key)  # type: ignore[call-arg]
 
     def on_device(values: np.ndarray) -> Tensor:
-        return torch.from_numpy(values.astype(np.int32)).to(sight.device, non_blocking=True)
+        return upload(values.astype(np.int32), sight.device)
 
     def listed(chosen: np.ndarray) -> tuple[Tensor, Tensor]:
         return on_device(chosen.sum(1)[None, None]), on_device(np.argsort(~chosen, kind="stable")[None, None])

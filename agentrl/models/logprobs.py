@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from agentrl.models.allowed import bitmap_of
+from agentrl.models.hardware import upload
 
 CHUNK_ELEMENTS = 2**19
 """Small enough for a CPU's cache."""
@@ -25,13 +26,13 @@ def log_distribution(
     else:
         scaled = logits.to(torch.float32, copy=True).div_(temperatures[:, None])
     if banned_ids:
-        scaled[:, list(banned_ids)] = -torch.inf
+        scaled.index_fill_(1, upload(banned_ids, logits.device), -torch.inf)
     return scaled.log_softmax(-1)
 
 
 def _penalties(allowed: Sequence[bytes], vocabulary: int, device: torch.device) -> Tensor:
     """0 for each allowed token, and minus infinity for the others. Only bitmaps travel to the device."""
-    bitmaps = torch.from_numpy(np.stack([bitmap_of(each, vocabulary) for each in allowed])).to(device)
+    bitmaps = upload(np.stack([bitmap_of(each, vocabulary) for each in allowed]), device)
     eights = _penalties_by_byte(device).index_select(0, bitmaps.flatten().int())
     return eights.view(len(allowed), -1)[:, :vocabulary]
 
@@ -55,7 +56,7 @@ def target_logprobs(
     targets: Tensor,
     allowed: Sequence[bytes] = (),
 ) -> tuple[Tensor, Tensor]:
-    """The logprob of each (row, target) pair, and that row's entropy. `rows` is sorted, and may repeat.
+    """The logprob of each (row, target) pair, and that row's entropy. `rows` is on the host, sorted, and may repeat.
 
     Only a chunk of the distribution exists at a time, and the backward pass overwrites `logits` with their gradient.
     """
@@ -105,9 +106,11 @@ class _TargetLogprobs(torch.autograd.Function):
         targets: Tensor,
         allowed: Sequence[bytes],
     ) -> tuple[Tensor, Tensor]:
+        ctx.chunks = _chunks(logits, rows)
+        rows = upload(rows, logits.device)
         logprobs = temperatures.new_empty(len(rows))
         entropy = torch.empty_like(temperatures)
-        for chunk, pairs in _chunks(logits, rows):
+        for chunk, pairs in ctx.chunks:
             distribution = log_distribution(logits[chunk], temperatures[chunk], banned_ids, allowed[chunk])
             logprobs[pairs] = distribution[rows[pairs] - chunk.start, targets[pairs]]
             entropy[chunk] = -probabilities(distribution).mul_(distribution).nansum(-1)
@@ -123,7 +126,7 @@ class _TargetLogprobs(torch.autograd.Function):
         logits, temperatures, rows, targets = ctx.saved_tensors
         weights = gradients[0] / temperatures[rows]
         row_weights = torch.zeros_like(temperatures).index_add_(0, rows, weights)
-        for chunk, pairs in _chunks(logits, rows):
+        for chunk, pairs in ctx.chunks:
             distribution = log_distribution(logits[chunk], temperatures[chunk], ctx.banned_ids, ctx.allowed[chunk])
             gradient = probabilities(distribution)
             gradient *= -row_weights[chunk, None]

@@ -15,6 +15,7 @@ from torch import Tensor
 from agentrl.errors import ConfigError
 from agentrl.models.attention import KeyValues, TreePlan, agree, new_slots, register_tree_attention
 from agentrl.models.attention_blocks import Paths
+from agentrl.models.hardware import upload
 from agentrl.models.layer_kinds import RECURRENT, attention_windows, layer_kinds
 from agentrl.models.mixers import StateCheck, TreeMixer, find_mixers
 from agentrl.models.norms import fuse_norms
@@ -197,7 +198,7 @@ class Policy:
         return inputs
 
     def forward(self, spans: Sequence[Span], rows: Sequence[int], **options: Any) -> Any:
-        options |= {name: tensor.to(self.device) for name, tensor in self.token_inputs(spans).items()}
+        options |= {name: upload(tensor, self.device) for name, tensor in self.token_inputs(spans).items()}
         images = [
             placed.image for span in spans for placed in span.images if span.start <= placed.start < len(span.path)
         ]
@@ -211,7 +212,7 @@ class Policy:
         if plan and self.looks_ahead:
             plan.looks_ahead = self.looks_ahead
             plan.images = image_rows(spans, self.model.config.image_token_id)
-        kept = torch.tensor(rows, dtype=torch.long, device=self.device)
+        kept = upload(rows, self.device, torch.long)
         with rotating(spans), self._replaying(spans), plan.running() if plan else nullcontext():
             if "logits_to_keep" in self.arguments:
                 return self.model(logits_to_keep=kept, **options)

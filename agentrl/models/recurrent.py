@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from agentrl.models.attention_blocks import Paths
+from agentrl.models.hardware import upload
 from agentrl.private_apis.torch import tree_map
 
 ROOT = -1
@@ -74,8 +75,8 @@ class Runs:
                 rows.append(run.first_row + np.arange(length).clip(max=run.length - 1))
                 places[run.first_row : run.first_row + run.length] = offset + np.arange(run.length)
                 offset += length
-        self._rows = torch.from_numpy(np.concatenate(rows)).to(device)
-        self._places = torch.from_numpy(places).to(device)
+        self._rows = upload(np.concatenate(rows), device)
+        self._places = upload(places, device)
 
     def through(self, call: int, mix: Mix, inputs: dict[str, Tensor]) -> Any:
         sizes = [len(batch) * length for batch, length in zip(self._batches, self._lengths, strict=True)]

@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agentrl.models.hardware import upload
+
 TILE = {"cpu": 256, "cuda": 1024}
 """The queries in a tile. It has twice as many keys."""
 FUSED_KEYS = 16
@@ -45,7 +47,7 @@ class Sight:
 
     @cached_property
     def _on_device(self) -> Tensor:
-        return torch.from_numpy(np.stack([self.depths, self.reach, self.horizon, self.ends])).to(self.device)
+        return upload(np.stack([self.depths, self.reach, self.horizon, self.ends]), self.device)
 
     def hidden(self, tile: Tile) -> Tensor | None:
         """`[row, key]`: what a row must not see."""

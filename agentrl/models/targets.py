@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from agentrl.models.hardware import upload
 from agentrl.models.pieces import Limb, TreePiece, cut_tree, down_and_up, grow_tree, one_each
 from agentrl.models.policy import Policy
 from agentrl.models.tree import Span, node_keys
@@ -36,7 +37,7 @@ class Targets:
     temperatures: Tensor
     allowed: list[bytes]
     readers: Tensor
-    """For each target, its row of logits."""
+    """For each target, its row of logits. It stays on the host, which cuts the logits into chunks by it."""
     ids: Tensor
     places: Tensor
 
@@ -92,12 +93,12 @@ class SegmentTree:
                     found.append((predictor, segment.ids[depth], part.first_place + index))
         found.sort()
         rows = {predictor: at for at, predictor in enumerate(dict.fromkeys(predictor for predictor, _, _ in found))}
-        on_device = partial(torch.tensor, dtype=torch.long, device=self._policy.device)
+        on_device = partial(upload, dtype=torch.long, device=self._policy.device)
         return Targets(
             rows=[at for at, _, _ in rows],
             temperatures=on_device([temperature for _, temperature, _ in rows], dtype=torch.float32),
             allowed=[allowed for _, _, allowed in rows],
-            readers=on_device([rows[predictor] for predictor, _, _ in found]),
+            readers=torch.tensor([rows[predictor] for predictor, _, _ in found], dtype=torch.long),
             ids=on_device([token for _, token, _ in found]),
             places=on_device([place for _, _, place in found]),
         )

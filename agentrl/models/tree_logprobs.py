@@ -13,6 +13,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from agentrl.models.hardware import upload
 from agentrl.models.logprobs import projected_logprobs, target_logprobs
 from agentrl.models.pieces import TreePiece, down_and_up
 from agentrl.models.policy import Policy
@@ -140,7 +141,7 @@ class _Results:
     def _ending(self, tree: SegmentTree, piece: TreePiece) -> Iterator[Tensor]:
         places = tree.places_ending_in(piece)
         if len(places):
-            yield torch.from_numpy(places).to(self._trunks[0].device)
+            yield upload(places, self._trunks[0].device)
 
     def _forward(self, walks: list[Walk], tree: SegmentTree, row: PackedRow) -> tuple[Targets, dict[str, Tensor]]:
         """One pass of each trunk over a packed row."""
@@ -164,7 +165,7 @@ class _Results:
             own_routes = [replace(span, experts=()) for span in spans]
             hidden = walk.policy.hidden(own_routes, targets.rows, walk.plan(row))
         if self._value_head:
-            outputs["values"] = self._value_head(hidden.float())[targets.readers, 0]
+            outputs["values"] = self._value_head(hidden.float())[upload(targets.readers, policy.device), 0]
         for name, output in outputs.items():
             self._columns[name][targets.places] = output.detach()
         return targets, outputs

@@ -12,6 +12,7 @@ from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attent
 from agentrl.engines.embedded.pages import PageStore, PageTable, PathPiece
 from agentrl.models.attention import Kernel
 from agentrl.models.flex_kernel import BLOCK, capped, compiled
+from agentrl.models.hardware import upload
 
 PAGE_SIZE = BLOCK
 PROMPT_QUERIES = 128
@@ -39,7 +40,7 @@ class FlexStore(PageStore):
         ]
         attend = FlexRows(self, PageTable.of(rows, window).to(self.device), window, PROMPT_QUERIES)
         filled = torch.arange(PROMPT_QUERIES) < torch.tensor([len(row) for row in rows])[:, None]
-        places = filled.flatten().nonzero()[:, 0].to(self.device)
+        places = upload(filled.flatten().nonzero()[:, 0], self.device)
 
         def padded(query: Tensor, *cached: Any, **how: Any) -> Tensor:
             whole = query.new_zeros(filled.numel(), *query.shape[1:]).index_copy_(0, places, query)

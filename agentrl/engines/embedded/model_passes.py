@@ -18,6 +18,7 @@ from agentrl.engines.embedded.recurrent_states import StatePool
 from agentrl.engines.protocol import Request
 from agentrl.models.attention import agree
 from agentrl.models.flex_kernel import SMALLEST_HEAD
+from agentrl.models.hardware import upload
 from agentrl.models.policy import Policy
 from agentrl.models.routers import choosing
 from agentrl.models.routes import Recording
@@ -62,7 +63,7 @@ class ModelPasses:
             return logits
         windows = set(self.policy.windows or ())
         kernels = {window: self.store.attention(decoding, prompts, window) for window in windows}
-        plan = self.policy.plan((), torch.from_numpy(computed).to(self.policy.device), self.store, kernels, mixers)
+        plan = self.policy.plan((), upload(computed, self.policy.device), self.store, kernels, mixers)
         with choosing(self._routes.into(plan.slots) if self._routes else None):
             return self.policy.logits([piece.span() for piece in ordered], rows, plan=plan)
 

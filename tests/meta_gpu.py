@@ -11,7 +11,7 @@ import torch
 import transformers as tf
 from torch.optim import adam
 
-from agentrl.models import flex_kernel, layerwise_loading, logprobs, policy, scans, walk
+from agentrl.models import flex_kernel, layerwise_loading, policy, scans, walk
 from agentrl.trainers.backend import Batch, Needs
 from agentrl.trainers.torch import backend
 from tests.architectures import segment
@@ -130,8 +130,6 @@ def as_on_a_gpu(patch, memory, *, fla=True):
     patch.setattr(layerwise_loading, "load_model", load_on_host)
     patch.setattr(backend, "pick_device", lambda _: META)
     patch.setattr(adam, "_device_dtype_check_for_fused", lambda *_: None)
-    # Every row has one target here.
-    patch.setattr(logprobs, "_ranges", lambda n, size, _: [(slice(at, at + size),) * 2 for at in range(0, n, size)])
     for module in (flex_kernel, walk):
         patch.setattr(module, "FLEX_DEVICES", {"meta"})
     patch.setattr(flex_kernel, "flex_works", lambda *_: True)

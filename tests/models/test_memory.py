@@ -36,7 +36,8 @@ def count(monkeypatch, folder, fla=True, **settings):
     return count_step(monkeypatch, folder, Settings(dtype="bfloat16", **settings), fla=fla)
 
 
-@pytest.mark.parametrize(("budget", "checkpointed"), [(8192, True), pytest.param(1024, False, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize(("budget", "checkpointed"), [(8192, True), (1024, False)])
 def test_a_4b_has_under_10_gb_of_activations_at_128k_tokens(budget, checkpointed, monkeypatch, tmp_path):
     """Every further layer adds what the second does."""
     activations = []
@@ -49,7 +50,7 @@ def test_a_4b_has_under_10_gb_of_activations_at_128k_tokens(budget, checkpointed
     assert activations[0] < all_layers < 10e9
 
 
-@pytest.mark.parametrize(("name", "layers", "most"), [("Qwen3-4B", 1, 4e6), ("Qwen3.5-4B", 1, 7e6)])
+@pytest.mark.parametrize(("name", "layers", "most"), [("Qwen3-4B", 1, 2.5e6), ("Qwen3.5-4B", 1, 4.5e6)])
 def test_a_layer_moves_few_bytes_for_each_token_however_long_the_path(name, layers, most, monkeypatch, tmp_path):
     """Attention's stand-in reads its keys once. A copy of the path, or scores in memory, would show."""
 

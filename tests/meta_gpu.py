@@ -6,6 +6,7 @@ All of agentrl's own code runs. The library kernels are stand-ins that allocate 
 import weakref
 from dataclasses import dataclass
 from types import SimpleNamespace
+from typing import ClassVar
 
 import torch
 import transformers as tf
@@ -25,7 +26,7 @@ FLA_CHUNK = 64
 class MetaGpu(PeakMemory):
     """Counts the meta device's tensors, apart from those that stand for the host's."""
 
-    _results = {}
+    _results: ClassVar[dict] = {}
     """Layers repeat, and torch works out most shapes in slow Python."""
 
     def __init__(self):

@@ -1,8 +1,10 @@
 """Reading an image from any source, and normalising it to what a model sees."""
 
 import base64
+import hashlib
 import io
 import os
+import threading
 import urllib.request
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -13,6 +15,7 @@ from typing import Any
 import numpy as np
 import PIL.Image
 import PIL.ImageOps
+from cachetools import LRUCache, cached
 
 from agentrl.errors import ConfigError, TaskError
 
@@ -34,9 +37,7 @@ def data_url(source: Any, *, allow_paths: bool, allow_urls: bool) -> str:
         return source
     with naming_errors(source):
         if isinstance(source, PIL.Image.Image):
-            buffer = io.BytesIO()
-            as_rgb(source).save(buffer, "PNG", compress_level=1)
-            data = buffer.getvalue()
+            data = png_file(as_rgb(source))
             kind = "image/png"
         else:
             data = source if isinstance(source, bytes) else _read(source, allow_paths, allow_urls)
@@ -44,6 +45,17 @@ def data_url(source: Any, *, allow_paths: bool, allow_urls: bool) -> str:
             as_rgb(image)  # Fails now, while the error can still name the file.
             kind = PIL.Image.MIME[str(image.format)]
     return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def _appearance(image: PIL.Image.Image) -> tuple[Any, ...]:
+    return image.mode, image.size, repr(image.info), hashlib.sha256(image.tobytes()).digest()
+
+
+@cached(LRUCache(32 * 2**20, len), key=_appearance, lock=threading.Lock())  # a group's episodes show the same image
+def png_file(image: PIL.Image.Image) -> bytes:
+    buffer = io.BytesIO()
+    image.save(buffer, "PNG")
+    return buffer.getvalue()
 
 
 @lru_cache(16)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
-from itertools import compress
+from itertools import chain, compress, count
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from agentrl.errors import ConfigError
@@ -34,14 +34,14 @@ class StopReason(StrEnum):
 
 @dataclass(frozen=True, kw_only=True, eq=False)
 class Image:
-    """One image after the model's processor. Episodes that show the same image share one of these."""
+    """One image, and what the model's processor makes of it."""
 
     digest: str
     """A hash of the image, equal in every process."""
-    inputs: dict[str, Tensor]
+    inputs: Mapping[str, Tensor]
     """What the processor gives for this image alone, such as `pixel_values`, without the text inputs."""
     url: str = field(default="", repr=False)
-    """The data URL that it came from, for an engine that runs its own processor. The store does not keep it here."""
+    """The data URL that it came from, for an engine that runs its own processor, and for the store."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -51,6 +51,23 @@ class PlacedImage:
     start: int
     end: int
     image: Image
+
+
+def shared_start(
+    ours: list[Any], theirs: list[Any], our_images: Sequence[PlacedImage] = (), their_images: Sequence[PlacedImage] = ()
+) -> int:
+    """For how many tokens two sequences agree. Equal placeholders part ways where their images differ."""
+    count = min(len(ours), len(theirs))
+    equal = 0
+    while equal < count:  # by halves, since comparing slices is far quicker than a loop
+        middle = (equal + count + 1) // 2
+        if ours[equal:middle] == theirs[equal:middle]:
+            equal = middle
+        else:
+            count = middle - 1
+    our_places = {(placed.start, placed.end, placed.image.digest) for placed in our_images}
+    their_places = {(placed.start, placed.end, placed.image.digest) for placed in their_images}
+    return min([count, *(start for start, _, _ in our_places ^ their_places)])
 
 
 class Routes(NamedTuple):
@@ -122,7 +139,7 @@ class Segment:
         self.ids += ids
         return self.fill()
 
-    def add_sampled(self, tokens: Sequence[Token], temperature: float = 1.0) -> Self:
+    def add_sampled(self, tokens: Sequence[Token], temperature: float = 1.0, *, with_routes: bool = True) -> Self:
         """Append tokens to train on."""
         self.ids += [token.id for token in tokens]
         self.mask += [1] * len(tokens)
@@ -130,7 +147,7 @@ class Segment:
         self.versions += [token.version for token in tokens]
         self.temperatures += [temperature] * len(tokens)
         self.allowed += [token.allowed for token in tokens]
-        return self.fill().add_routes(tokens)
+        return self.fill().add_routes(tokens if with_routes else ())
 
     def add_routes(self, tokens: Sequence[Token]) -> Self:
         """Note the experts that came with these tokens, which the segment holds already."""
@@ -141,16 +158,92 @@ class Segment:
     def fill(self) -> Self:
         """Bring every per-token field to the length of `ids`, with its filler."""
         for name, declared in PER_TOKEN.items():
-            values = vars(self)[name]
+            values = getattr(self, name)
             values += [declared["filler"]] * (len(self.ids) - len(values))
         return self
 
+    def peek(self, name: str, start: int = 0) -> list[Any]:
+        """A field from the token `start` on. Unlike the attribute, this leaves a folded segment folded."""
+        if name not in vars(self):
+            return self.fold.read(name, start)
+        if name == "images":
+            return [placed for placed in self.images if placed.start >= start]
+        return vars(self)[name][start:]
+
+    @property
+    def length(self) -> int:
+        return len(self.ids) if "ids" in vars(self) else self.fold.stretch.end
+
+    def sampled_positions(self) -> list[int]:
+        start = self._unsampled_start
+        return list(compress(count(start), self.peek("mask", start)))
+
     def sampled(self, name: str) -> list[Any]:
         """A per-token field's values at the sampled tokens."""
-        return list(compress(vars(self)[name], self.mask))
+        start = self._unsampled_start
+        return list(compress(self.peek(name, start), self.peek("mask", start)))
+
+    @property
+    def _unsampled_start(self) -> int:
+        return 0 if "mask" in vars(self) else self.fold.stretch.start
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in PER_TOKEN and name != "images":
+            raise AttributeError(f"a Segment has no attribute {name!r}")
+        return vars(self).setdefault(name, self.fold.read(name))
 
 
 PER_TOKEN = {spec.name: spec.metadata for spec in fields(Segment) if spec.metadata}
+INHERITED = ("ids", "experts", "images")
+"""The fields that a segment has in common with the one that it forks from. There, the others hold their fillers."""
+
+
+class Stretch(NamedTuple):
+    """The tokens that a segment adds to the first `start` of an earlier one. Its images count from the very first."""
+
+    parent: int | None
+    start: int
+    own: Segment
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.own.ids)
+
+
+class Fold(NamedTuple):
+    """A segment's place in its episode's tree."""
+
+    stretches: Sequence[Stretch]
+    at: int
+
+    @property
+    def stretch(self) -> Stretch:
+        return self.stretches[self.at]
+
+    def read(self, name: str, start: int = 0) -> list[Any]:
+        stretch = self.stretch
+        stop = stretch.start
+        parts = [stretch.own.peek(name, start if name == "images" else max(0, start - stop))]
+        if name not in INHERITED:
+            return [PER_TOKEN[name]["filler"]] * (stop - start) + parts[0]
+        while stretch.parent is not None and stop > start:
+            stretch = self.stretches[stretch.parent]
+            if name == "images":
+                parts.append([placed for placed in stretch.own.images if start <= placed.start < stop])
+            elif stop > stretch.start:
+                parts.append(vars(stretch.own)[name][max(0, start - stretch.start) : stop - stretch.start])
+            stop = min(stop, stretch.start)
+        return list(chain.from_iterable(reversed(parts)))
+
+
+def segments_of(stretches: Sequence[Stretch]) -> list[Segment]:
+    """The segments of a tree. If any share tokens, all are folded: each spells out a field when it is first read."""
+    if not any(stretch.start for stretch in stretches):
+        return [stretch.own for stretch in stretches]
+    segments = [Segment.__new__(Segment) for _ in stretches]
+    for at, segment in enumerate(segments):
+        vars(segment)["fold"] = Fold(stretches, at)
+    return segments
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -63,7 +63,7 @@ class ChatFormat:
         self._keep_reasoning = keep_reasoning
         self._response_format = response_format
         sees = self._owner is not self.tokenizer and hasattr(self._owner, "image_token")
-        self._images = ImageCache(self._owner) if sees else None
+        self.images = ImageCache(self._owner) if sees else None
         self._twin: ChatFormat | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -107,7 +107,7 @@ class ChatFormat:
             return self
         if self._twin is None:
             self._twin = self._maker((self._template_kwargs or {}) | variables)(self._owner)
-            self._twin._images = self._images
+            self._twin.images = self.images
         return self._twin
 
     def response_fields(self) -> dict[str, Any]:
@@ -147,7 +147,7 @@ class ChatFormat:
             raise TaskError("a conversation needs at least one message")
         shaped = self.template.capabilities.reshape(messages, tools)
         urls = image_urls(shaped)
-        if urls and self._images is None:
+        if urls and self.images is None:
             raise TaskError("the conversation has an image, but this model has no image processor")
         text = self.template.render_shaped(shaped, tools)
         encoded = self._encode(self._start_token + text.removeprefix(self._start_token), urls)
@@ -161,7 +161,7 @@ class ChatFormat:
         """The part of a prompt after the sampled reply `messages[at]`, or None if the whole must be encoded afresh."""
         urls = image_urls(self.template.capabilities.reshape(messages[at:], []))
         tail = self._continuation.tail(messages, at, sampled, tools)
-        if tail is None or (urls and self._images is None):
+        if tail is None or (urls and self.images is None):
             return None
         return self._encode(tail.text, urls, tail.after)
 
@@ -206,14 +206,14 @@ class ChatFormat:
     def template(self) -> Template:
         sources = self._sources or {"default": _PLAIN_TEXT}
         template = Template(codec=self.codec, sources=sources, kwargs=self._template_kwargs or {})
-        template.probe(self._images.placeholder if self._images else None)
+        template.probe(self.images.placeholder if self.images else None)
         return template
 
     @cached_property
     def _start_token(self) -> str:
         """As in transformers: a tokenizer leaves BOS to its template, and a processor adds it if that has none."""
         adds_bos = self.tokenizer.encode("a")[0] == self.tokenizer.bos_token_id
-        return self.tokenizer.bos_token if adds_bos and (self._images or not self._sources) else ""
+        return self.tokenizer.bos_token if adds_bos and (self.images or not self._sources) else ""
 
     @cached_property
     def _sources(self) -> dict[str, str]:
@@ -244,15 +244,15 @@ class ChatFormat:
 
     def _encode(self, text: str, urls: list[str], after: str = "") -> Encoded:
         ending = text[-200:].replace(SEAM, "")
-        if not urls or self._images is None:
+        if not urls or self.images is None:
             return Encoded(ids=self.codec.encode(text, after), ending=ending)
-        waiting, *pieces = text.split(self._images.placeholder)
+        waiting, *pieces = text.split(self.images.placeholder)
         if len(pieces) != len(urls):
             raise TaskError(f"the chat template shows {len(pieces)} of the conversation's {len(urls)} images")
         ids: list[int] = []
         images = []
         for url, piece in zip(urls, pieces, strict=True):
-            expansion = self._images.expand(url)
+            expansion = self.images.light(url)
             lead, core, trail = self._split_at_controls(expansion.ids)
             ids += self.codec.encode(waiting + lead, after)
             images.append(PlacedImage(start=len(ids), end=len(ids) + len(core), image=expansion.image))

@@ -2,17 +2,23 @@
 
 import base64
 import hashlib
+import pickle
 import threading
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from typing import Any
+from weakref import WeakValueDictionary
 
+import cloudpickle
 import PIL.Image
 from cachetools import LRUCache
 
 from agentrl.images import as_rgb, naming_errors, open_image
 from agentrl.trajectory import Image
 
-CACHE_BYTES = 512 * 2**20
+CACHE_BYTES = 128 * 2**20
+SMALL_BYTES = 2**10
 _TEXT_INPUTS = ("input_ids", "attention_mask", "token_type_ids", "mm_token_type_ids")
 
 
@@ -28,6 +34,39 @@ class Expansion:
         return len(self.image.url) + sum(tensor.nbytes for tensor in self.image.inputs.values())
 
 
+class ProcessedInputs(Mapping[str, Any]):
+    """What the processor gives for an image. It holds only the file, and gets large tensors from the cache."""
+
+    def __init__(self, cache: "ImageCache", url: str) -> None:
+        self.cache = cache
+        self._url = url
+        self._sent: dict[str, Any] = {}
+
+    @cached_property
+    def outline(self) -> Expansion:
+        """The expansion, with None for each large tensor."""
+        whole = self.cache.expand(self._url)
+        small: dict[str, Any] = {
+            name: tensor if tensor.nbytes <= SMALL_BYTES else None for name, tensor in whole.image.inputs.items()
+        }
+        return replace(whole, image=replace(whole.image, inputs=small))
+
+    def __getitem__(self, name: str) -> Any:
+        small = self.outline.image.inputs[name]
+        return self.cache.expand(self._url).image.inputs[name] if small is None else small
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.outline.image.inputs)
+
+    def __len__(self) -> int:
+        return len(self.outline.image.inputs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process gets the tensors. They are kept from then on, since each later turn sends them again."""
+        self._sent = self._sent or dict(self)
+        return dict, (self._sent,)
+
+
 class ImageCache:
     """Runs the processor once per distinct image, and keeps the latest `CACHE_BYTES` of results. Thread-safe."""
 
@@ -36,7 +75,24 @@ class ImageCache:
         self._processor = processor
         # An image that is larger than the whole cache is kept too, alone.
         self._expansions = LRUCache[str, Expansion](CACHE_BYTES, lambda each: min(each.nbytes, CACHE_BYTES))
+        self._in_use = WeakValueDictionary[str, ProcessedInputs]()
         self._lock = threading.Lock()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickled, (self._pickled_processor,)
+
+    @cached_property
+    def _pickled_processor(self) -> bytes:
+        return cloudpickle.dumps(self._processor)
+
+    def inputs(self, url: str) -> ProcessedInputs:
+        """An image's inputs, which are computed when they are first read. All who show the image share them."""
+        return self._in_use.setdefault(url, ProcessedInputs(self, url))
+
+    def light(self, url: str) -> Expansion:
+        """Like `expand`, for keeping: the result holds no large tensor."""
+        inputs = self.inputs(url)
+        return replace(inputs.outline, image=replace(inputs.outline.image, inputs=inputs))
 
     def expand(self, url: str) -> Expansion:
         with naming_errors(url), self._lock:
@@ -52,3 +108,9 @@ class ImageCache:
         )
         inputs = {key: value for key, value in output.items() if key not in _TEXT_INPUTS}
         return Expansion(image=Image(digest=digest, inputs=inputs, url=url), ids=output["input_ids"][0].tolist())
+
+
+@lru_cache(1)
+def _unpickled(processor: bytes) -> ImageCache:
+    """A rank is sent the cache with each batch, and builds it once."""
+    return ImageCache(pickle.loads(processor))

@@ -11,7 +11,7 @@ from agentrl.chat.continuation import Sampled
 from agentrl.chat.history import Node
 from agentrl.messages import ToolSchema
 from agentrl.sampling import Sampling
-from agentrl.trajectory import PlacedImage, Segment, Token, Turn
+from agentrl.trajectory import PlacedImage, Segment, Stretch, Token, Turn, segments_of, shared_start
 
 
 @dataclass(kw_only=True, eq=False)
@@ -30,16 +30,34 @@ class TurnRecord:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Prompt:
+    """The first `start` tokens of the turn `base`, and then `added`."""
+
+    base: TurnRecord | None
+    start: int
+    added: Encoded
+    routes_from: int
+    """The experts of the tokens before this position are the base's."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class TurnTokens:
-    """The tokens that a turn adds to its parent's. So a session stores each token once."""
+    """The tokens that a turn adds to those of an earlier one. So a session stores each token once."""
 
     chat_format: ChatFormat
     """The session's own, or its twin that thinks otherwise."""
-    prompt: Encoded
+    prompt: Prompt
     reply: list[Token]
-    reply_ids: list[int]
+    ids: list[int]
+    """Those that the prompt added, then the reply's."""
+    routes_known: int
+    """Up to which position the engine has reported experts."""
     sampled: Sampled
     sampling: Sampling
+
+    @property
+    def end(self) -> int:
+        return self.prompt.start + len(self.ids)
 
 
 def segment_indices(turns: list[TurnRecord]) -> list[int]:
@@ -53,42 +71,94 @@ def segment_indices(turns: list[TurnRecord]) -> list[int]:
     return indices
 
 
-def whole_prompt(parent: TurnRecord | None, added: Encoded, tokens: Mapping[TurnRecord, TurnTokens]) -> Encoded:
-    """All prompts and replies up to `parent`, and then `added`."""
-    pieces: list[tuple[Encoded, list[int]]] = [(added, [])]
-    while parent:
-        pieces.append((tokens[parent].prompt, tokens[parent].reply_ids))
-        parent = parent.parent
+Tokens = Mapping[TurnRecord, TurnTokens]
+
+
+def continuing(base: TurnRecord, added: Encoded, tokens: Tokens) -> Prompt:
+    return Prompt(base=base, start=tokens[base].end, added=added, routes_from=tokens[base].routes_known)
+
+
+def forking(base: TurnRecord | None, whole: Encoded, tokens: Tokens) -> Prompt:
+    """A prompt that was encoded afresh, less what it has in common with an earlier turn."""
+    start = 0
+    if base:
+        earlier = spelled_out(continuing(base, Encoded(ids=[]), tokens), tokens)
+        start = shared_start(whole.ids[:-1], earlier.ids, whole.images, earlier.images)
+    while base and tokens[base].prompt.start >= start:
+        base = tokens[base].prompt.base
+    images = _shifted([placed for placed in whole.images if placed.start >= start], -start)
+    added = replace(whole, ids=whole.ids[start:], images=images)
+    routes_from = min(start, tokens[base].routes_known) if base else 0
+    return Prompt(base=base, start=start, added=added, routes_from=routes_from)
+
+
+def spelled_out(prompt: Prompt, tokens: Tokens, start: int = 0) -> Encoded:
+    """A prompt's ids and images from the token `start` on. Image positions count from its very first token."""
     ids: list[int] = []
     images: list[PlacedImage] = []
-    for prompt, reply_ids in reversed(pieces):
-        images += _shifted(prompt.images, len(ids))
-        ids += prompt.ids
-        ids += reply_ids
-    return Encoded(ids=ids, images=images)
+    for turn, stop in _bases(prompt, tokens, start):
+        offset = turn.prompt.start
+        ids += turn.ids[max(0, start - offset) : stop - offset]
+        images += [placed for placed in _shifted(turn.prompt.added.images, offset) if start <= placed.start < stop]
+    ids += prompt.added.ids
+    return Encoded(ids=ids, images=images + _shifted(prompt.added.images, prompt.start))
 
 
-def lay_out(records: list[TurnRecord], tokens: Mapping[TurnRecord, TurnTokens]) -> tuple[list[Segment], list[Turn]]:
-    """Join turns into segments. A new segment repeats the earlier turns that it begins with, with mask 0."""
-    segments: list[Segment] = []
+def lay_out(records: list[TurnRecord], tokens: Tokens) -> tuple[list[Segment], list[Turn]]:
+    """Join turns into segments. A new segment begins with earlier tokens, with mask 0, and shares them."""
+    stretches: list[Stretch] = []
+    placed: dict[TurnRecord, int] = {}
     turns = []
     for record, index in zip(records, segment_indices(records), strict=True):
-        prompt = tokens[record].prompt
-        is_new = index == len(segments)
-        if is_new:
-            segments.append(Segment())
-            prompt = whole_prompt(record.parent, prompt, tokens)
-        segment = segments[index]
-        segment.images += _shifted(prompt.images, len(segment.ids))
-        segment.add_given(prompt.ids)
-        ancestor = record.parent if is_new else None
-        while ancestor:
-            segment.add_routes(tokens[ancestor].reply)
-            ancestor = ancestor.parent
-        start = len(segment.ids)
-        segment.add_sampled(tokens[record].reply, tokens[record].sampling.logprob_temperature)
-        turns.append(Turn(segment=index, start=start, end=len(segment.ids), reward=record.reward))
-    return segments, turns
+        turn = tokens[record]
+        if index == len(stretches):
+            stretches.append(_new_stretch(turn.prompt, tokens, placed))
+        stretch = stretches[index]
+        own = stretch.own
+        begin = stretch.end
+        given = spelled_out(turn.prompt, tokens, begin)
+        own.images += given.images
+        own.add_given(given.ids)
+        for earlier, stop in _bases(turn.prompt, tokens, begin):
+            _add_routes(stretch, earlier.reply, stop)
+        start = stretch.end
+        own.add_sampled(turn.reply, turn.sampling.logprob_temperature, with_routes=False)
+        _add_routes(stretch, turn.reply, stretch.end)
+        placed[record] = index
+        turns.append(Turn(segment=index, start=start, end=stretch.end, reward=record.reward))
+    return segments_of(stretches), turns
+
+
+def _new_stretch(prompt: Prompt, tokens: Tokens, placed: Mapping[TurnRecord, int]) -> Stretch:
+    """An empty stretch, where a prompt leaves the segments so far. Its base may be a turn that was not kept."""
+    start = prompt.start
+    while prompt.base:
+        if prompt.routes_from:  # it may have other experts for the last of the tokens that it shares
+            start = min(start, prompt.routes_from)
+        start = min(start, prompt.start)
+        if prompt.base in placed:
+            return Stretch(placed[prompt.base], start, Segment())
+        prompt = tokens[prompt.base].prompt
+    return Stretch(None, 0, Segment())
+
+
+def _bases(prompt: Prompt, tokens: Tokens, start: int) -> list[tuple[TurnTokens, int]]:
+    """The earlier turns that hold a prompt's tokens from `start` on, in order, and up to where each does."""
+    found = []
+    while prompt.base and prompt.start > start:
+        found.append((tokens[prompt.base], prompt.start))
+        prompt = tokens[prompt.base].prompt
+    return found[::-1]
+
+
+def _add_routes(stretch: Stretch, reply: list[Token], stop: int) -> None:
+    """Note the experts that came with a reply, as far as they lie in the stretch and before `stop`."""
+    for routes in (token.routes for token in reply if token.routes.experts):
+        first = max(routes.start, stretch.start)
+        last = min(routes.end, stop)
+        if first < last:
+            experts = routes.experts[first - routes.start : last - routes.start]
+            stretch.own.experts[first - stretch.start : last - stretch.start] = experts
 
 
 def _shifted(images: list[PlacedImage], offset: int) -> list[PlacedImage]:

@@ -159,7 +159,9 @@ class _Startup:
         open_store = partial(ShardedStore.open, shards=settings.shards or 1) if is_sharded else LocalStore.open
         retention = int(settings.retention_gb * 1e9) if self.trains else None  # otherwise the episodes are the output
         store = await open_store(self.folder.store if self.folder else None, retention=retention)
-        episodes = Episodes(await self.stack.enter_async_context(store))
+        images = None if settings.endpoint else self.setup.chat_format.images
+        episodes = Episodes(await self.stack.enter_async_context(store), images)
+        self.stack.push_async_callback(store.compact)
         await episodes.drop_incomplete()
         return episodes
 

@@ -3,8 +3,8 @@
 In bfloat16, rounding alone makes the two choose differently for some tokens, whose logprobs then lie far apart.
 """
 
+import copy
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -62,4 +62,8 @@ class RouteReplay:
 
 def without_experts(segments: Sequence[Segment]) -> list[Segment]:
     """For a model that did not sample them, such as a reference or a teacher, and so routes by itself."""
-    return [replace(segment, experts=[]) for segment in segments]
+    copies = [copy.copy(segment) for segment in segments]  # unlike `replace`, this leaves a folded segment folded
+    for segment in copies:
+        if any(segment.peek("experts")):
+            segment.experts = [b""] * segment.length
+    return copies

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
+from itertools import groupby, islice
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +24,8 @@ class _Part(NamedTuple):
 
     segment: Segment
     depths: np.ndarray
+    tokens: list[tuple[int, float, bytes]]
+    """Each one's id, temperature and allowed set."""
     first_place: int
     completes: range
     """The places of the whole segment, if this is its last part."""
@@ -50,7 +52,7 @@ class SegmentTree:
         # The last sampled token is only a target, and whatever follows it predicts nothing that is trained.
         keys = (_keys(part.segment)[: part.depths[-1]] for part in parts)
         root, lasts = grow_tree(keys, share=policy.shares_prefixes)
-        images = [part.segment.images for part in parts]
+        images = [part.segment.peek("images") for part in parts]
         self.size = root.size
         self.pieces = cut_tree(root, budget, images) if policy.shares_prefixes else one_each(root)
         stacked = [piece for piece, _ in down_and_up(self.pieces) if piece.stem or piece.depth]
@@ -72,7 +74,8 @@ class SegmentTree:
 
     def spans(self, row: PackedRow) -> list[Span]:
         """The tokens of a pass, in the order of its row."""
-        segments = {limb.sequence: self._parts[limb.sequence].segment for limb in row.limbs}
+        sequences = {limb.sequence for limb in row.limbs}
+        segments = {index: _inputs(self._parts[index].segment) for index in sequences}
         positions = {index: self._policy.positions(each.ids, each.images) for index, each in segments.items()}
         spans = []
         for limb in row.limbs:
@@ -87,10 +90,10 @@ class SegmentTree:
         found = []
         for limb, first_row in row.first_rows.items():
             for part, indices in self._predicted.get(limb, ()):
-                segment = part.segment
                 for index, depth in zip(indices, part.depths[indices.start : indices.stop].tolist(), strict=True):
-                    predictor = first_row + depth - 1 - limb.start, segment.temperatures[depth], segment.allowed[depth]
-                    found.append((predictor, segment.ids[depth], part.first_place + index))
+                    token, temperature, allowed = part.tokens[index]
+                    predictor = first_row + depth - 1 - limb.start, temperature, allowed
+                    found.append((predictor, token, part.first_place + index))
         found.sort()
         rows = {predictor: at for at, predictor in enumerate(dict.fromkeys(predictor for predictor, _, _ in found))}
         on_device = partial(upload, dtype=torch.long, device=self._policy.device)
@@ -104,8 +107,13 @@ class SegmentTree:
         )
 
 
+def _inputs(segment: Segment) -> Segment:
+    """What the model reads, spelled out for one use. Held for all of a forking episode, it would be quadratic."""
+    return Segment(ids=segment.peek("ids"), images=segment.peek("images"), experts=segment.peek("experts"))
+
+
 def _keys(segment: Segment) -> list[int]:
-    return node_keys(segment.ids, segment.images, experts=segment.experts)
+    return node_keys(segment.peek("ids"), segment.peek("images"), experts=segment.peek("experts"))
 
 
 def segment_trees(policy: Policy, segments: Sequence[Segment], budget: int) -> list[SegmentTree]:
@@ -113,11 +121,13 @@ def segment_trees(policy: Policy, segments: Sequence[Segment], budget: int) -> l
     by_stage: dict[int, list[_Part]] = defaultdict(list)
     place = 0
     for segment in segments:
-        depths = np.flatnonzero(segment.mask)
+        depths = segment.sampled_positions()
+        tokens = zip(*map(segment.sampled, ("ids", "temperatures", "allowed")), strict=True)
         whole = range(place, place + len(depths))
-        for stage, alike in groupby(depths.tolist(), policy.rotary_stage):
+        for stage, alike in groupby(depths, policy.rotary_stage):
             own = np.fromiter(alike, np.int64)
             is_last = place + len(own) == whole.stop
-            by_stage[stage].append(_Part(segment, own, place, whole if is_last else range(0)))
+            own_tokens = list(islice(tokens, len(own)))
+            by_stage[stage].append(_Part(segment, own, own_tokens, place, whole if is_last else range(0)))
             place += len(own)
     return [SegmentTree(policy, by_stage[stage], stage, budget) for stage in sorted(by_stage)]

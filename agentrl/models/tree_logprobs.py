@@ -73,7 +73,7 @@ def logprobs_by_tree(
     """
     budget = token_budget or TREE_TOKENS.get(policy.device.type, TREE_TOKENS["cuda"])
     learning = torch.is_grad_enabled()
-    results = _Results(policy, critic, value_head, sum(sum(segment.mask) for segment in segments))
+    results = _Results(policy, critic, value_head, sum(len(segment.sampled_positions()) for segment in segments))
     trees = segment_trees(policy, segments, budget)
     if learning and len(trees) > 1:  # a loss needs its segment's tokens of earlier stages, whose own turn comes later
         for tree in trees[:-1]:

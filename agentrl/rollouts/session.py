@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from agentrl.chat.chat_format import ChatFormat, Encoded
+from agentrl.chat.chat_format import ChatFormat
 from agentrl.chat.normalise import off_loop_if_images
-from agentrl.chat.record import TurnRecord, TurnTokens, lay_out, whole_prompt
+from agentrl.chat.record import Prompt, TurnRecord, TurnTokens, continuing, forking, lay_out, spelled_out
 from agentrl.chat.streaming import ReplyStream, StopStringFound
 from agentrl.engines.protocol import Engine, Generation, Request, RequestTooLong
 from agentrl.rollouts.base_session import BaseSession, Reply, TurnRequest
@@ -29,8 +29,6 @@ class Session(BaseSession):
         self.engine = engine
         self.chat_format = chat_format
         self._tokens: dict[TurnRecord, TurnTokens] = {}
-        self._routes_known: dict[TurnRecord, int] = {}
-        """For each turn, up to which position of its sequence the engine has reported experts."""
 
     def _sibling(self, sampling: Sampling) -> "Session":
         return Session(
@@ -40,9 +38,10 @@ class Session(BaseSession):
     async def _answer(self, request: TurnRequest) -> Reply:
         chat = self.chat_format.with_thinking(request.thinking)
         parser = chat.parser(with_calls=bool(request.tools))
-        parent, added = await self._encode_new(request, chat)
+        parent, new = await self._encode_new(request, chat)
+        added = new.added
         grammar = await grammar_for(chat, request.sampling, request.tools, request.tool_choice, added.ending)
-        prompt = whole_prompt(parent, added, self._tokens)
+        prompt = spelled_out(new, self._tokens)
         room = self.context_limit.reply_tokens(len(prompt.ids), request.sampling.max_new_tokens)
         sampling = replace(request.sampling, max_new_tokens=room)
 
@@ -64,7 +63,7 @@ class Session(BaseSession):
             top_logprobs=request.top_logprobs,
             streamed=bool(request.stop or request.on_delta or request.on_call),
             grammar=grammar,
-            routes_from=self._routes_known[parent] if parent else 0,
+            routes_from=new.routes_from,
         )
         generation = await self._generate(request, asked, stream)
         ids = [token.id for token in generation.tokens]
@@ -72,9 +71,14 @@ class Session(BaseSession):
         sampled, parsed = stream.close(ids, was_cut)
 
         turn = self._add_turn(request, parsed.message(), parent, was_cut)
-        self._routes_known[turn] = asked.routes_known_after(generation.tokens)
         self._tokens[turn] = TurnTokens(
-            chat_format=chat, prompt=added, reply=generation.tokens, reply_ids=ids, sampled=sampled, sampling=sampling
+            chat_format=chat,
+            prompt=new,
+            reply=generation.tokens,
+            ids=added.ids + ids,
+            routes_known=asked.routes_known_after(generation.tokens),
+            sampled=sampled,
+            sampling=sampling,
         )
         return Reply(
             message=turn.reply.handed_out or {},
@@ -86,8 +90,8 @@ class Session(BaseSession):
             malformed=parsed.malformed,
         )
 
-    async def _encode_new(self, request: TurnRequest, chat: ChatFormat) -> tuple[TurnRecord | None, Encoded]:
-        """The turn that a prompt continues, and what follows it. If it continues none, the whole prompt."""
+    async def _encode_new(self, request: TurnRequest, chat: ChatFormat) -> tuple[TurnRecord | None, Prompt]:
+        """The turn that a prompt continues, if any, and the prompt's tokens."""
         messages = [node.message for node in request.path]
         parent = self._latest_turn(request.path)
         if parent and parent.tools == request.tools and self._tokens[parent].chat_format is chat:
@@ -97,8 +101,9 @@ class Session(BaseSession):
                 messages[at:], lambda: chat.encode_tail(messages, at, sampled, parent.tools)
             )
             if tail:
-                return parent, tail
-        return None, await off_loop_if_images(messages, lambda: chat.encode(messages, request.tools))
+                return parent, continuing(parent, tail, self._tokens)
+        whole = await off_loop_if_images(messages, lambda: chat.encode(messages, request.tools))
+        return None, forking(parent or next(reversed(self._tokens), None), whole, self._tokens)
 
     async def _generate(self, turn: TurnRequest, request: Request, stream: ReplyStream) -> Generation:
         def on_token(token: Token) -> None:

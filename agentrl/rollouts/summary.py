@@ -69,7 +69,7 @@ def summary_of(trajectory: Trajectory, group: str, source: str) -> Summary:
         stop_reason=trajectory.stop_reason.value,
         error=trajectory.error,
         turns=trajectory.num_turns,
-        tokens=sum(len(segment.ids) for segment in trajectory.segments),
+        tokens=sum(segment.length for segment in trajectory.segments),
         sampled_tokens=len(versions),
         longest_turn=max((turn.end - turn.start for turn in trajectory.turns), default=0),
         version=min(versions, default=None),

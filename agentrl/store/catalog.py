@@ -224,6 +224,7 @@ class Catalog:
                 return None
             blobs[digest] = bytes(view(blob.cells["data"]))
         images = {digest: Image(digest=digest, inputs={}) for digest in stored.shared_keys(PIXELS)}
+        images |= {digest: Image(digest=digest, inputs={}, url=url) for digest, url in stored.image_urls(blobs).items()}
         return stored.episode(key, row.tags, images, blobs)
 
 

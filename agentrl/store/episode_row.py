@@ -8,11 +8,23 @@ from typing import Any, Self
 
 import numpy as np
 
+from agentrl.chat.images import ProcessedInputs
 from agentrl.messages import Message, Task, text_of
 from agentrl.store.cells import Cell, Cells, Tags, bytes_cell, view
+from agentrl.store.folding import stretches_of
 from agentrl.store.json_codec import Encoder, decode, plain
 from agentrl.store.token_fields import from_buffer, to_array
-from agentrl.trajectory import PER_TOKEN, Image, PlacedImage, Segment, StopReason, Trajectory, Turn
+from agentrl.trajectory import (
+    PER_TOKEN,
+    Image,
+    PlacedImage,
+    Segment,
+    StopReason,
+    Stretch,
+    Trajectory,
+    Turn,
+    segments_of,
+)
 
 EPISODES, PIXELS, BLOBS = "episodes", "pixels", "blobs"
 """Partitions. The last two hold what a group shares, under the key `group/digest`."""
@@ -43,7 +55,10 @@ class Episode:
             row["untrained"] = trajectory.untrained
         if "rewards" in self.tags:
             row["rewards"] = self.tags["rewards"]
-        segments = [{"ids": s.ids, "mask": s.mask, "logprobs": plain(s.logprobs)} for s in trajectory.segments]
+        segments = [
+            {"ids": each.peek("ids"), "mask": each.peek("mask"), "logprobs": plain(each.peek("logprobs"))}
+            for each in trajectory.segments
+        ]
         return plain(row) | {"segments": segments}
 
     def table_row(self) -> dict[str, Any]:
@@ -72,35 +87,54 @@ def prompt_of(messages: list[Message], turns: int) -> str:
 
 
 class EpisodeRow:
-    """The token fields hold the segments back to back. `layout` says where each ends and what the row refers to."""
+    """The token fields hold, back to back, what each segment adds to the one that it forks from.
+
+    `layout` says where each forks and ends, and what the row refers to.
+    """
 
     def __init__(self, cells: Cells) -> None:
         self.cells = cells
         self._layout = json.loads(bytes(view(cells["layout"])))
 
     @classmethod
-    def of(cls, trajectory: Trajectory, task: Task, group: str, encoder: Encoder) -> Self:
-        segments = trajectory.segments
+    def of(cls, trajectory: Trajectory, task: Task, group: str, encoder: Encoder) -> tuple[Self, dict[str, Image]]:
+        """The row, and its images by digest. Their files go into the encoder's blobs."""
+        stretches = stretches_of(trajectory.segments)
+        segments = [stretch.own for stretch in stretches]
+        images = {placed.image.digest: placed.image for segment in segments for placed in segment.images}
+        files = {digest: encoder.encode(image.url) for digest, image in images.items() if _is_file(image)}
         record = vars(trajectory) | {"segments": None, "turns": [asdict(turn) for turn in trajectory.turns]}
         record.pop("tokenizer", None)  # it only serves to display the tokens
         cells = {"record": _json_cell(encoder.encode({"trajectory": record, "task": task}))}
-        layout = {
+        layout: dict[str, Any] = {
             "group": group,
             "blobs": list(encoder.blobs),
             "lengths": {name: [len(getattr(segment, name)) for segment in segments] for name in PER_TOKEN},
             "images": [[(int(p.start), int(p.end), p.image.digest) for p in segment.images] for segment in segments],
         }
+        if files:
+            layout["files"] = files
+        if any(stretch.start for stretch in stretches):
+            layout["forks"] = [(stretch.parent, stretch.start) for stretch in stretches]
         cells["layout"] = _json_cell(layout)
         for name, declared in PER_TOKEN.items():
             values = to_array([*chain(*(vars(segment)[name] for segment in segments))], declared["dtype"])
             cells[name] = (values.dtype.name, values.shape, True), values.view(np.uint8), 0, values.nbytes
-        return cls(cells)
+        return cls(cells), images
 
-    def shared_keys(self, partition: str) -> dict[str, str]:
+    def shared_keys(self, partition: str, *, images_only: bool = False) -> dict[str, str]:
         """The rows that this one needs from PIXELS or BLOBS: their keys by digest."""
         layout = self._layout
-        digests = layout["blobs"] if partition == BLOBS else [p[2] for placed in layout["images"] for p in placed]
+        files = layout.get("files", {})
+        if partition == PIXELS:
+            digests = [digest for placed in layout["images"] for _, _, digest in placed if digest not in files]
+        else:
+            digests = [file["blob"] for file in files.values()] if images_only else layout["blobs"]
         return {digest: f"{layout['group']}/{digest}" for digest in digests}
+
+    def image_urls(self, blobs: Mapping[str, bytes]) -> dict[str, str]:
+        """The images that are stored as their files, by digest."""
+        return decode(self._layout.get("files", {}), blobs)
 
     def segments(self, images: Mapping[str, Image]) -> list[Segment]:
         segments = [
@@ -112,8 +146,10 @@ class EpisodeRow:
             values = from_buffer(view(self.cells[name]), PER_TOKEN[name]["dtype"], sum(lengths))
             for segment, (start, end) in zip(segments, pairwise(accumulate(lengths, initial=0)), strict=True):
                 vars(segment)[name] = values[start:end]
-        # A row that was stored before a field was declared gets its filler.
-        return segments if stored.keys() == PER_TOKEN.keys() else [segment.fill() for segment in segments]
+        if stored.keys() != PER_TOKEN.keys():  # A row that was stored before a field was declared gets its filler.
+            segments = [segment.fill() for segment in segments]
+        forks = self._layout.get("forks") or [(None, 0)] * len(segments)
+        return segments_of([Stretch(parent, start, own) for (parent, start), own in zip(forks, segments, strict=True)])
 
     def episode(self, key: str, tags: Tags, images: Mapping[str, Image], blobs: Mapping[str, bytes]) -> Episode:
         record = decode(json.loads(bytes(view(self.cells["record"]))), blobs)
@@ -125,6 +161,11 @@ class EpisodeRow:
             "reward": tags.get("reward", fields["reward"]),
         }
         return Episode(key=key, task=record["task"], trajectory=Trajectory(**fields), tags=tags)
+
+
+def _is_file(image: Image) -> bool:
+    """Whether its file says it all. Tensors that no processor of ours made have to be stored."""
+    return bool(image.url) and (isinstance(image.inputs, ProcessedInputs) or not image.inputs)
 
 
 def _json_cell(value: Any) -> Cell:

@@ -6,6 +6,7 @@ import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from agentrl.chat.images import ImageCache, ProcessedInputs
 from agentrl.messages import Task
 from agentrl.store.cells import Cells, StoreError, Tags, bytes_cell, view
 from agentrl.store.episode_row import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, SEGMENT_FIELDS, Episode, EpisodeRow
@@ -19,24 +20,30 @@ if TYPE_CHECKING:
 
 
 class Episodes:
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: Store, images: ImageCache | None = None) -> None:
+        """`images` turns stored files into pixels again. By default, it is what made those of the first episode."""
         self.store = store
+        self._image_cache = images
         # An episode that is being put relies on its group's shared rows, so they must not be retired meanwhile.
         self._retiring = asyncio.Lock()
         self._being_put: list[str] = []
 
     def __reduce__(self) -> Any:
-        return Episodes, (self.store,)
+        return Episodes, (self.store, self._image_cache)
 
     async def put(self, key: str, trajectory: Trajectory, task: Task, tags: Mapping[str, Any]) -> None:
         """Store an episode, in place of any under this key. Its row goes in last, so it is whole or absent."""
         if not isinstance(group := tags.get("group"), str):
             raise StoreError(f"an episode needs a string as its 'group' tag, not {group!r}")
         encoder = Encoder()
-        row = EpisodeRow.of(trajectory, task, group, encoder)
-        images = {placed.image.digest: placed.image for segment in trajectory.segments for placed in segment.images}
+        row, images = EpisodeRow.of(trajectory, task, group, encoder)
+        for image in images.values():
+            if isinstance(image.inputs, ProcessedInputs):
+                self._image_cache = self._image_cache or image.inputs.cache
         shared = {
-            PIXELS: {d: {name: tensor_cell(t) for name, t in image.inputs.items()} for d, image in images.items()},
+            PIXELS: {
+                d: {name: tensor_cell(t) for name, t in images[d].inputs.items()} for d in row.shared_keys(PIXELS)
+            },
             BLOBS: {digest: {"data": bytes_cell(data)} for digest, data in encoder.blobs.items()},
         }
         if not (images or encoder.blobs):
@@ -60,14 +67,14 @@ class Episodes:
         keys = list(keys)
         tags = await self.store.tags(EPISODES, keys)
         rows = await self._rows(keys, EPISODE_FIELDS)
-        images = await self._images(rows)
-        blobs = {digest: bytes(view(cells["data"])) for digest, cells in (await self._shared(rows, BLOBS)).items()}
+        blobs = await self._blobs(rows)
+        images = await self._images(rows, blobs)
         return [row.episode(key, tags.get(key, {}), images, blobs) for key, row in zip(keys, rows, strict=True)]
 
     async def segments(self, keys: Iterable[str]) -> list[list[Segment]]:
         """Tokens and pixels, without the text or the task."""
         rows = await self._rows(list(keys), SEGMENT_FIELDS)
-        images = await self._images(rows)
+        images = await self._images(rows, await self._blobs(rows, images_only=True))
         return [row.segments(images) for row in rows]
 
     async def put_column(self, keys: Iterable[str], name: str, values: Sequence[Tensor]) -> None:
@@ -88,6 +95,15 @@ class Episodes:
 
     async def tags(self) -> dict[str, Tags]:
         return await self.store.tags(EPISODES)
+
+    async def spill(self, keys: Iterable[str]) -> None:
+        """Move episodes and their images from memory to the disk. They stay live, and read as before."""
+        keys = list(keys)
+        rows = await self._rows(keys, ["layout"])
+        await self.store.spill(keys, partition=EPISODES)
+        for partition in (PIXELS, BLOBS):
+            shared = {key for row in rows for key in row.shared_keys(partition).values()}
+            await self.store.spill(shared, partition=partition)
 
     async def archive(self, keys: Iterable[str]) -> None:
         async with self._retiring:
@@ -141,12 +157,21 @@ class Episodes:
         rows = await self.store.get_cells(keys, fields, partition=EPISODES, optional=tuple(PER_TOKEN))
         return [EpisodeRow(cells) for cells in rows]
 
-    async def _shared(self, rows: list[EpisodeRow], partition: str) -> dict[str, Cells]:
-        keys = {digest: key for row in rows for digest, key in row.shared_keys(partition).items()}
+    async def _shared(self, rows: list[EpisodeRow], partition: str, images_only: bool = False) -> dict[str, Cells]:
+        keys = {d: key for row in rows for d, key in row.shared_keys(partition, images_only=images_only).items()}
         return dict(zip(keys, await self.store.get_cells(list(keys.values()), None, partition=partition), strict=True))
 
-    async def _images(self, rows: list[EpisodeRow]) -> dict[str, Image]:
-        return {
+    async def _blobs(self, rows: list[EpisodeRow], images_only: bool = False) -> dict[str, bytes]:
+        found = await self._shared(rows, BLOBS, images_only)
+        return {digest: bytes(view(cells["data"])) for digest, cells in found.items()}
+
+    async def _images(self, rows: list[EpisodeRow], blobs: Mapping[str, bytes]) -> dict[str, Image]:
+        images = {
             digest: Image(digest=digest, inputs={name: cell_tensor(cell) for name, cell in cells.items()})
             for digest, cells in (await self._shared(rows, PIXELS)).items()
         }
+        cache = self._image_cache
+        for row in rows:
+            for digest, url in row.image_urls(blobs).items():
+                images.setdefault(digest, Image(digest=digest, inputs=cache.inputs(url) if cache else {}, url=url))
+        return images

@@ -100,6 +100,14 @@ class Store(ABC):
 
     # What follows serves the other modules of this package.
 
+    async def spill(self, keys: Iterable[str], *, partition: str = PARTITION) -> None:
+        """Keep these live rows on the disk instead of in memory, if the store has a folder."""
+        await self.call_owners(Shard.spill, partition, keys)
+
+    async def compact(self) -> None:
+        """Give back the disk space of rows that have been deleted or archived."""
+        await self.call_all(Shard.compact)
+
     async def report_losses(self) -> None:
         for losses in await self.call_all(Shard.losses):
             warn_of(losses)

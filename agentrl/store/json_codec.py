@@ -19,7 +19,7 @@ from uuid import UUID
 import numpy as np
 from PIL import Image
 
-from agentrl.images import stretched
+from agentrl.images import png_file, stretched
 
 _KIND = "$kind"
 _MAX_DEPTH = 100
@@ -83,6 +83,10 @@ class Encoder:
                 return [self.encode(item, parents) for item in value]
             case Mapping() if _KIND not in value and all(isinstance(key, str) for key in value):
                 return {key: self.encode(item, parents) for key, item in value.items()}
+            case str() if file := _file_in(value):
+                return self._blob("file", file) | {"head": value.partition(",")[0]}
+            case Image.Image() if value.mode == "RGB" and value.width and value.height:
+                return self._blob("png", png_file(value))  # the very file that a message shows it as
             case Image.Image():
                 details = {"mode": value.mode, "size": value.size, "palette": value.getpalette()}
                 return self._blob("picture", value.tobytes()) | details
@@ -106,6 +110,16 @@ class Encoder:
         return {_KIND: kind, "blob": digest}
 
 
+def _file_in(url: str) -> bytes | None:
+    """The file of a data URL, if the URL can be spelled again from it."""
+    text = url.partition(",")[2]
+    with suppress(ValueError):
+        file = base64.b64decode(text)
+        if base64.b64encode(file).decode() == text:
+            return file
+    return None
+
+
 def decode(value: Any, blobs: Mapping[str, bytes]) -> Any:
     if isinstance(value, list):
         return [decode(item, blobs) for item in value]
@@ -115,6 +129,10 @@ def decode(value: Any, blobs: Mapping[str, bytes]) -> Any:
         return {key: decode(item, blobs) for key, item in value.items()}
     kind = value[_KIND]
     inner: Any = blobs[value["blob"]] if "blob" in value else decode(value["value"], blobs)
+    if kind == "file":
+        return f"{value['head']},{base64.b64encode(inner).decode()}"
+    if kind == "png":
+        return Image.open(io.BytesIO(inner), formats=["PNG"]).copy()
     if kind == "picture":
         image = Image.frombytes(value["mode"], tuple(value["size"]), inner)
         if value["palette"]:

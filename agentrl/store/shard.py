@@ -4,19 +4,22 @@ No method waits, and repeating one is harmless, so a caller may retry whatever a
 
 import json
 import logging
+import os
+import tempfile
 import time
 from collections.abc import Collection, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from itertools import islice
 from typing import Any, Literal
 
 from agentrl.store.archive import Archive
-from agentrl.store.cells import Cells, StoreError, Tags, flatten, laid_out, length_of
+from agentrl.store.cells import Cells, OpenFile, StoreError, Tags, flatten, laid_out, length_of, view
 from agentrl.store.folder import StoreConfig, live_logs, lock, replay
 from agentrl.store.log import LogWriter
 from agentrl.store.table import Change, Table, TableRow
 
 COMPACTION_SLACK = 16 * 2**20
+TOLERATED_WASTE = 0.1
 
 Mode = Literal["merge", "replace", "keep"]
 """What a put does to a row that exists. `keep` is for one key at a time."""
@@ -107,6 +110,22 @@ class Shard:
             self._archive.add(self._readable(self._table.changes(partition, self._present(partition, keys))))
             self._losses += self._archive.prune()
         self.delete(partition, keys)
+
+    def spill(self, partition: str, keys: list[str]) -> None:
+        """Point the rows' cells into a file without a name, which goes with the last of them. The log has them too."""
+        rows = self._rows(partition, self._present(partition, keys))
+        if self._log is None or not rows:
+            return
+        with suppress(OSError), tempfile.TemporaryFile(dir=self._config.folder) as file:  # on a full disk, they stay
+            file.writelines(view(cell) for row in rows for cell in self._fetch(row.cells).values())
+            file.flush()
+            spilled = laid_out([row.cells for row in rows], OpenFile(os.dup(file.fileno())))
+            for row, cells in zip(rows, spilled, strict=True):
+                row.cells = cells
+
+    def compact(self) -> None:
+        if self._log and self._log.size > (1 + TOLERATED_WASTE) * (self._table.bytes + self._log_overhead):
+            self._compact(self._log)
 
     def ready(self, partition: str, subscription: Subscription, limit: int) -> list[tuple[int, str, int]]:
         """The first rows that the consumer may take: each one's time of birth, key and first field's length."""

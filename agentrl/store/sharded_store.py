@@ -10,12 +10,13 @@ from typing import Any, Self
 
 from agentrl.cluster import ray_cluster
 from agentrl.errors import AgentRLError, import_extra
-from agentrl.store.cells import LARGE_BYTES, Cells, Scattered, StoreError, flatten, laid_out, size_of
+from agentrl.store.cells import LARGE_BYTES, Cells, OpenFile, Scattered, StoreError, flatten, laid_out, size_of
 from agentrl.store.folder import StoreConfig, claim
 from agentrl.store.interface import RETENTION, Store, T
 from agentrl.store.shard import Shard
 
 _MAX_RESTARTS = 100
+_COPIED = (bytearray, OpenFile)
 _SCATTERED_BYTES = 2**21  # of the mean cell
 
 Request = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -37,8 +38,8 @@ class ShardActor(Shard):
         return tuple(replies)  # Ray pickles a tuple in one go, but walks through a list, calling back for each cell
 
     def _for_reply(self, rows: list[Cells]) -> list[Cells]:
-        """Large buffers go by reference. The wanted parts of small ones are copied into the reply."""
-        small = [{name: cell for name, cell in row.items() if isinstance(cell[1], bytearray)} for row in rows]
+        """Large buffers go by reference. The wanted parts of small or spilled ones are copied into the reply."""
+        small = [{name: cell for name, cell in row.items() if isinstance(cell[1], _COPIED)} for row in rows]
         return [row | copied for row, copied in zip(rows, laid_out(small, flatten(small)), strict=True)]
 
     def _hold(self, data: Any) -> Any:

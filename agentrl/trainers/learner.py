@@ -54,7 +54,7 @@ class LocalLearner:
 
     async def update(self, batch: StoredBatch, loss: Loss) -> dict[str, float]:
         read = await batch.read()
-        if any(any(segment.allowed) for segment in read.segments):
+        if any(any(segment.sampled("allowed")) for segment in read.segments):
             await self.compute.run(self._check_reads_allowed)
         return await self.compute.run(self.backend.update, read, loss)
 

@@ -155,6 +155,7 @@ class Trainer:
         }
         await self.episodes.tag(marks, marks.values())
         self._sample = next((episode.trajectory for episode in await self.episodes.get(list(trained)[:1])), None)
+        await self.episodes.spill(marks)  # only a resumed run or a replay reads them again
 
     def _advance(self, step: int, feed: Feed, experience: Experience, row: dict[str, Any]) -> None:
         self.state = replace(

@@ -76,7 +76,7 @@ class StoredBatch:
         zeros = torch.zeros(sum(row.tokens for row in supplied))
         columns = {name: torch.cat([*await self.episodes.column(self._keys, name), zeros]) for name in self.columns}
         columns |= {f"sampler_{name}": _sampled(segments, name) for name in _COLUMNS}
-        sizes = torch.tensor([sum(segment.mask) for segment in segments], dtype=torch.long)
+        sizes = torch.tensor([len(segment.sampled_positions()) for segment in segments], dtype=torch.long)
         columns["sequences"] = torch.arange(len(segments)).repeat_interleave(sizes)
         columns["supplied"] = columns["sequences"] >= len(segments) - len(supplied)
         weights = torch.cat([torch.empty(0), *(torch.full([row.tokens], row.weight) for row in self.rows)])

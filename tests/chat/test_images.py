@@ -144,7 +144,7 @@ async def test_one_picture_in_any_form_is_processed_once_and_off_the_event_loop(
     chat = ChatFormat(smolvlm)
     sessions = [scripted(chat, END) for _ in forms]
     await asyncio.gather(*(session.chat([user([form])]) for session, form in zip(sessions, forms, strict=True)))
-    assert len({id(session.engine.requests[0].images[0].image) for session in sessions}) == 1
+    assert len({id(session.engine.requests[0].images[0].image.inputs) for session in sessions}) == 1
     assert len(threads) == 1 and threads[0] is not threading.current_thread()
 
 

@@ -87,7 +87,7 @@ async def test_misuse_is_refused(episodes):
 
 async def test_a_groups_pictures_are_stored_once_and_leave_with_it(episodes, long_lived_store):
     image, photo = picture(0, side=256), PIL.Image.effect_noise((400, 400), 50)
-    once = image.inputs["pixel_values"].nbytes + len(URL) + 400 * 400
+    once = image.inputs["pixel_values"].nbytes + len(URL) * 3 // 4 - 100 + 400 * 400
     task, episode = {"photo": photo, "url": URL}, trajectory(image=image, url=URL)
     await asyncio.gather(*(episodes.put(key, episode, task, GROUP) for key in names(8)))
     assert once < (await episodes.store.stats()).bytes < once + 20_000

@@ -97,13 +97,10 @@ def _whitened(advantages: Tensor, experience: Experience) -> Tensor:
 
 def sampling_order(trajectory: Trajectory) -> Tensor:
     """The places of an episode's sampled tokens, in the order of its turns. Segments may interleave in time."""
-    places = []
-    taken = 0
-    for segment in trajectory.segments:
-        mask = torch.tensor(segment.mask)
-        places.append(taken + mask.cumsum(0) - 1)
-        taken += int(mask.sum())
-    return torch.cat([places[turn.segment][turn.start : turn.end] for turn in trajectory.turns])
+    positions = ((at, position) for at, each in enumerate(trajectory.segments) for position in each.sampled_positions())
+    places = {position: place for place, position in enumerate(positions)}
+    order = [places[turn.segment, position] for turn in trajectory.turns for position in range(turn.start, turn.end)]
+    return torch.tensor(order, dtype=torch.long)
 
 
 def token_rewards(trajectory: Trajectory, total: float, limit: float) -> Tensor:

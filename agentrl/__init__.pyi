@@ -4,6 +4,7 @@
 
 from . import chat, envs, rewards, store, tasks, testing, tools
 from .chat import ChatFormat as ChatFormat
+from .commands.rescore import arescore as arescore, rescore as rescore
 from .commands.rollout import aevaluate as aevaluate, arollout as arollout, evaluate as evaluate, rollout as rollout
 from .commands.serve import (
     aserve as aserve,

@@ -41,6 +41,14 @@ def _eval(recipe: "Recipe", out: str | None, overrides: dict[str, Any]) -> None:
     print(json.dumps(evaluate(recipe, out, **overrides)))
 
 
+def _rescore(recipe: "Recipe", out: str, overrides: dict[str, Any]) -> None:
+    from agentrl.commands.rescore import rescore
+
+    metrics = rescore(recipe, out=out, **overrides)
+    del metrics["rank_changes"]  # they are in a file, and the first have been shown
+    print(json.dumps(metrics))
+
+
 def _check(recipe: "Recipe", out: None, overrides: dict[str, Any]) -> None:
     from agentrl.commands.check import check
 
@@ -99,7 +107,7 @@ def _view(**options: Any) -> None:
 
 def _add_serve_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("recipe", metavar="RECIPE", nargs="?", help="a bundled recipe or a .py file")
-    parser.add_argument("--model", help="a hub name or a folder; needed if there is no recipe")
+    parser.add_argument("--model", help="a hub name, a folder, a run or a checkpoint; needed if there is no recipe")
     parser.add_argument("--out", metavar="DIR", required=True, help="where finished sessions are stored")
     parser.add_argument("--port", type=int, help="0 picks a free one (8000)")
     parser.add_argument("--host", help="any but a loopback address needs an API key (127.0.0.1)")
@@ -128,6 +136,19 @@ def _add_settings(parser: argparse.ArgumentParser) -> None:
     _add_flags(group, sorted(Settings.declared(), key=lambda spec: order.index(spec.name)))
 
 
+def _add_rescore_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("recipe", metavar="RECIPE", help="a bundled recipe or a .py file, for its reward")
+    parser.add_argument("folder", metavar="DIR", help="the run that has the episodes; it stays as it is")
+    parser.add_argument("--out", metavar="NEW", required=True, help="the folder for the scored copies")
+    parser.add_argument(
+        "--env-reward",
+        action=argparse.BooleanOptionalAction,
+        help="count what the env or agent gave; by default if the recipe has an env, or an agent of its own",
+    )
+    read = ("reward_model", "reference_column", "device", "dtype", "retries", "episodes_at_once")
+    _add_flags(parser.add_argument_group("settings"), [spec for spec in Settings.declared() if spec.name in read])
+
+
 def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="agentrl", description="Train tool-using agents with reinforcement learning.")
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
@@ -151,7 +172,7 @@ def build_parser() -> argparse.ArgumentParser:
             command.add_argument("--gpu-gb", type=float, metavar="G", help="the memory of each")
         elif name != "check":
             command.add_argument("--out", metavar="DIR", required=name != "eval", help="the run's folder")
-        command.add_argument("--model", help="a hub name or a folder")
+        command.add_argument("--model", help="a hub name, a model's folder, a run or a checkpoint")
         command.add_argument("--tasks", help="a file, folder or glob, or a hub data set as NAME[:CONFIG[:SPLIT]]")
         command.add_argument("--eval-tasks", metavar="TASKS", help="held-out tasks, given in the same way")
         if name in ("train", "check", "plan"):
@@ -162,6 +183,9 @@ def build_parser() -> argparse.ArgumentParser:
     command.set_defaults(run=_serve)
     _add_serve_arguments(command)
     _add_settings(command)
+    command = add_command("rescore", "score a run's episodes with another reward, and show which ranks change")
+    command.set_defaults(run=partial(_run_recipe, _rescore))
+    _add_rescore_arguments(command)
     command = add_command("export", "write a run's episodes to one file")
     command.set_defaults(run=_export)
     command.add_argument("folder", metavar="DIR", type=Path)

@@ -3,6 +3,7 @@
 import math
 from dataclasses import replace
 
+from agentrl.commands.run_as_model import described_by
 from agentrl.commands.setup import algorithm_of, check_context
 from agentrl.commands.trainable import check_trainable
 from agentrl.errors import ConfigError
@@ -20,6 +21,7 @@ CPU_CACHE_GB = 2.0
 def show_plan(recipe: Recipe, gpus: int | None = None, gpu_gb: float | None = None) -> None:
     """Print how the recipe would train on so many GPUs of that size, or else on this machine. Raises if it cannot."""
     check_trainable(recipe)
+    recipe = recipe.override(model=described_by(recipe.model), teacher=recipe.teacher and described_by(recipe.teacher))
     max_tokens = check_context(recipe)
     hardware = _hardware(recipe, gpus, gpu_gb)
     planner = Planner.of(recipe, algorithm_of(recipe, recipe.settings).needs(), hardware)

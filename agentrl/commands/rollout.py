@@ -63,8 +63,9 @@ async def _pass(
     recipe: Recipe, tasks: Plan, out: Out, found: dict[str, Trajectory] | None, needs_reward: bool
 ) -> list[Group]:
     async with AsyncExitStack() as stack:
-        setup = await stack.enter_async_context(Setup.load(recipe, [tasks], needs_reward=needs_reward))
-        folder = stack.enter_context(setup.claim(tasks.name, Path(out), tasks.tasks)) if out else None
+        path = Path(out) if out else None
+        setup = await stack.enter_async_context(Setup.load(recipe, [tasks], needs_reward=needs_reward, out=path))
+        folder = stack.enter_context(setup.claim(tasks.name, path, tasks.tasks)) if path else None
         generators = GeneratorRecord(folder.path, tasks.tasks) if folder else None
         if generators:
             generators.check()

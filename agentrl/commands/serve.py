@@ -127,7 +127,9 @@ async def serving(
         listener = Listener.bind_guarded(host, port, api_key)  # first, since loading a model can take minutes
         stack.push_async_callback(listener.aclose)
         plans = [served, *inputs.plans] if inputs else [served]
-        setup = await stack.enter_async_context(Setup.load(recipe, plans, needs_reward=False, trains=train))
+        setup = await stack.enter_async_context(
+            Setup.load(recipe, plans, needs_reward=False, trains=train, out=Path(out))
+        )
         setup.chat_format.check()
         runtime: Runtime
         feed = training = engines = None
@@ -157,6 +159,8 @@ def _check_servable(recipe: Recipe, train: bool) -> None:
         raise ConfigError("a server samples from its own model, so it takes no endpoint")
     if recipe.colocate:
         raise ConfigError("a server's clients may call at any time, so it cannot take turns: leave out colocate")
+    if recipe.max_task_rest:
+        raise ConfigError("a server's clients choose their tasks, so it takes no max_task_rest")
     if recipe.workers:
         raise ConfigError("a server samples in its own process, so it takes no workers")
     if recipe.reward_model or not algorithm_named(recipe.algorithm).learns_from_rewards:

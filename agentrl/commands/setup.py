@@ -12,10 +12,12 @@ from typing import Self
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from agentrl.chat import ChatFormat
+from agentrl.commands.run_as_model import with_whole_models
 from agentrl.errors import ConfigError
-from agentrl.identity.run_identity import former_hashes, identity, watching_state
+from agentrl.identity.run_identity import chat_options, former_hashes, identity, watching_state
 from agentrl.messages import Task
 from agentrl.models.pretrained import context_length, load_config, load_processor
+from agentrl.planning.demand import check_ranks
 from agentrl.planning.hardware import Hardware
 from agentrl.planning.report import choices
 from agentrl.planning.search import Planner
@@ -24,7 +26,7 @@ from agentrl.rewards import Rewards
 from agentrl.rollouts.agent_loop import AgentLoop
 from agentrl.rollouts.schedule import Plan
 from agentrl.rollouts.worker import Program
-from agentrl.runs.folder import RunFolder, verify_model
+from agentrl.runs.folder import RunFolder
 from agentrl.settings import Settings
 from agentrl.tasks import Source, TaskSet
 from agentrl.tasks.demands import DEMANDING_COLUMNS, Offer
@@ -44,16 +46,17 @@ class Setup:
     @classmethod
     @asynccontextmanager
     async def load(
-        cls, recipe: Recipe, plans: Sequence[Plan], *, needs_reward: bool, trains: bool = False
+        cls, recipe: Recipe, plans: Sequence[Plan], *, needs_reward: bool, trains: bool = False, out: Path | None = None
     ) -> AsyncIterator[Self]:
-        verify_model(Path(recipe.model))
-        setup = cls(recipe=recipe, settings=_planned(recipe, trains), plans=plans)
+        """`out` is the folder that will be claimed, if any."""
         async with AsyncExitStack() as stack:
+            recipe = stack.enter_context(with_whole_models(recipe, out))
+            setup = cls(recipe=recipe, settings=_planned(recipe, trains), plans=plans)
             stack.enter_context(importing_from(recipe.import_folders))
             for each in plans:
                 stack.enter_context(watching_state(recipe, each.tasks))
                 for source in each.tasks.sources:
-                    program = setup.programs[each.program(str(source.name))] = setup._program(source, needs_reward)
+                    program = setup.programs[each.program(str(source.name))] = setup.program(source, needs_reward)
                     stack.push_async_callback(program.aclose)
                     offer = Offer(template_kwargs=recipe.template_kwargs or {}, tools=await setup._check_tools(program))
                     each.tasks.vet(source, DEMANDING_COLUMNS, offer)
@@ -96,6 +99,7 @@ class Setup:
                 raise ConfigError(
                     f"{folder.path} has trained {done} steps already, more than steps={self.settings.steps}"
                 )
+            folder.chat_options = chat_options(self.recipe)
             yield folder
 
     def _chat_format_with(self, variables: str) -> ChatFormat:
@@ -109,7 +113,8 @@ class Setup:
             response_format=recipe.response_format,
         )
 
-    def _program(self, source: Source, needs_reward: bool) -> Program:
+    def program(self, source: Source, needs_reward: bool) -> Program:
+        """The agent and the rewards for a source's tasks."""
         agent = source.agent or self.recipe.agent
         check_agent(agent)
         reward = source.reward or self.recipe.reward
@@ -150,6 +155,8 @@ def _planned(recipe: Recipe, trains: bool) -> Settings:
     hardware = Hardware.found(recipe)
     max_tokens = check_context(recipe)
     if recipe.endpoint or not hardware.gpus:
+        if trains:
+            check_ranks(recipe)
         return replace(recipe.settings, max_tokens=max_tokens, engine=recipe.engine_without_plan)
     needs = algorithm_of(recipe, recipe.settings).needs() if trains else None
     settings = Planner.of(recipe, needs, hardware).choose().settings

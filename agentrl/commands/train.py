@@ -1,6 +1,6 @@
 """`agentrl.train`."""
 
-import tempfile
+import secrets
 import time
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,12 +15,14 @@ from agentrl.commands.inputs import TrainingInputs
 from agentrl.commands.setup import Setup
 from agentrl.commands.trainable import check_trainable
 from agentrl.concurrency import run_blocking, uninterrupted
+from agentrl.errors import ConfigError
 from agentrl.identity.generators import GeneratorRecord
 from agentrl.identity.run_identity import with_recorded_defaults
 from agentrl.recipe import Recipe
 from agentrl.rollouts.schedule import Feed
 from agentrl.rollouts.summary import stored_summaries
 from agentrl.rollouts.task_feed import Overtaking, TaskFeed
+from agentrl.rollouts.task_rests import TaskRests
 from agentrl.runs.display import Display
 from agentrl.runs.folder import RunFolder
 from agentrl.runs.result import Run
@@ -47,11 +49,16 @@ async def atrain(recipe: Recipe, out: str | PathLike[str] | None = None, **overr
     recipe = recipe.override(**overrides)
     check_trainable(recipe)
     recipe = with_recorded_defaults(recipe, out)
+    if recipe.max_task_rest and recipe.group_size < 2:
+        raise ConfigError("max_task_rest compares episodes of one task, so group_size must be at least 2")
     inputs = TrainingInputs.load(recipe)
+    path = Path(out or _new_folder())
     async with AsyncExitStack() as stack:
-        setup = await stack.enter_async_context(Setup.load(recipe, inputs.plans, needs_reward=True, trains=True))
+        setup = await stack.enter_async_context(
+            Setup.load(recipe, inputs.plans, needs_reward=True, trains=True, out=path)
+        )
         tasks = inputs.tasks.tasks if inputs.tasks else None
-        folder = stack.enter_context(setup.claim("train", Path(out or _new_folder()), tasks, inputs.data))
+        folder = stack.enter_context(setup.claim("train", path, tasks, inputs.data))
         display = stack.enter_context(Display(recipe.steps, "step"))
         done = folder.state().step
         display.say(f"resuming after step {done} in {folder.path}" if done else f"training in {folder.path}")
@@ -130,8 +137,15 @@ async def _feed(inputs: TrainingInputs, runtime: TrainingRuntime, settings: Sett
             max_staleness=staleness, groups_per_step=settings.groups_per_step, version=lambda: runtime.engines.version
         )
     stored = await stored_summaries(runtime.episodes)
+    rests = TaskRests(settings.max_task_rest, state.task_rests) if settings.max_task_rest else None
     return TaskFeed(
-        inputs.tasks, runtime.runner, stored, cursor=state.cursor, overtaken=state.overtaken, overtaking=overtaking
+        inputs.tasks,
+        runtime.runner,
+        stored,
+        cursor=state.cursor,
+        overtaken=state.overtaken,
+        overtaking=overtaking,
+        rests=rests,
     )
 
 
@@ -142,5 +156,4 @@ def _export(setup: Setup, learner: Learner, folder: Path) -> None:
 
 
 def _new_folder() -> str:
-    Path("runs").mkdir(exist_ok=True)
-    return tempfile.mkdtemp(prefix=time.strftime("%Y%m%d-%H%M%S-"), dir="runs")
+    return str(Path("runs", time.strftime("%Y%m%d-%H%M%S-") + secrets.token_hex(4)).absolute())

@@ -1,6 +1,6 @@
 """What must stay the same for a command to resume a run. `runs/changes.py` compares it with what was recorded."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from dataclasses import fields
 from os import PathLike
@@ -24,10 +24,7 @@ _TRAINING_FUNCTIONS = ("advantage", "loss", "keep_group", "replay_sampler", "bac
 def identity(command: str, recipe: Recipe, tasks: TaskSet | None, data: TaskSet | None = None) -> dict[str, Any]:
     folder = Path(recipe.model)
     with importing_from(recipe.import_folders):  # a function may import a module beside the recipe when it is called
-        code = {
-            name: {"hash": source_hash(value), "places": code_fingerprint(name, value)}
-            for name, value in _code(recipe, tasks).items()
-        }
+        code = {name: _code_identity(name, value) for name, value in _code(recipe, tasks).items()}
     return {
         "command": command,
         "model": str(folder.resolve()) if folder.is_dir() else recipe.model,
@@ -35,8 +32,26 @@ def identity(command: str, recipe: Recipe, tasks: TaskSet | None, data: TaskSet 
         "tasks": {"hash": tasks and tasks.fingerprint()},
         "data": {"hash": data and data.fingerprint()},
         **code,
-        "weights": _weights(recipe),
+        "weights": _weights(recipe, ["model", "teacher", "reward_model"]),
     }
+
+
+def rescoring_identity(recipe: Recipe, rewards: list[Any], played: Mapping[str, Any]) -> dict[str, Any]:
+    """`played` is the identity of the run that the episodes come from. The viewer finds its tokenizer by `model`."""
+    return {
+        "command": "rescore",
+        "model": played.get("model"),
+        "reward": _code_identity("reward", rewards),
+        "reward_model": recipe.reward_model,
+        "reference_column": recipe.reference_column,
+        "weights": _weights(recipe, ["reward_model"]),
+    }
+
+
+def chat_options(recipe: Recipe) -> dict[str, Any]:
+    """The fields of a recipe that say how a conversation becomes tokens."""
+    names = ("chat_template", "template_kwargs", "response_format", "processor_kwargs")
+    return {name: vars(recipe)[name] for name in names}
 
 
 def with_recorded_defaults(recipe: Recipe, out: str | PathLike[str] | None) -> Recipe:
@@ -78,18 +93,22 @@ def _code(recipe: Recipe, tasks: TaskSet | None) -> dict[str, Any]:
         "agent": [source.agent or recipe.agent for source in sources],
         "reward": [source.reward or recipe.reward for source in sources],
         **{name: getattr(recipe, name) for name in _TRAINING_FUNCTIONS},
-        "chat format": [recipe.chat_template, recipe.template_kwargs, recipe.response_format, recipe.processor_kwargs],
+        "chat format": list(chat_options(recipe).values()),
     }
 
 
-def _weights(recipe: Recipe) -> dict[str, dict[str, str]]:
+def _code_identity(name: str, value: Any) -> dict[str, Any]:
+    return {"hash": source_hash(value), "places": code_fingerprint(name, value)}
+
+
+def _weights(recipe: Recipe, settings: list[str]) -> dict[str, dict[str, str]]:
     """The fingerprint of each model, by the setting that names it."""
     served = {"model": recipe.endpoint, "teacher": recipe.teacher_url, "reward_model": None}
     found = {}
-    for setting, url in served.items():
+    for setting in settings:
         name = getattr(recipe, setting)
         if name and Path(name).is_dir():
             found[setting] = folder_fingerprint(Path(name).resolve())
-        elif name and not url:
+        elif name and not served[setting]:
             found[setting] = hub_fingerprint(name, refresh=setting != "model")  # its config has just been loaded
     return found

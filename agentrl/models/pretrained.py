@@ -13,6 +13,7 @@ from agentrl.models.text_only_processor import TextOnlyProcessor
 
 UNPACKED = {"fp8": "FineGrainedFP8Config", "mxfp4": "Mxfp4Config"}
 """The quantization methods that transformers undoes while it loads, each with the name of its config class."""
+_RUN_FILES = ("run.json", "progress.json")
 
 
 @contextmanager
@@ -27,6 +28,8 @@ def loading(model: str) -> Iterator[None]:
 def load_config(model: str) -> Any:
     if Path(model, "adapter_config.json").is_file() and not Path(model, "config.json").is_file():
         raise ConfigError(f"{model} holds only a LoRA adapter; `agentrl train --export merged` writes a whole model")
+    if any(Path(model, name).is_file() for name in _RUN_FILES) and not Path(model, "config.json").is_file():
+        raise ConfigError(f"{model} is a run or a checkpoint, which only a recipe takes; here, name the run's model/")
     with loading(model):
         config = transformers.AutoConfig.from_pretrained(model, trust_remote_code=False)
     generates = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or takes_images(config)

@@ -29,7 +29,7 @@ class FailureWatch:
         self._warned: set[str] = set()
 
     def see(self, group: Group) -> None:
-        self._warn(group)
+        self.warn(group)
         if group.has_run and (group.rewards or not group.problem):
             self.has_run = True
             self._errors = self._left_out = self._skipped = 0
@@ -45,7 +45,8 @@ class FailureWatch:
             tasks = self._left_out + self._skipped
             raise AgentRLError(f"{tasks} tasks in a row gave no reward. The last: {group.explanation}")
 
-    def _warn(self, group: Group) -> None:
+    def warn(self, group: Group) -> None:
+        """Log a group's problem, the first time that it is met."""
         problem = group.problem
         if not problem or problem in self._warned or len(self._warned) >= MAX_WARNINGS:
             return

@@ -3,7 +3,7 @@
 import asyncio
 import math
 from collections import defaultdict, deque
-from collections.abc import AsyncGenerator, Callable, Collection, Mapping
+from collections.abc import AsyncGenerator, Callable, Collection, Mapping, Sequence
 from contextlib import aclosing
 from dataclasses import dataclass, replace
 
@@ -70,6 +70,11 @@ class Feed:
     def overtaken(self) -> list[int]:
         """The positions before `cursor` that it has not returned."""
         return []
+
+    @property
+    def task_rests(self) -> dict[str, Sequence[int]]:
+        """A copy of the counts of its `TaskRests`."""
+        return {}
 
     def open(self, slots: int) -> None:
         """Allow this many more groups to be sampled."""

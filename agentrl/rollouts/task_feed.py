@@ -4,20 +4,24 @@ import asyncio
 import logging
 from collections import Counter, deque
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 from agentrl.concurrency import cancel_all
-from agentrl.errors import TaskError
+from agentrl.errors import ConfigError, TaskError
 from agentrl.rollouts.failure_watch import FailureWatch
 from agentrl.rollouts.group import Group, GroupRunner
 from agentrl.rollouts.outcomes import Outcome
 from agentrl.rollouts.schedule import Feed, Plan, by_group
 from agentrl.rollouts.summary import Summary
+from agentrl.rollouts.task_rests import TaskRests
 
 logger = logging.getLogger(__name__)
 
 MOST_FAILURES_AHEAD = 8
 """Failures are quick. Taken as they come, they would look like many in a row, and stop the run."""
+MOST_PASSED = 1000
+"""Resting tasks in a row. Each has to be read, and a large set in which all rest would hold up the run."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -55,12 +59,14 @@ class TaskFeed(Feed):
         cursor: int = 0,
         overtaken: Sequence[int] = (),
         overtaking: Overtaking | None = None,
+        rests: TaskRests | None = None,
     ) -> None:
         self.cursor = cursor
         self._plan = plan
         self._runner = runner
         self._stored = by_group(stored)
         self._overtaking = overtaking
+        self._rests = rests
         self._resumed = deque(overtaken)
         self._next = cursor
         self._launched: list[_Launch] = []
@@ -72,9 +78,13 @@ class TaskFeed(Feed):
     def overtaken(self) -> list[int]:
         return [*(each.position for each in self._launched if each.position < self.cursor), *self._resumed]
 
+    @property
+    def task_rests(self) -> dict[str, Sequence[int]]:
+        return dict(self._rests.counts) if self._rests else {}
+
     def open(self, slots: int) -> None:
         for _ in range(slots):
-            position = self._resumed.popleft() if self._resumed else self._next
+            position = self._resumed.popleft() if self._resumed else self._next_awake()
             self._next = max(self._next, position + 1)
             stored = self._stored.pop(self._plan.group_name(position), {})
             versions = [each["version"] for each in stored.values() if each["version"] is not None]
@@ -93,6 +103,8 @@ class TaskFeed(Feed):
             launch = await self._next_ready(failures)
             group = launch.group.result()
             self._watch.see(group)
+            if self._rests and group.rewards:
+                self._rests.see(self._task_at(launch.position), group)
             groups.append(group)
             self._launched.remove(launch)
             self.cursor = max(self.cursor, launch.position + 1)
@@ -108,6 +120,25 @@ class TaskFeed(Feed):
         if self.episodes["cancelled"]:
             counts = ", ".join(f"{self.episodes[name]} {name}" for name in ("finished", "failed", "cancelled"))
             logger.warning("stopping with %d episodes launched: %s", self.episodes["launched"], counts)
+
+    def _next_awake(self) -> int:
+        """The next position whose task is not resting. One that was begun before a crash is always finished."""
+        position = self._next
+        if self._rests and self._rests.counts:
+            with suppress(TaskError, ConfigError):  # a bad row is reported when its group is taken
+                while (
+                    position < self._next + MOST_PASSED
+                    and self._plan.group_name(position) not in self._stored
+                    and self._rests.sits_out(self._task_at(position))
+                ):
+                    position += 1
+        return position
+
+    def _task_at(self, position: int) -> str:
+        """A name for a task. Two sources may have the same row, and a source may be renamed before a run resumes."""
+        tasks = self._plan.tasks
+        draw = tasks.draw(position)
+        return f"{[source.name for source in tasks.sources].index(draw.source)}/{draw.id}"
 
     async def _next_ready(self, failures: int) -> _Launch:
         waiting = self._launched

@@ -51,6 +51,8 @@ class RunFolder:
     def __init__(self, path: Path, identity: Mapping[str, Any]) -> None:
         self.path = path
         self.identity = identity
+        self.chat_options: Mapping[str, Any] = {}
+        """The recipe's options for its template. Each checkpoint records them, so that it can serve as a model."""
         self.model = path / "model"
         self.store = path / "store"
         self.had_store = self.store.exists()
@@ -135,17 +137,18 @@ class RunFolder:
     def save_checkpoint(self, state: TrainerState, save: Callable[[Path], None], keep: int) -> None:
         """`save` fills a draft. Until it is called, the metrics must stay as they are."""
         marks = {journal.path.name: journal.sync() for journal in (self.metrics, self.completions)}
+        chat = json.loads(json.dumps(self.chat_options, default=str))
         with publishing(self.checkpoint(state.step)) as draft:
             draft.mkdir(parents=True)
             save(draft)
             write_record(draft / RUN_COPY, {"recipe": self.identity})
-            seal(draft / "progress.json", {"progress": asdict(state), "journals": marks})
+            seal(draft / "progress.json", {"progress": vars(state), "journals": marks, "chat": chat})
         self._state = state
         # The damaged ones go first, so that none of them counts among those that are kept.
         for step in self.damaged.keys() - {state.step}:
             discard(self.checkpoint(step))
         self.damaged.clear()
-        for step in self._checkpoint_steps()[:-keep]:
+        for step in self.checkpoint_steps()[:-keep]:
             discard(self.checkpoint(step))
 
     def save_model(self, export: Callable[[Path], None]) -> None:
@@ -160,15 +163,15 @@ class RunFolder:
                 export(draft)
                 seal(draft / self._best.name, {"step": step} | asdict(rating))
 
-    def _checkpoint_steps(self) -> list[int]:
+    def checkpoint_steps(self) -> list[int]:
         """The steps that have a checkpoint, oldest first. Other names, such as a person's `step-6.bak`, are ignored."""
         names = (re.fullmatch("step-([1-9][0-9]*)", path.name) for path in self._checkpoints.glob("*/"))
         return sorted(int(name[1]) for name in names if name)
 
     def _newest_whole(self) -> TrainerState:
-        for step in reversed(self._checkpoint_steps()):
+        for step in reversed(self.checkpoint_steps()):
             try:
-                record = _verify_checkpoint(self.checkpoint(step), step)
+                record = verify_checkpoint(self.checkpoint(step), step)
             except DamagedFile as damage:
                 logger.warning("%s. That checkpoint is passed over", damage)
                 self.damaged[step] = str(damage)
@@ -221,7 +224,8 @@ def verify_model(folder: Path) -> None:
             ) from damage
 
 
-def _verify_checkpoint(folder: Path, step: int) -> dict[str, Any]:
+def verify_checkpoint(folder: Path, step: int) -> dict[str, Any]:
+    """Raise if any of its files is damaged. Returns its progress.json."""
     file = folder / "progress.json"
     record = verify(file, _PROGRESS_SHAPE)
     if not record["progress"]["step"] == record["progress"]["metrics"]["step"] == step:

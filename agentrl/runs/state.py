@@ -1,6 +1,6 @@
 """What a checkpoint holds besides the backend's own files."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -14,6 +14,8 @@ class TrainerState:
     """The position of the next task."""
     overtaken: list[int] = field(default_factory=list)
     """The positions before it that are still to be trained, since quicker groups went first."""
+    task_rests: dict[str, Sequence[int]] = field(default_factory=dict)
+    """What `max_task_rest` knows of the tasks that gave no signal."""
     kl_coef: float | None = None
     """The coefficient that this step used."""
     kl: float | None = None

@@ -29,6 +29,9 @@ class RewardConfig(Config):
         None, "penalise replies in this last share of max_new_tokens; 0.2 in dapo", at_least=0, at_most=1
     )
     refill_rounds: int = setting(3, "how often a step replaces groups that dapo or keep_group drops", at_least=0)
+    max_task_rest: int = setting(
+        0, "most epochs that a task sits out when its episodes keep getting equal rewards", at_least=0
+    )
     reward_model: str | None = setting(None, "a sequence classifier whose score is added to the reward")
     reference_column: str | None = setting(None, "subtract its score of the task's reply here", needs="reward_model")
 

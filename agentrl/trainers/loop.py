@@ -158,11 +158,15 @@ class Trainer:
         await self.episodes.spill(marks)  # only a resumed run or a replay reads them again
 
     def _advance(self, step: int, feed: Feed, experience: Experience, row: dict[str, Any]) -> None:
+        rests = feed.task_rests
+        if self.algorithm.config.max_task_rest:
+            row = row | {"settled_tasks": len(rests)}
         self.state = replace(
             self.state,
             step=step,
             cursor=feed.cursor,
             overtaken=feed.overtaken,
+            task_rests=rests,
             kl_coef=experience.kl_coef,
             kl=experience.metrics.get("kl"),
             evaluated=False,

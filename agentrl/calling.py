@@ -54,6 +54,10 @@ class Clock:
     def seconds_left(self) -> float:
         return self._deadline - (self._stopped_at or time.monotonic())
 
+    def give_back(self, seconds: float) -> None:
+        """So much of the time that has passed does not count."""
+        self._deadline += seconds
+
     @contextlib.contextmanager
     def stopped(self) -> Iterator[None]:
         """Time in this block does not count, as when the call queues behind others."""
@@ -61,7 +65,7 @@ class Clock:
         try:
             yield
         finally:
-            self._deadline += time.monotonic() - stopped_at
+            self.give_back(time.monotonic() - stopped_at)
             self._stopped_at = None
 
 

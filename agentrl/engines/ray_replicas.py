@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import pickle
+import time
 import warnings
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
@@ -16,6 +17,7 @@ import ray
 from agentrl.cluster.supervisor import DEATHS, Supervisor, Watched, answer, cancelling, least_loaded, revived
 from agentrl.concurrency import gather_or_cancel, uninterrupted
 from agentrl.engines.protocol import EngineUnavailable, Generation, Request, Token
+from agentrl.engines.waiting import listening, report_waiting
 from agentrl.errors import EngineError
 
 if TYPE_CHECKING:
@@ -75,16 +77,22 @@ class EngineActor(Watched):
     async def generate(
         self, request: Request, seconds: float
     ) -> AsyncIterator[tuple[list[Token], Literal["stop", "length"] | None]]:
+        """Yields new tokens, and at last why the reply ended. Neither means that the request waits for its turn."""
         if not self.started.is_set():
             raise _Starting
         unsent: list[Token] = []
-        work = asyncio.create_task(self._engine.generate(request, unsent.append))
+        waiting = asyncio.Event()
+        sent_at = time.monotonic()
+        with listening(waiting.set):
+            work = asyncio.create_task(self._engine.generate(request, unsent.append))
         try:
             while not (await asyncio.wait([work], timeout=seconds))[0]:
                 # The newest token may be the last, and a client must never hold that without knowing it.
                 tokens = unsent[:-1]
                 del unsent[:-1]
-                if tokens:
+                if tokens or (waiting.is_set() and time.monotonic() - sent_at >= BACKUP_SECONDS):
+                    waiting.clear()
+                    sent_at = time.monotonic()
                     yield tokens, None
             yield unsent, work.result().finish
         finally:
@@ -121,6 +129,8 @@ class RemoteEngine:
         with cancelling(stream):
             async for reply in stream:
                 fresh, finish = await answer(reply)
+                if not (fresh or finish):
+                    report_waiting()
                 tokens += fresh
                 if on_token:
                     for token in fresh:

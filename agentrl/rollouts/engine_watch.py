@@ -5,6 +5,8 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from agentrl.calling import Clock
+from agentrl.engines.waiting import listening
 from agentrl.errors import EngineError
 
 
@@ -12,6 +14,9 @@ class EngineWatch:
     def __init__(self) -> None:
         self.unanswered_tokens: int | None = None
         """How many tokens the latest request has had, if it is still open or was given up."""
+        self.clock = Clock(None)
+        """The episode's. It gets back the time in which a request waited for its turn in the engine."""
+        self._given_back_until = 0.0
         self._errors: dict[object, EngineError] = {}
         self._last_heard: dict[object, float] = {}
         self._longest_silence = 0.0
@@ -23,7 +28,7 @@ class EngineWatch:
 
     @property
     def longest_silence(self) -> float:
-        """The most seconds for which a request, finished or not, has waited for its next token."""
+        """The most seconds for which a request, finished or not, has had no word from the engine."""
         now = time.monotonic()
         return max([self._longest_silence, *(now - heard for heard in self._last_heard.values())])
 
@@ -42,10 +47,16 @@ class EngineWatch:
             note_silence()
             self.unanswered_tokens = (self.unanswered_tokens or 0) + 1
 
+        def waiting() -> None:
+            now = time.monotonic()
+            self.clock.give_back(now - max(self._last_heard[request], self._given_back_until))  # requests may overlap
+            self._last_heard[request] = self._given_back_until = now
+
         self._last_heard[request] = time.monotonic()
         self.unanswered_tokens = 0
         try:
-            yield heard
+            with listening(waiting):
+                yield heard
             self._errors.pop(prompt, None)
         except EngineError as error:
             self._errors[prompt] = error

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
-from agentrl.calling import DeadlineExceeded, call, is_async, traceback_of
+from agentrl.calling import Clock, DeadlineExceeded, call, is_async, traceback_of
 from agentrl.concurrency import Closable, gather_or_cancel
 from agentrl.errors import ConfigError, EngineError, TaskError
 from agentrl.messages import Task
@@ -183,16 +183,18 @@ def _runs_again(stored: Summary) -> bool:
 
 async def _play(agent: Agent, session: BaseSession, task: Task, timeout: float) -> Any:
     """When the run stops, the agent gets a moment to close its env before the process goes."""
-    if not is_async(agent):
-        return await call(agent, session, task, timeout=timeout)
     playing: list[Any] = []
+
+    def start() -> Any:
+        session.engine_watch.clock = Clock.current()
+        return agent(session, task)
 
     async def play() -> Any:
         playing.append(asyncio.current_task())
-        return await agent(session, task)
+        return await start()
 
     try:
-        return await call(play, timeout=timeout)
+        return await call(play if is_async(agent) else start, timeout=timeout)
     except asyncio.CancelledError:
         if playing:
             await asyncio.wait(playing, timeout=CLEANUP_SECONDS)

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from collections import Counter
 from dataclasses import dataclass
 from types import SimpleNamespace
 
@@ -12,8 +13,9 @@ from agentrl.engines.embedded.decoding import Decoding
 from agentrl.engines.embedded.model_passes import measured
 from agentrl.engines.embedded.prefix_cache import PrefixCache
 from agentrl.engines.embedded.scheduler import Scheduler
+from agentrl.engines.waiting import listening
 from tests.architectures import VOCABULARY, policy_of, stock_model
-from tests.engines.test_embedded import engine_of, ids_of, request
+from tests.engines.test_embedded import BYTES_PER_TOKEN, engine_of, ids_of, request
 
 STEP_SECONDS = 0.02
 
@@ -130,3 +132,15 @@ def test_a_client_that_repeats_its_prompt_cannot_keep_others_out(monkeypatch):
 def test_a_request_as_long_as_the_cache_finishes_though_forks_left_its_pages_half_empty(monkeypatch):
     sim = Simulation(monkeypatch, 1024)
     sim.play([sim.player(20, 51)], lambda each: each.context + sim.text(20), lambda _: 0, until=10)
+
+
+async def test_only_requests_that_wait_for_room_are_reported_as_waiting():
+    engine = engine_of(stock_model(), cache_gb=40 * BYTES_PER_TOKEN / 1e9)
+    reports = Counter()
+
+    async def ask(number):
+        with listening(lambda: reports.update([number])):
+            await engine.generate(request([number] * 24, 8))
+
+    await asyncio.gather(ask(1), ask(2))
+    assert reports[1] == 0 and reports[2] >= 8

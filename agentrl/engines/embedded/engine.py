@@ -15,6 +15,7 @@ from agentrl.engines.embedded.sampler import sample
 from agentrl.engines.embedded.tree_decoder import TreeDecoder
 from agentrl.engines.embedded.weight_loader import WeightLoader
 from agentrl.engines.protocol import Generation, Request, RequestTooLong, Token
+from agentrl.engines.waiting import OpenRequests
 from agentrl.errors import EngineError
 from agentrl.models.hardware import ComputeThread, pick_device, pick_dtype
 from agentrl.models.layerwise_loading import load_frozen
@@ -31,6 +32,7 @@ POLL_SECONDS = 0.005
 class _Caller:
     result: asyncio.Future[Generation]
     on_token: Callable[[Token], None] | None
+    served: Callable[[], None]
     tokens: list[Token] = field(default_factory=list)
 
 
@@ -46,6 +48,7 @@ class EmbeddedEngine:
         self._end_ids = end_ids(policy.model.generation_config)
         self._loader = WeightLoader(policy)
         self._callers: dict[Decoding, _Caller] = {}
+        self._open = OpenRequests()
         self._pump: asyncio.Task[None] | None = None
         self._running: list[Decoding] = []
         on_gpu = policy.device.type == "cuda"
@@ -66,11 +69,13 @@ class EmbeddedEngine:
     async def generate(self, request: Request, on_token: Callable[[Token], None] | None = None) -> Generation:
         self._check(request)
         sequence = Decoding.begin(request, self.policy)
-        caller = self._callers[sequence] = _Caller(result=asyncio.get_running_loop().create_future(), on_token=on_token)
+        result = asyncio.get_running_loop().create_future()
         if self._pump is None or self._pump.done():
             self._pump = asyncio.create_task(self._run())
         try:
-            return await caller.result
+            with self._open.add() as served:
+                self._callers[sequence] = _Caller(result=result, on_token=on_token, served=served)
+                return await result
         finally:
             self._callers.pop(sequence, None)
 
@@ -108,12 +113,12 @@ class EmbeddedEngine:
                 continue
             if tokens is None:
                 await asyncio.sleep(POLL_SECONDS)
-                continue
-            for sequence, token in tokens.items():
+            for sequence, token in (tokens or {}).items():
                 try:
                     self._deliver(sequence, token)
                 except Exception as error:
                     self._fail(sequence, error)
+            self._open.report_unserved()
 
     @torch.no_grad()
     def _step(self, batch: list[Decoding]) -> dict[Decoding, Token] | None:
@@ -149,6 +154,7 @@ class EmbeddedEngine:
             raise sequence.matcher.error
         if not math.isfinite(token.logprob):
             raise EngineError("the model's logits are not finite")
+        caller.served()
         caller.tokens.append(token)
         if caller.on_token:
             caller.on_token(token)

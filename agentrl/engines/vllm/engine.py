@@ -8,8 +8,8 @@ import asyncio
 import logging
 import secrets
 import time
-from collections.abc import Awaitable, Callable
-from contextlib import aclosing, suppress
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any, Self
@@ -25,6 +25,7 @@ from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.reading import Reading
 from agentrl.engines.vllm.token_api import GENERATE, request_body
 from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, HandedOver, NcclGroup, WeightUpdate, reaches
+from agentrl.engines.waiting import OpenRequests
 from agentrl.errors import ConfigError, EngineError
 
 logger = logging.getLogger(__name__)
@@ -64,6 +65,7 @@ class VllmEngine:
         self._outage: tuple[EngineError, float] | None = None
         """Why the server was given up, and when to try again."""
         self._streams: set[asyncio.Task[None]] = set()
+        self._open = OpenRequests()
         self._slots = asyncio.Semaphore(MAX_REQUESTS)
         self._control = asyncio.Condition()
         """No request is sent while this is held."""
@@ -106,11 +108,12 @@ class VllmEngine:
         def take(token: Token) -> None:
             nonlocal failures
             failures = 0
+            served()
             tokens.append(token)
             if on_token:
                 on_token(token)
 
-        async with self._slots:
+        async with self._turn() as served:
             while not (finish := request.finish(tokens, self._model.end_ids)):
                 self._check_outage()
                 try:
@@ -185,6 +188,13 @@ class VllmEngine:
         with suppress(EngineError, TimeoutError):
             await asyncio.wait_for(self._serve_as(self._base_name), OUTAGE_SECONDS)
 
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[Callable[[], None]]:
+        """Holds one of the slots. Call what this gives for each token."""
+        with self._open.add() as served:
+            async with self._slots:
+                yield served
+
     async def _attempt(self, request: Request, experts: ReportedExperts, take: Callable[[Token], None]) -> None:
         """Returns when the reply is finished, or has to go on in another request, as after an update."""
         async with self._control:
@@ -251,6 +261,8 @@ class VllmEngine:
         def is_quiet() -> bool:
             heard = self._heard
             self._heard = False
+            if heard:
+                self._open.report_unserved()
             return bool(self._streams) and not heard
 
         sign = await until_hung(self._client, is_quiet)

@@ -26,6 +26,7 @@ from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.pool import VllmPool
 from agentrl.engines.vllm.provider import VllmProvider
 from agentrl.engines.vllm.weight_updates import Adapter, Checkpoint
+from agentrl.engines.waiting import listening
 from agentrl.errors import ConfigError, EngineError
 from agentrl.images import plain_data_url
 from agentrl.models.hardware import ComputeThread
@@ -355,3 +356,20 @@ async def test_a_server_that_hangs_is_given_up_and_a_busy_one_is_not(server, mod
     else:
         with pytest.raises(EngineUnavailable, match="hangs"):
             await engine.generate(ASKED)
+
+
+async def test_a_request_that_gets_no_token_while_others_do_is_waiting_for_its_turn(server, model, monkeypatch):
+    monkeypatch.setattr(hangs, "POLL_SECONDS", 0.02)
+    engine = await VllmEngine.connect(Client(server.url), model)
+    server.faults["reply"].append((2, "hang"))
+    reports = []
+    heard = []
+    with listening(lambda: reports.append(1)):
+        stuck = asyncio.create_task(engine.generate(ASKED, heard.append))
+    await until(lambda: heard)
+    await asyncio.sleep(0.1)
+    assert not reports
+    await engine.generate(ASKED)
+    await until(lambda: reports)
+    stuck.cancel()
+    await engine.aclose()

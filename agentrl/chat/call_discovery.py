@@ -5,6 +5,7 @@ lead and the start of the trail, and so shows which markup belongs to an argumen
 """
 
 import re
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -24,6 +25,7 @@ from agentrl.messages import Message
 _IDS = ("Zq7callia", "Zq7callib")
 _ONE = {f"{KEY_WORD}a": NUMBER}
 _OBJECT = re.compile(rf"""(?P<string>")?\{{(?:\s|\\n)*\\?["']{KEY}\\?["']:\s*{NUMBER}(?:\s|\\n)*\}}(?(string)")""")
+_NUMBERED = r"(\D{1,3})(\d+)"
 _ARGUMENTS = "\ue00f"
 
 
@@ -37,8 +39,12 @@ class Trials:
         self._counters: dict[str, int] = {}
         if template.capabilities.parallel_calls:
             one, two = self.write(_ONE), self.write(_ONE, _ONE)
-            numbers = re.findall(r"(\D{1,3})(\d+)", one)
-            self._counters = {ahead: int(n) for ahead, n in numbers if f"{ahead}{int(n) + 1}" in two.replace(one, "")}
+            numbers = re.findall(_NUMBERED, one)
+            added = Counter(re.findall(_NUMBERED, two)) - Counter(numbers)
+            # A second call adds a counter's next number. Numbered tags, such as [unused11], come again or not at all.
+            self._counters = {
+                ahead: int(n) for ahead, n in numbers if (ahead, str(int(n) + 1)) in added and (ahead, n) not in added
+            }
         self.first_index = min(self._counters.values(), default=0)
 
     def write(self, *arguments: dict[str, Any], **fields: str) -> str:

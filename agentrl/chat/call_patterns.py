@@ -75,7 +75,7 @@ class CallPatterns:
         self.opening_at_start = either(self.opening, "" if by_name else untagged, *map(pattern_of, openings))
         """At the start of the reply, or of a part of it."""
         if whole.startswith(NAME):  # Not within a sentence.
-            after_text = either(pattern_of(syntax.after_text or ""), r"(?<![^\n>])")
+            after_text = either(pattern_of(syntax.after_text or ""), r"(?<=(?:\A|[\n>]) ?)")
         may_follow_text = untagged and (by_name or syntax.after_text is not None)
         self.opening_by_name = either(after_text + untagged if may_follow_text else "")
         """Could be ordinary text, so it counts only if it names one of the tools."""

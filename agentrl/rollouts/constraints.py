@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from agentrl.chat.chat_format import ChatFormat
-from agentrl.chat.grammar.reply import Demands, call_opening_grammar, reply_grammar
+from agentrl.chat.grammar.reply import Demands, call_opening_grammar, has_call_grammar, reply_grammar
 from agentrl.chat.grammar.schemas import reason
 from agentrl.engines.grammar import Grammar, vocabulary_of
 from agentrl.errors import ConfigError
@@ -25,7 +25,7 @@ async def grammar_for(
 ) -> Grammar | None:
     """None if the reply is free. Compiling can take a second, so it is done off the event loop."""
     demands = Demands.of(sampling, tools, tool_choice)
-    if demands and demands.functions and chat.call_syntax is None:
+    if demands and demands.functions and not has_call_grammar(chat):
         if sampling.json_schema is not None or not sampling.parallel_tool_calls:
             raise ConfigError(
                 f"in this template's format ({chat.tool_format}), a reply with tools cannot be held to one call or to "
@@ -46,7 +46,7 @@ def _warn_that_strict_is_ignored(tool_format: str) -> None:
 def _compiled(demands: Demands, chat: ChatFormat, prompt_ending: str) -> Grammar:
     with _compiling:
         vocabulary = vocabulary_of(chat.tokenizer)
-        if demands.functions and chat.call_syntax is None:
+        if demands.functions and not has_call_grammar(chat):
             lark = call_opening_grammar(demands, chat, vocabulary.special)
         else:
             lark = reply_grammar(demands, chat, prompt_ending, vocabulary.special)

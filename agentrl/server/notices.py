@@ -29,7 +29,7 @@ class Notices:
         session = conversation.session
         if call.thinking is not None and isinstance(session, Session):
             chat = session.chat_format
-            is_met = chat.can_think if call.thinking else chat.can_stop_thinking or not chat.can_think
+            is_met = chat.can_think if call.thinking else chat.can_stop_thinking
             wish = "on" if call.thinking else "off"
             if not is_met and self._new([f"thinking {wish}"]):
                 logger.warning("a request turns thinking %s, which this model's chat template cannot do", wish)

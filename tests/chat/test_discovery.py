@@ -156,6 +156,12 @@ FAMILIES = {
 }
 
 
+@pytest.mark.parametrize("calls", [(ENVELOPE, "[mark11][", ", ", "][mark12]"), (f"[mark11]{ENVELOPE}[mark12]",)])
+def test_numbered_tags_are_not_taken_for_a_count_of_the_calls(calls):
+    syntax = ChatFormat(tokenizer_for(template(each_call(*calls)))).call_syntax
+    assert (syntax.start + syntax.head).startswith("[mark11]")
+
+
 def spelling(chat):
     def spell(reply):
         ids = chat.encode_reply([user("Hi")], plain_messages([reply])[0], TOOLS)

@@ -22,7 +22,7 @@ from agentrl.rollouts.session import Session
 from agentrl.sampling import Sampling, SchemaError
 from benchmarks.grammar import SCHEMAS
 from tests.chat.kit import TEMPLATES, called, chat_format, hermes, scripted, tokenizer_for, user
-from tests.chat.test_discovery import FAMILIES
+from tests.chat.test_discovery import FAMILIES, JSON, NAME, each_call, template
 from tests.engines.constrained import byte_model, engine_of
 
 SOME = ["qwen3", "qwen3_5_think", "gptoss", "llama3_1", "gemma4", "smollm2"]
@@ -185,6 +185,26 @@ async def test_a_call_spelled_out_in_pieces_does_not_escape_its_schema():
     assert not await accepts(chat, chat.codec.escape(hermes(days=1)) + "<|im_end|>", TOOLS)
 
 
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("qwen3_5_nothink", "<function=plan>\n<parameter=days>\n99\n</parameter>\n</function>\n<|im_end|>"),
+        ("llama3_1", '{"type": "function", "name": "plan", "parameters": {"days": 99}}<|eot_id|>'),
+    ],
+)
+async def test_a_call_in_another_spelling_does_not_escape_its_schema(name, text):
+    chat = chat_format(name)
+    assert not await accepts(chat, text, TOOLS)
+
+
+async def test_a_call_that_starts_with_its_bare_name_can_be_forced_and_may_follow_a_space():
+    chat = ChatFormat(tokenizer_for(template(each_call(f"{NAME}\n{JSON}", between="<|next|>"))))
+    text = "plan_nothing\n{}<|over|>"
+    assert await accepts(chat, text, TOOLS, "required")
+    reply = await scripted(chat, " " + text).complete([user("Hi")], TOOLS)
+    assert called(reply.message) == [("plan_nothing", {})]
+
+
 def nested(depth):
     return {"type": "array", "items": nested(depth - 1)} if depth else {}
 
@@ -207,11 +227,11 @@ def nested(depth):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-@pytest.mark.parametrize("template", ["qwen3", "qwen3_5_think"])
-async def test_a_bad_schema_is_refused_quickly_and_its_part_is_named(template, part, message):
+@pytest.mark.parametrize("name", ["qwen3", "qwen3_5_think"])
+async def test_a_bad_schema_is_refused_quickly_and_its_part_is_named(name, part, message):
     schema = {"type": "object", "properties": {"good": {"type": "string"}, "bad": part}, "required": ["bad"]}
     schema["$defs"] = {"Negated": {"not": {"type": "string"}}}
-    chat = chat_format(template)
+    chat = chat_format(name)
     await wander(chat, 1, TOOLS)
     start = time.process_time()
     with pytest.raises(SchemaError, match=f"the answer's schema.* {message}"):
@@ -318,14 +338,14 @@ async def test_a_closing_tag_that_repeats_the_key_is_written_with_it(strict):
 
 
 async def test_a_described_format_takes_tool_choice_and_says_that_strict_is_ignored(caplog):
-    template = (
+    source = (
         "{{ tools | tojson }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}"
         "{% for call in m.tool_calls or [] %}@{{ call.function.name }};{{ call.function.arguments | tojson }}@@"
         "{% endfor %}<|im_end|>{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
     )
     transform = {"function": {"name": "{name}", "arguments": "{content}"}}
     calls = {"open_pattern": r"@(?P<name>\w+);", "close": "@@", "content": "json", "transform": transform}
-    chat = ChatFormat(tokenizer_for(template), response_format={"fields": {"tool_calls": calls}})
+    chat = ChatFormat(tokenizer_for(source), response_format={"fields": {"tool_calls": calls}})
     assert await accepts(chat, "@plan_nothing;{}@@<|im_end|>", TOOLS, "required")
     assert not await accepts(chat, "@plan_nothing;{}@@<|im_end|>", TOOLS, "plan")
     assert not await accepts(chat, "No.<|im_end|>", TOOLS, "required")

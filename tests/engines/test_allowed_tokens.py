@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 from dataclasses import replace
+from unittest import SkipTest
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ from agentrl.models import allowed
 from agentrl.models.tree_logprobs import end_to_end, logprobs_by_tree
 from agentrl.store import read_episodes
 from agentrl.store.token_fields import from_buffer, to_array
+from agentrl.testing.backend_contract import BackendContract
+from agentrl.trainers.backend import check_reads_allowed
 from agentrl.trajectory import BYTES, Segment
 from examples.custom_backend import SGDBackend
 from tests.architectures import assert_same_gradients, policy_of
@@ -136,14 +139,24 @@ def test_a_run_trains_under_top_p_and_top_k_with_a_reference_and_old_logprobs(tm
     assert all(0 < len(allowed.ids_of(each)) <= 12 for each in segment.sampled("allowed"))
 
 
+class Ignoring(SGDBackend):
+    def logprobs(self, segments, reference=False):
+        return super().logprobs([replace(segment, allowed=[]) for segment in segments], reference)
+
+    def update(self, batch, loss):
+        raise AssertionError("it was given truncated samples")
+
+
+def test_the_contract_skips_the_sets_only_for_a_backend_that_ignores_them(tmp_path):
+    model = save_model(tmp_path)
+    check_reads_allowed(SGDBackend(model, BackendContract.settings))
+    contract = BackendContract()
+    contract.backend = Ignoring(model, BackendContract.settings)
+    with pytest.raises(SkipTest, match=r"ignores `Segment\.allowed`"):
+        contract.test_logprobs_are_normalised_over_the_allowed_tokens()
+
+
 def test_a_backend_that_ignores_the_sets_is_refused_before_it_trains(tmp_path):
-    class Ignoring(SGDBackend):
-        def logprobs(self, segments, reference=False):
-            return super().logprobs([replace(segment, allowed=[]) for segment in segments], reference)
-
-        def update(self, batch, loss):
-            raise AssertionError("it was given truncated samples")
-
     recipe = toy_recipe(save_model(tmp_path / "toy"), top_p=0.99, backend=Ignoring, eval_tasks=None, eval_samples=1)
     with pytest.raises(ConfigError, match=r"ignores `Segment\.allowed`"):
         agentrl.train(recipe, tmp_path / "run")

@@ -300,3 +300,15 @@ async def test_openais_count_of_input_tokens_is_the_prompts_length():
         counted = await client.responses.input_tokens.count(**request)
         assert not engine.requests
         assert (await client.responses.create(**request)).usage.input_tokens == counted.input_tokens
+
+
+async def test_arguments_that_are_no_object_can_be_sent_back_through_messages():
+    script = saying('<tool_call>\n{"name": "add", "arguments": "2+3"}\n</tool_call>', "Sorry.")
+    tools = [{"name": "add", "input_schema": {"type": "object"}}]
+    async with serve(script) as server:
+        session = await server.create()
+        [use] = (await server.ask(session, "messages", tools=tools)).json()["content"]
+        result = {"type": "tool_result", "tool_use_id": use["id"], "content": "Give an object."}
+        later = [{"role": "assistant", "content": [use]}, {"role": "user", "content": [result]}]
+        (await server.ask(session, "messages", tools=tools, messages=QUESTION + later)).raise_for_status()
+        assert len((await server.finish(session))["segments"]) == 1

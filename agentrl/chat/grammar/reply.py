@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from agentrl.chat import trials
-from agentrl.chat.atoms import atoms
+from agentrl.chat.atoms import TAG, atoms
 from agentrl.chat.chat_format import ChatFormat
 from agentrl.chat.grammar.arguments import KeyedRules
 from agentrl.chat.grammar.lark import ANY_TEXT, Lark, quoted, without
@@ -54,6 +54,14 @@ class Demands:
         names = [] if self.json_schema is None else ["the answer's schema"]
         names += [f"the schema of the tool {function['name']!r:.80}" for function in self.functions]
         return f"{', '.join(names):.400}"
+
+
+def has_call_grammar(chat: ChatFormat) -> bool:
+    """Whether the syntax of calls is known, and some markup tells a call from an answer."""
+    syntax = chat.call_syntax
+    if syntax is None:
+        return False
+    return bool(chat.reply_syntax.answer_open.strip()) or not (syntax.start + syntax.head).lstrip().startswith(NAME)
 
 
 def reply_grammar(demands: Demands, chat: ChatFormat, prompt_ending: str, special: Mapping[str, int]) -> str:
@@ -107,6 +115,10 @@ def _stop_token(chat: ChatFormat) -> str:
     return f"<[{','.join(map(str, sorted(chat.stop_ids)))}]>"
 
 
+def _with_any_spaces(text: str) -> str:
+    return " ".join(f"{_SPACE} {quoted(character)}" for character in "".join(text.split()))
+
+
 class _Calls:
     """The rules for a reply's calls. They all begin with the same markup, which is how free text gives way to them."""
 
@@ -140,11 +152,13 @@ class _Calls:
         openings = [] if is_opened and after_text is None else [(after_text or "") + self._opening]
         if not is_opened:
             openings.append(self._opening)
-        text = without([tag])
+        # The reader also takes a call that lacks its outer tag, so free text must not hold the inner one either.
+        inner = [each.partition(NAME)[0] for each in TAG.findall(self.syntax.head) if each.find(NAME) > 1]
+        text = without([tag, *inner])
         before_calls = text
         if re.match(r"\{|\[(?![A-Z_]+\])", tag):  # Bare JSON or Python is a call only where the reply starts with it.
-            spaced = " ".join(f"{_SPACE} {quoted(character)}" for character in "".join(tag.split()))
-            text = f"({ANY_TEXT} & ~({spaced} {ANY_TEXT}))"
+            starts = " | ".join(map(_with_any_spaces, (tag, tag.replace("{", '{"type": "function",', 1))))
+            text = f"({ANY_TEXT} & ~(({starts}) {ANY_TEXT}))"
             before_calls = _SPACE
         plain_close, close = lark.split_plain(self._answer_close)
         answer = f"{lark.terminal(f'{text} {quoted(plain_close)}')} {lark.literal(close)}"

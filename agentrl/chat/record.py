@@ -52,6 +52,8 @@ class TurnTokens:
     """Those that the prompt added, then the reply's."""
     routes_known: int
     """Up to which position the engine has reported experts."""
+    key: str
+    """What the episode's log knows it by."""
     sampled: Sampled
     sampling: Sampling
 

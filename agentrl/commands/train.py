@@ -146,6 +146,7 @@ async def _feed(inputs: TrainingInputs, runtime: TrainingRuntime, settings: Sett
         overtaken=state.overtaken,
         overtaking=overtaking,
         rests=rests,
+        logged=await runtime.episodes.journals.oldest_versions(),
     )
 
 

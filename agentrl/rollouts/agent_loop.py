@@ -8,6 +8,7 @@ import statistics
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
+from functools import partial
 from typing import Any
 
 from agentrl.calling import DeadlineExceeded, call
@@ -67,6 +68,8 @@ class AgentLoop:
         self._sources = [each for each in self.tools if isinstance(each, ToolSource)]
         self._functions = as_tools(each for each in self.tools if not isinstance(each, ToolSource))
         as_tools([*self._functions, *declared_tools(env)])  # refuses a name that both use
+        # Those of a loop that is made within an episode may close over that episode's state.
+        self._closures = [each.name for each in self._functions] if Holdings.current() else []
         self.env = env
         self.max_turns = max_turns
         self.system = system
@@ -134,15 +137,16 @@ class AgentLoop:
         self, session: BaseSession, context: ToolContext, messages: list[Message], steps: list[Step]
     ) -> StopReason:
         """Appends to `messages` and `steps`, so that the caller has them however this ends."""
+        log = session.log
         env = EnvDriver(self.env, context, self.env_timeout) if self.env else None
-        opening = await env.reset() if env else opening_messages(context.task)
+        opening = await log.repeated("the env", env.reset) if env else opening_messages(context.task)
         messages += _with_system(self.system, opening)
         shared_tools = await self._all_tools()
         task_tools = await self._tools_of_task(context, shared_tools)
 
         for _ in range(self.max_turns):
             env_tools = env.tools() if env else []  # a step or a call may have changed them
-            toolbox = Toolbox(shared_tools, context, session.counters, task_tools + env_tools)
+            toolbox = Toolbox(shared_tools, context, session.counters, task_tools + env_tools, log, self._closures)
             reply = await session.complete(messages, tools=toolbox.schemas or None)
             messages.append(reply.message)
             cut = reply.finish == "length"
@@ -151,7 +155,7 @@ class AgentLoop:
                 continue
             done = True
             if env:
-                steps.append(await env.step(copy.deepcopy(reply.message)))
+                steps.append(await log.repeated("the env", partial(env.step, copy.deepcopy(reply.message))))
                 observation, reward, done = steps[-1]
                 messages += observation
                 if not (done or isinstance(steps[-1], InvalidAction)) and (reward or 0.0) < 0:

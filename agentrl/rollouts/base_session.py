@@ -17,6 +17,7 @@ from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema
 from agentrl.rollouts.context_limit import ContextLimit
 from agentrl.rollouts.engine_watch import EngineWatch
+from agentrl.rollouts.episode_log import EpisodeLog
 from agentrl.rollouts.outcomes import FAILURES
 from agentrl.rollouts.roles import checked_role
 from agentrl.sampling import Sampling, derive_seed
@@ -39,6 +40,11 @@ class TurnRequest:
     thinking: bool | None
     keep: bool
 
+    @property
+    def manner(self) -> str:
+        """All that decides the reply, besides the prompt and the seed."""
+        return repr((replace(self.sampling, seed=None), self.stop, self.tool_choice, self.top_logprobs))
+
 
 @dataclass(frozen=True, kw_only=True)
 class Reply:
@@ -47,6 +53,7 @@ class Reply:
     prompt_tokens: int
     turn: int
     """This reply's index for `reward_turn`."""
+    record: TurnRecord = field(repr=False, compare=False)
     tokens: list[Token] = field(default_factory=list)
     stop_string: str | None = None
     malformed: list[str] = field(default_factory=list)
@@ -78,6 +85,7 @@ class BaseSession(ABC):
         self.publish: Callable[[BaseSession], str] | None = None
         """Set by whatever can serve this episode over HTTP. It serves one of its seats, and returns the URL."""
         self.engine_watch = EngineWatch()
+        self.log = EpisodeLog()
         self._counters: Counter[str] = Counter()
         self._history = History()
         self._turns: dict[Node, TurnRecord] = {}
@@ -116,6 +124,7 @@ class BaseSession(ABC):
             seat.seats = self.seats
             seat.publish = self.publish
             seat.engine_watch = self.engine_watch
+            seat.log = self.log
             self.seats.setdefault(name, seat)  # another of the agent's threads may have come first
         if self.seats[name].trained != bool(train):
             raise ConfigError(f"the role {name!r} was taken with train={not train}; give the same `train` each time")
@@ -164,6 +173,17 @@ class BaseSession(ABC):
             keep=keep,
         )
         return await self._answer(request)
+
+    async def once(self, function: Callable[..., Any], *args: Any) -> Any:
+        """Call a function, sync or async, and record its result, which must be plain data.
+
+        A resumed episode gets the record, and the function does not run again. A call that raised is not recorded.
+        """
+        return await self.log.call_once(function, args)
+
+    def number_calls_from(self, number: int) -> None:
+        """For rebuilding a session. A call's number decides its seed, and the ids of its tool calls."""
+        self._call_numbers = count(number)
 
     def reward_turn(self, value: float, turn: int = -1) -> None:
         """Add to the reward of one reply, counted in the order that they returned. A rewarded reply is always kept."""

@@ -1,5 +1,6 @@
 """Episodes on an OpenAI-compatible chat endpoint. It takes and gives text, so they have messages but no tokens."""
 
+import json
 import os
 import re
 from collections.abc import AsyncIterator
@@ -157,15 +158,21 @@ class EndpointSession(BaseSession):
         given: dict[str, Any] = {name: value for name, value in optional.items() if value}
         if request.tools and not request.sampling.parallel_tool_calls:
             given["parallel_tool_calls"] = False
-        try:
-            with self.engine_watch.request(request.path[-1]):
-                completion = await self._endpoint.complete(
-                    messages=[_with_plain_images(node.message) for node in request.path],
-                    **_sampling_fields(replace(request.sampling, max_new_tokens=room)),
-                    **given,
-                )
-        except _TooLong as error:
-            raise self.context_limit.error(str(error)) from error
+        prompt = [node.message for node in request.path]
+        key = self.log.key(self.role_name, json.dumps([prompt, request.tools]), request.manner)
+        if logged := self.log.logged_reply(key):
+            completion = Completion(**logged)
+        else:
+            try:
+                with self.engine_watch.request(request.path[-1]):
+                    completion = await self._endpoint.complete(
+                        messages=[_with_plain_images(message) for message in prompt],
+                        **_sampling_fields(replace(request.sampling, max_new_tokens=room)),
+                        **given,
+                    )
+            except _TooLong as error:
+                raise self.context_limit.error(str(error)) from error
+            await self.log.add_reply(key, vars(completion))
         self.context_limit.reply_tokens(completion.prompt_tokens, room)  # Only now can a long prompt be refused.
         message = completion.message
         if request.on_delta and message.get("reasoning_content"):
@@ -179,6 +186,7 @@ class EndpointSession(BaseSession):
             finish="length" if completion.was_cut else "stop",
             prompt_tokens=completion.prompt_tokens,
             turn=len(self._turns) - 1,
+            record=turn,
         )
 
     def trajectory(self) -> Trajectory:

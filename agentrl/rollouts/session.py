@@ -1,14 +1,16 @@
 """One episode's conversation with the model: messages in, a message out, and an exact record of the tokens."""
 
+from array import array
 from dataclasses import replace
 
-from agentrl.chat.chat_format import ChatFormat
+from agentrl.chat.chat_format import ChatFormat, Encoded
 from agentrl.chat.normalise import off_loop_if_images
 from agentrl.chat.record import Prompt, TurnRecord, TurnTokens, continuing, forking, lay_out, spelled_out
 from agentrl.chat.streaming import ReplyStream, StopStringFound
 from agentrl.engines.protocol import Engine, Generation, Request, RequestTooLong
 from agentrl.rollouts.base_session import BaseSession, Reply, TurnRequest
 from agentrl.rollouts.constraints import grammar_for
+from agentrl.rollouts.logged_reply import LoggedEngine, packed
 from agentrl.sampling import Sampling
 from agentrl.trajectory import Token, Trajectory
 
@@ -65,7 +67,14 @@ class Session(BaseSession):
             grammar=grammar,
             routes_from=new.routes_from,
         )
-        generation = await self._generate(request, asked, stream)
+        key = self._log_key(request, parent, added if parent else prompt)
+        if logged := self.log.logged_reply(key):
+            generation = await self._generate(LoggedEngine(logged), request, asked, stream)
+        else:
+            generation = await self._generate(self.engine, request, asked, stream)
+            if self.log.journal:
+                oldest = min((token.version for token in generation.tokens), default=None)
+                await self.log.add_reply(key, packed(generation), oldest)
         ids = [token.id for token in generation.tokens]
         was_cut = generation.finish == "length"
         sampled, parsed = stream.close(ids, was_cut)
@@ -77,6 +86,7 @@ class Session(BaseSession):
             reply=generation.tokens,
             ids=added.ids + ids,
             routes_known=asked.routes_known_after(generation.tokens),
+            key=key,
             sampled=sampled,
             sampling=sampling,
         )
@@ -85,6 +95,7 @@ class Session(BaseSession):
             finish=generation.finish,
             prompt_tokens=len(prompt.ids),
             turn=len(self._turns) - 1,
+            record=turn,
             tokens=list(generation.tokens),
             stop_string=stream.stop_string,
             malformed=parsed.malformed,
@@ -105,7 +116,15 @@ class Session(BaseSession):
         whole = await off_loop_if_images(messages, lambda: chat.encode(messages, request.tools))
         return None, forking(parent or next(reversed(self._tokens), None), whole, self._tokens)
 
-    async def _generate(self, turn: TurnRequest, request: Request, stream: ReplyStream) -> Generation:
+    def _log_key(self, request: TurnRequest, parent: TurnRecord | None, added: Encoded) -> str:
+        """It stands for every token of the prompt, and for how the reply is drawn. A parent's key covers its own."""
+        if not self.log.journal:
+            return ""
+        before = [self._tokens[parent].key, array("i", self._tokens[parent].ids).tobytes()] if parent else None
+        images = [placed.image.digest for placed in added.images]
+        return self.log.key(self.role_name, before, array("i", added.ids).tobytes(), images, request.manner)
+
+    async def _generate(self, engine: Engine, turn: TurnRequest, request: Request, stream: ReplyStream) -> Generation:
         def on_token(token: Token) -> None:
             heard()
             if request.streamed:
@@ -113,7 +132,7 @@ class Session(BaseSession):
 
         with self.engine_watch.request(turn.path[-1]) as heard:
             try:
-                return await self.engine.generate(request, on_token)
+                return await engine.generate(request, on_token)
             except StopStringFound:
                 return Generation(tokens=stream.tokens, finish="stop")
             except RequestTooLong as error:

@@ -60,13 +60,16 @@ class TaskFeed(Feed):
         overtaken: Sequence[int] = (),
         overtaking: Overtaking | None = None,
         rests: TaskRests | None = None,
+        logged: Mapping[str, int] | None = None,
     ) -> None:
+        """`logged` has the oldest weights in each group's unfinished episodes, which will be resumed."""
         self.cursor = cursor
         self._plan = plan
         self._runner = runner
         self._stored = by_group(stored)
         self._overtaking = overtaking
         self._rests = rests
+        self._logged = dict(logged or {})
         self._resumed = deque(overtaken)
         self._next = cursor
         self._launched: list[_Launch] = []
@@ -89,6 +92,7 @@ class TaskFeed(Feed):
             stored = self._stored.pop(self._plan.group_name(position), {})
             versions = [each["version"] for each in stored.values() if each["version"] is not None]
             live = self._overtaking.version() if self._overtaking else 0
+            versions.append(self._logged.pop(self._plan.group_name(position), live))
             group = asyncio.create_task(self._run(position, stored))
             self._launched.append(_Launch(position, min([live, *versions]), group))
 

@@ -17,6 +17,7 @@ from agentrl.rollouts.attempt import Attempt
 from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.config import EpisodeConfig
 from agentrl.rollouts.context_limit import ContextFull
+from agentrl.rollouts.episode_log import EpisodeLog
 from agentrl.rollouts.group import Group, Job
 from agentrl.rollouts.group_scorer import GroupScorer
 from agentrl.rollouts.outcomes import Outcome
@@ -70,6 +71,11 @@ class AgentLoopWorker:
 
     async def run_group(self, job: Job) -> Group:
         """Run the episodes that are not stored yet, and score the group. One that fails stops no other."""
+        group = await self._finish_group(job)
+        await self.episodes.journals.delete(job.keys)  # Not before, since replaying one rebuilds its workspace.
+        return group
+
+    async def _finish_group(self, job: Job) -> Group:
         kept = _kept_episodes(job)
         summaries = {key: summary for seats in kept.values() for key, summary in seats.items()}
         if len(kept) == job.size and all(stored.get("reward") is not None for stored in summaries.values()):
@@ -116,6 +122,8 @@ class AgentLoopWorker:
         for retry, pause in enumerate(pauses(self.config.retries), 1):
             if not attempt.outage:
                 break
+            if not isinstance(attempt.error, EngineError):  # What its tools gave may be gone with them.
+                await self.episodes.journals.delete([job.keys[index]])
             await asyncio.sleep(pause)
             attempt = await self.run_episode(job, index)
             attempt.trajectory.counters["retries"] = attempt.summaries[0]["counters"]["retries"] = retry
@@ -128,9 +136,15 @@ class AgentLoopWorker:
             group_seed=derive_seed(job.sampling.seed) % 2**31,  # numpy's legacy seeding takes no more
         )
         session.in_training = job.trained
+        if self.episodes.store.outlasts_a_kill:
+            journal = await self.episodes.journals.open(job.keys[index])
+            journal.tags["group"] = job.group
+            session.log = EpisodeLog(journal, journal.earlier)
         has_rewards = not self.programs[job.program].rewards.is_empty
         async with holding(job.task, for_rewards=has_rewards) as holdings:
             returned, error = await self._run_agent(job, session)
+        if session.log.has_diverged:
+            session.counters["unrepeatable"] = 1
         attempt = Attempt.of(job, session, returned, error)
         holdings.trajectories += attempt.trajectories
         if has_rewards and holdings.items:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from cachetools import FIFOCache
 
@@ -25,6 +25,9 @@ from agentrl.server.limits import MAX_CALLS_PER_SESSION
 from agentrl.server.memory import Memory, new_memory
 from agentrl.server.noise import Steadier
 from agentrl.server.toolset import ClientTool, Toolset
+
+if TYPE_CHECKING:
+    from agentrl.server.session_log import SessionLog
 
 
 class TextDelta(NamedTuple):
@@ -76,20 +79,24 @@ class Conversation:
     ready: Callable[[], Awaitable[object]] | None = None
     """The first reply waits for this."""
     play: Play = field(default_factory=Play)
+    id: str = field(default_factory=lambda: secrets.token_hex(16))
+    log: "SessionLog | None" = None
+    """Lets the session of an outside agent survive a restart."""
 
     def __post_init__(self) -> None:
-        self.id = secrets.token_hex(16)
         self.turns: dict[str, int] = {}
         """The index of each reply for `Session.reward_turn`, by the id that its client got."""
         self.failure: Exception | None = None
         """What ended the latest call, if that would have ended an episode in process."""
+        self.unconfirmed: str | None = None
+        """After a restart, the last call that was answered. Its client may not have got the answer."""
         self.closed = False
         self.steadier = Steadier()
         self.last_used = time.monotonic()
         self._running: set[asyncio.Task[list[Reply]]] = set()
         self._calls = 0
-        self._choices: defaultdict[str, list[int]] = defaultdict(list)
-        """The turns that each call has sampled, by its id."""
+        self._choices: defaultdict[str, list[Reply]] = defaultdict(list)
+        """The replies that each call has sampled, by its id."""
 
     def base_url(self, server: str) -> str:
         return f"{server}/sessions/{self.id}/v1"
@@ -109,11 +116,30 @@ class Conversation:
         task.add_done_callback(self._running.discard)
         return task
 
-    def withdraw(self, call: Call) -> None:
+    def withdraw(self, call_id: str) -> None:
         """Do not train on a call's replies, since its client did not get them whole."""
-        for turn in self._choices.pop(call.id, ()):
-            self.session.withdraw(turn)
-        self.turns.pop(call.id, None)
+        if self.log and call_id in self._choices:
+            self.log.note("withdrawn", call=call_id)
+        for reply in self._choices.pop(call_id, ()):
+            self.session.withdraw(reply.turn)
+        self.turns.pop(call_id, None)
+
+    def add_reply(self, call_id: str, reply: Reply, dropped: list[str]) -> None:
+        """`dropped` has the ids of its tool calls that began to stream, and turned out to be broken."""
+        self._choices[call_id].append(reply)
+        self.steadier.remember(reply.message, dropped)
+
+    async def save(self, call: Call) -> None:
+        """Log a call that was answered. Its client must not get the answer before this returns."""
+        if not self.log or self.closed:
+            return
+        if call.id in self.memory:
+            self.log.note_response(call, self._choices[call.id][0], self.memory[call.id])
+        try:
+            await self.log.save()
+        except asyncio.CancelledError:
+            self.withdraw(call.id)
+            raise
 
     def close(self) -> None:
         """Cancel running calls and refuse new ones, so that the record no longer changes."""
@@ -149,8 +175,9 @@ class Conversation:
                 on_delta=on_text if on_delta else None,
                 on_call=on_call if on_delta else None,
             )
-            self._choices[call.id].append(reply.turn)
-            self.steadier.remember(reply.message, dropped)
+            self.add_reply(call.id, reply, dropped)
+            if self.log:
+                self.log.note_reply(call, sampling, reply, dropped)
             return reply
 
         try:
@@ -165,12 +192,25 @@ class Conversation:
             replies = [await choices[0]] if call.n == 1 else (await gather_or_cancel(choices))[::-1]
         except (ContextFull, PromptTooLong, EngineError) as error:
             self.failure = error
+            if self.log:
+                self.log.note_failure(error)
+                await self.log.save()
             raise
         finally:
             self.last_used = time.monotonic()
         self.failure = None
+        self._withdraw_if_repeated(replies[0])
         self.turns[call.id] = replies[0].turn
+        if self.log:
+            self.log.note("answered", call=call.id, turn=replies[0].turn)
         return replies
+
+    def _withdraw_if_repeated(self, reply: Reply) -> None:
+        """A client that asks the same again after a restart has not seen the first answer."""
+        earlier = self._choices.get(self.unconfirmed or "")
+        if self.unconfirmed and earlier and earlier[0].record.reply.parent is reply.record.reply.parent:
+            self.withdraw(self.unconfirmed)
+            self.unconfirmed = None
 
     def _sampling(self, call: Call) -> Sampling:
         own = self.session.sampling
@@ -201,8 +241,8 @@ class Directory:
         self.open[conversation.id] = conversation
 
     def remove(self, name: str, fate: str = "ended") -> None:
-        if self.open.pop(name, None):
-            self._ended[name] = fate
+        self.open.pop(name, None)
+        self._ended[name] = fate
 
     def find(self, name: str) -> Conversation:
         if name in self.open:

@@ -57,7 +57,9 @@ class Dispatcher:
         writer = writer_class(request, call, conversation, self.model)
         if request.stream:
             return Stream(self._events(conversation, call, writer), "text/event-stream")
-        return json_response(writer.whole(await self._replies(conversation, call, None)))
+        whole = writer.whole(await self._replies(conversation, call, None))
+        await conversation.save(call)
+        return json_response(whole)
 
     async def count_tokens(self, conversation: Conversation, request: ModelRequest) -> int:
         """The length of a request's prompt. Nothing is sampled or recorded."""
@@ -103,7 +105,7 @@ class Dispatcher:
                 replies = task.result()
             except BaseException:
                 task.cancel()
-                conversation.withdraw(call)
+                conversation.withdraw(call.id)
                 raise
         self.metrics.calls.inc()
         self.metrics.tokens.labels("prompt").inc(replies[0].prompt_tokens)
@@ -126,13 +128,14 @@ class Dispatcher:
                 delta = await deltas.get()
             try:
                 writer.end(task.result())
+                await conversation.save(call)
             except AgentRLError as cause:
                 error = ApiError.of(cause)
                 self.metrics.errors.labels(error.status).inc()
                 writer.fail(error)
         except BaseException:
             task.cancel()
-            conversation.withdraw(call)
+            conversation.withdraw(call.id)
             raise
         yield writer.flush()
 

@@ -78,6 +78,11 @@ class SessionFeed(Feed):
         if conversation.id not in self._running and conversation.id not in self.late:
             await self._gate.wait(name, enter)
 
+    def readmit(self, conversation: Conversation, name: GroupName, version: int) -> None:
+        """Take back a session that an earlier server had let in. `version` is of its oldest weights."""
+        self._running[conversation.id] = _Running(conversation, name, min(version, self._version()))
+        self._gate.count(name, 1)
+
     def add(self, key: str, summary: Summary) -> None:
         """Take a session that has ended and is stored."""
         if key in self.late or (

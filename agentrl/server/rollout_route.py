@@ -83,3 +83,5 @@ class RolloutRoute:
         finally:
             stored = group.episodes if group else await stored_group(self.worker.episodes, job.group)
             self.sessions.archive_soon(list(stored))
+            if not group:
+                await self.worker.episodes.journals.delete(job.keys)

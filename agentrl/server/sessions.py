@@ -7,16 +7,18 @@ import time
 from dataclasses import replace
 from functools import partial
 from typing import Annotated
+from weakref import WeakValueDictionary
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field
 
-from agentrl.errors import AgentRLError
+from agentrl.errors import AgentRLError, EngineError
 from agentrl.messages import Message
 from agentrl.rollouts.attempt import NEVER_CALLED
 from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.context_limit import ContextFull
+from agentrl.rollouts.episode_log import digest_of
 from agentrl.rollouts.group import Group
-from agentrl.rollouts.summary import session_summary, stored_summaries
+from agentrl.rollouts.summary import session_summary, stored_summaries, summary_of
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.server.apis.base import Json
 from agentrl.server.apis.chat_completions import ChatMessage
@@ -26,6 +28,8 @@ from agentrl.server.errors import ApiError
 from agentrl.server.feed import SessionFeed
 from agentrl.server.gate import GroupName
 from agentrl.server.memory import new_memory
+from agentrl.server.receipts import Receipts
+from agentrl.server.session_log import SessionLog
 from agentrl.store import Episode
 from agentrl.trajectory import StopReason
 
@@ -72,6 +76,8 @@ class Sessions:
         self.feed = feed
         self._worker = worker
         self._starts: dict[str, SessionStart] = {}
+        self._receipts = Receipts(worker.episodes)
+        self._finishing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._shared_memory = new_memory()
         self._to_archive: list[str] = []
         self._warned = False
@@ -89,11 +95,22 @@ class Sessions:
         if self.feed:
             for key in sorted(pending, key=lambda key: stored[key]["ended"]):
                 self.feed.add(key, stored[key])
+        journals = self._worker.episodes.journals
+        await journals.delete_under(ROLLOUT)
+        for key, tags in (await journals.tags()).items():
+            if "finished" in tags:
+                self._receipts.by_session[key] = tags
+                self.directory.remove(key, "finished")
+            elif key in stored:
+                await self._receipts.issue(key, None)
+                self.directory.remove(key, "finished")
+            elif "group" not in tags:  # one that has is an evaluation's
+                await self._reopen(key)
 
     def unrecorded(self) -> Conversation:
         return Conversation(self._new_session(seed=None), memory=self._shared_memory)
 
-    def create(self, start: SessionStart) -> Conversation:
+    async def create(self, start: SessionStart) -> Conversation:
         if len(self.directory.open) >= (limit := self.dispatcher.limits.max_sessions):
             raise ApiError(429, f"{limit} sessions are open already; finish some", code="too_many_sessions")
         feed = self.feed if self.training else None
@@ -102,25 +119,37 @@ class Sessions:
                 logger.warning('sessions without a "group" have none to be compared with, so they are not trained on')
             self._warned = True
             feed = None
-        session = self._new_session(seed=secrets.randbits(63))
-        if start.role is not None:
-            session = session.role(start.role)
-        conversation = Conversation(session, trained=feed is not None)
-        if feed:
-            conversation.ready = partial(feed.admit, conversation, GroupName(start.group, session.role_name))
+        seed = secrets.randbits(63)
+        conversation = self._open(secrets.token_hex(16), start, seed, trained=feed is not None)
+        conversation.log = SessionLog(self._worker.episodes.journals.new(conversation.id))
+        conversation.log.note("start", start=start.model_dump(), seed=seed, trained=conversation.trained)
         self.directory.add(conversation)
         self._starts[conversation.id] = start
+        await conversation.log.save()
         return conversation
 
-    def reward(self, name: str, reward: float, turn: int | str) -> None:
+    async def reward(self, name: str, reward: float, turn: int | str) -> None:
         conversation = self.directory.find(name)
         if isinstance(turn, str) and turn not in conversation.turns:
             raise ApiError(400, f"this session has no reply with the id {turn!r:.80}", param="turn")
-        conversation.session.reward_turn(reward, conversation.turns[turn] if isinstance(turn, str) else turn)
+        turn = conversation.turns[turn] if isinstance(turn, str) else turn
+        conversation.session.reward_turn(reward, turn)
         conversation.last_used = time.monotonic()
+        assert conversation.log
+        conversation.log.note("reward", reward=reward, turn=turn)
+        await conversation.log.save()
 
     async def finish(self, name: str, body: Finish, messages: list[Message] | None) -> Episode:
-        """End a session and store it. `messages` are the body's, normalised."""
+        """End a session and store it. `messages` are the body's, normalised. The same request may come again."""
+        request = digest_of([body.reward, body.error, body.outage, messages])
+        async with self._finishing.setdefault(name, asyncio.Lock()):
+            if episode := await self._receipts.answer(name, request):
+                return episode
+            episode = await self._finish(name, body, messages)
+            await self._receipts.issue(name, request)
+            return episode
+
+    async def _finish(self, name: str, body: Finish, messages: list[Message] | None) -> Episode:
         conversation = self.directory.find(name)
         session = conversation.session
         error = body.error
@@ -155,6 +184,10 @@ class Sessions:
                 error = f"the session expired after {limits.session_timeout:g} idle seconds"
                 conversation.session.finish(StopReason.TIMEOUT, error=error)
                 await self._store(conversation, None, "expired")
+                await self._worker.episodes.journals.delete([conversation.id])
+            elif conversation.log and not conversation.closed:
+                await conversation.log.save()  # a reply that was withdrawn
+        await self._receipts.expire(limits.session_timeout)
         if self.feed:
             self.feed.tidy({each: self._starts[key].group for key, each in self.directory.open.items()})
             self._to_archive += self.feed.passed_over
@@ -166,6 +199,38 @@ class Sessions:
     def close(self) -> None:
         for conversation in self.directory.open.values():
             conversation.close()
+
+    def _open(self, key: str, start: SessionStart, seed: int, trained: bool) -> Conversation:
+        session = self._new_session(seed)
+        if start.role is not None:
+            session = session.role(start.role)
+        conversation = Conversation(session, trained=trained and self.training, id=key)
+        if self.feed and conversation.trained:
+            conversation.ready = partial(self.feed.admit, conversation, GroupName(start.group, session.role_name))
+        return conversation
+
+    async def _reopen(self, key: str) -> None:
+        """Rebuild a session that was open when an earlier server stopped."""
+        journal = await self._worker.episodes.journals.open(key)
+        if not journal.earlier:
+            return
+        first, *entries = journal.earlier
+        start = SessionStart(**first["start"])
+        conversation = self._open(key, start, first["seed"], first["trained"])
+        log = SessionLog(journal)
+        try:
+            await log.replay(conversation, entries)
+        except AgentRLError as error:
+            logger.warning("the open session %s is lost: %s", key, error)
+            await self._worker.episodes.journals.delete([key])
+            return
+        conversation.log = log
+        self.directory.add(conversation)
+        self._starts[key] = start
+        session = conversation.session
+        version = summary_of(session.trajectory(), key, "sessions")["version"]
+        if self.feed and conversation.trained and version is not None:
+            self.feed.readmit(conversation, GroupName(start.group, session.role_name), version)
 
     def _new_session(self, seed: int | None) -> BaseSession:
         config = self._worker.config
@@ -186,6 +251,7 @@ class Sessions:
         if is_late:
             trajectory.counters[TOO_STALE] = 1
         outage = outage or conversation.session.engine_watch.error is not None
+        outage = outage or isinstance(conversation.failure, EngineError)  # the watch forgets in a restart
         summary = session_summary(conversation.session, trajectory, start.group or key, "sessions", outage=outage)
         if conversation.trained or trajectory.reward is not None:
             # The feed applies the rule again once it has the whole group.

@@ -32,7 +32,7 @@ async def run_standalone(
     api_key: str | None = None,
     engines: EnginePool | None = None,
 ) -> AsyncIterator[Sessions]:
-    """Serves until the block ends. Finished sessions are then in the worker's store, and open ones are dropped."""
+    """Serves until the block ends. All sessions are then in the worker's store, the open ones as journals."""
     sessions = Sessions(dispatcher, worker, feed)
     await sessions.restore()
     app = build_app(dispatcher, sessions.directory, unrecorded=sessions.unrecorded, api_key=api_key)
@@ -60,13 +60,13 @@ async def run_standalone(
 def _add_session_routes(app: FastAPI, sessions: Sessions) -> None:
     @app.post("/sessions")
     async def create(request: Request, body: SessionStart | None = None) -> Json:
-        conversation = sessions.create(body or SessionStart())
+        conversation = await sessions.create(body or SessionStart())
         base_url = conversation.base_url(str(request.base_url).rstrip("/"))
         return {"id": conversation.id, "base_url": base_url, "trained": conversation.trained}
 
     @app.post("/sessions/{session}/reward")
     async def reward(session: str, body: TurnReward) -> Json:
-        sessions.reward(session, body.reward, body.turn)
+        await sessions.reward(session, body.reward, body.turn)
         return {"id": session}
 
     @app.post("/sessions/{session}/finish")

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import asyncio
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from agentrl.chat.images import ImageCache, ProcessedInputs
 from agentrl.messages import Task
+from agentrl.store.catalog import Catalog
 from agentrl.store.cells import Cells, StoreError, Tags, bytes_cell, view
 from agentrl.store.episode_row import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, SEGMENT_FIELDS, Episode, EpisodeRow
 from agentrl.store.interface import Store
+from agentrl.store.journal import Journals
 from agentrl.store.json_codec import Encoder
+from agentrl.store.shard import Shard
 from agentrl.store.tensors import cell_tensor, tensor_cell
 from agentrl.trajectory import PER_TOKEN, Image, Segment, Trajectory
 
@@ -23,6 +27,7 @@ class Episodes:
     def __init__(self, store: Store, images: ImageCache | None = None) -> None:
         """`images` turns stored files into pixels again. By default, it is what made those of the first episode."""
         self.store = store
+        self.journals = Journals(store)
         self._image_cache = images
         # An episode that is being put relies on its group's shared rows, so they must not be retired meanwhile.
         self._retiring = asyncio.Lock()
@@ -70,6 +75,18 @@ class Episodes:
         blobs = await self._blobs(rows)
         images = await self._images(rows, blobs)
         return [row.episode(key, tags.get(key, {}), images, blobs) for key, row in zip(keys, rows, strict=True)]
+
+    async def find(self, key: str) -> Episode | None:
+        """An episode, even if it was archived. That is slow: it reads through the archive's headers."""
+        with suppress(StoreError):
+            return (await self.get([key]))[0]
+        folder = await self.store.call(0, Shard.folder)
+        if folder is None:
+            return None
+        catalog = Catalog(folder)
+        await asyncio.to_thread(list, catalog.update())
+        found = catalog.episode(key)
+        return found[0] if found else None
 
     async def segments(self, keys: Iterable[str]) -> list[list[Segment]]:
         """Tokens and pixels, without the text or the task."""
@@ -124,6 +141,7 @@ class Episodes:
             if all(name in shared[partition] for partition in shared for name in row.shared_keys(partition).values())
         ]
         await self.store.delete(stored.keys() - whole, partition=EPISODES)
+        await self.journals.tags()  # so that the first episodes need not wait for them
 
     async def _retire(self, keys: list[str], archive: bool) -> None:
         """Archive or delete episodes, and a group's shared rows with its last episode.

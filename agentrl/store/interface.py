@@ -7,6 +7,7 @@ import json
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Awaitable, Callable, Collection, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
@@ -39,6 +40,8 @@ class Store(ABC):
     """Rows of tensors by key, in named partitions. A change to one row is atomic, and logged before it returns."""
 
     shards: int
+    outlasts_a_kill = True
+    """Whether its rows survive the process that writes them."""
 
     async def put(
         self, keys: Iterable[str], rows: TensorDict, *, partition: str = PARTITION, tags: Sequence[Tags] | None = None
@@ -105,8 +108,9 @@ class Store(ABC):
         await self.call_owners(Shard.spill, partition, keys)
 
     async def compact(self) -> None:
-        """Give back the disk space of rows that have been deleted or archived."""
-        await self.call_all(Shard.compact)
+        """Give back the disk space of rows that have been deleted or archived. A full disk leaves it as it is."""
+        with suppress(StoreError):
+            await self.call_all(Shard.compact)
 
     async def report_losses(self) -> None:
         for losses in await self.call_all(Shard.losses):

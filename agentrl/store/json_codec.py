@@ -10,7 +10,9 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from enum import Enum
 from fractions import Fraction
+from functools import partial
 from operator import methodcaller
 from pathlib import Path
 from typing import Any
@@ -42,8 +44,8 @@ _CODECS: dict[str, tuple[Any, Callable[[Any], Any], Callable[[Any], Any]]] = {
     "dict": (Mapping, lambda mapping: [list(pair) for pair in mapping.items()], dict),
     "timedelta": (timedelta, lambda span: [span.days, span.seconds, span.microseconds], lambda n: timedelta(*n)),
     "tuple": (tuple, list, tuple),
-    "set": (set, list, set),
-    "frozenset": (frozenset, list, frozenset),
+    "set": (set, partial(sorted, key=repr), set),
+    "frozenset": (frozenset, partial(sorted, key=repr), frozenset),
     "datetime": (datetime, str, datetime.fromisoformat),
     "date": (date, str, date.fromisoformat),
     "time": (time, str, time.fromisoformat),
@@ -61,17 +63,25 @@ class Encoder:
 
     def __init__(self) -> None:
         self.blobs: dict[str, bytes] = {}
+        self.inexact: list[str] = []
+        """The types of the values that will not come back as they were."""
 
     def encode(self, value: Any, parents: tuple[int, ...] = ()) -> Any:
         """Never fails: what has no encoding, or holds itself, becomes its `repr`."""
         if id(value) in parents or len(parents) > _MAX_DEPTH:
-            return _REPR.repr(value)
+            return self._stand_in(value)
         try:
             return self._encode(value, (*parents, id(value)))
         except Exception:
-            return _REPR.repr(value)
+            return self._stand_in(value)
+
+    def _stand_in(self, value: Any) -> str:
+        self.inexact.append(type(value).__qualname__)
+        return _REPR.repr(value)
 
     def _encode(self, value: Any, parents: tuple[int, ...]) -> Any:
+        if isinstance(value, Enum) or (isinstance(value, tuple) and type(value) is not tuple):
+            self.inexact.append(type(value).__qualname__)
         match value:
             case None | float():
                 return value
@@ -102,7 +112,7 @@ class Encoder:
                 if isinstance(simple, str):
                     restore(simple)  # a subclass may print itself in a way that could never be read back
                 return {_KIND: kind, "value": self.encode(simple, parents)}
-        return _REPR.repr(value)
+        return self._stand_in(value)
 
     def _blob(self, kind: str, data: bytes) -> dict[str, Any]:
         digest = hashlib.sha256(data).hexdigest()

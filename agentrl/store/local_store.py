@@ -18,6 +18,7 @@ class LocalStore(Store):
     shards = 1
 
     def __init__(self, config: StoreConfig) -> None:
+        self.outlasts_a_kill = config.folder is not None
         self._shard = Shard(config, 0)
         self._resources = ExitStack()
         self._thread = ThreadPoolExecutor(1, "agentrl-store")  # one thread, so requests run in their order

@@ -10,6 +10,7 @@ import time
 from collections.abc import Collection, Iterable
 from contextlib import ExitStack, suppress
 from itertools import islice
+from pathlib import Path
 from typing import Any, Literal
 
 from agentrl.store.archive import Archive
@@ -125,7 +126,7 @@ class Shard:
 
     def compact(self) -> None:
         if self._log and self._log.size > (1 + TOLERATED_WASTE) * (self._table.bytes + self._log_overhead):
-            self._compact(self._log)
+            self._log.rewrite(self._readable(self._table.changes()))
 
     def ready(self, partition: str, subscription: Subscription, limit: int) -> list[tuple[int, str, int]]:
         """The first rows that the consumer may take: each one's time of birth, key and first field's length."""
@@ -150,6 +151,9 @@ class Shard:
 
     def stats(self) -> tuple[int, int]:
         return sum(map(len, self._table.partitions.values())), self._table.bytes
+
+    def folder(self) -> Path | None:
+        return self._config.folder
 
     def losses(self) -> list[str]:
         """What damage or the retention has taken since the last call. The user does not see a shard's own output."""

@@ -63,6 +63,7 @@ class Evaluator:
     async def discard_episodes(self) -> None:
         """Delete the held-out episodes. They only pass through the store, and are never trained on or exported."""
         if self.tasks:
+            await self.episodes.journals.delete_under(f"{self.tasks.name}-")  # later weights reuse their keys
             await self.episodes.delete(
                 [key for key in await self.episodes.tags() if key.startswith(f"{self.tasks.name}-")]
             )

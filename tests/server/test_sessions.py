@@ -167,7 +167,7 @@ async def test_idle_sessions_expire_finished_ones_leave_memory_and_shutdown_keep
         early = await play(server, 1)
         await server.sessions.tidy()
         assert (await server.ask(idle)).json()["error"]["code"] == "session_expired"
-        assert (await server.episodes.store.stats()).rows == 0 and len(server.sessions.directory.open) == 1
+        assert await server.episodes.tags() == {} and len(server.sessions.directory.open) == 1
         late = await play(server, 2)
     stored = {each.key: (each.trajectory.reward, each.trajectory.stop_reason) for each in read_episodes(tmp_path)}
     assert stored == {idle["id"]: (None, "timeout"), early: (1, "done"), late: (2, "done")}

@@ -55,7 +55,8 @@ class TokenCost:
 
     def _added(self, rows: Sequence[Sequence[Segment]]) -> list[float]:
         owners = [index for index, row in enumerate(rows) for _ in row]
-        keys = (node_keys(each.ids, each.images, experts=each.experts) for row in rows for each in row)
+        segments = (each for row in rows for each in row)
+        keys = (node_keys(each.peek("ids"), each.peek("images"), experts=each.peek("experts")) for each in segments)
         root, _ = grow_tree(keys, share=self.shares_prefixes)
         costs = [0.0] * len(rows)
         for limb in root.subtree():

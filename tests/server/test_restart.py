@@ -1,0 +1,89 @@
+"""An outside agent's open session survives a restart of the server, and its `finish` can be sent again."""
+
+import asyncio
+
+from agentrl.store import read_episodes
+from tests.server.kit import ADD, QUESTION, TOOLS, Training, adding, serve
+
+
+def at(served, session):
+    return session | {"base_url": f"{served.url}/sessions/{session['id']}/v1"}
+
+
+async def turn(served, session, messages):
+    answer = (await served.ask(at(served, session), messages=messages, tools=TOOLS)).raise_for_status().json()
+    reply = answer["choices"][0]["message"]
+    results = [{"role": "tool", "tool_call_id": call["id"], "content": "5"} for call in reply.get("tool_calls") or ()]
+    return [*messages, reply, *results]
+
+
+async def test_a_session_goes_on_through_restarts_and_ends_as_it_would_have(tmp_path):
+    async with serve(adding()) as served:
+        session, messages = await served.create(), QUESTION
+        for _ in range(3):
+            messages = await turn(served, session, messages)
+        expected = await served.finish(session, reward=1.5)
+    engine = adding()
+    async with serve(engine, folder=tmp_path) as served:
+        session, messages = await served.create(group="g", task={"n": 1}), QUESTION
+    for _ in range(3):
+        async with serve(engine, folder=tmp_path) as served:
+            messages = await turn(served, session, messages)
+            await served.http.post(f"/sessions/{session['id']}/reward", json={"reward": 0.5})
+    async with serve(engine, folder=tmp_path) as served:
+        row = await served.finish(session)
+    assert len(engine.requests) == 3 and (row["group"], row["task"]) == ("g", {"n": 1})
+    assert all(row[name] == expected[name] for name in ("messages", "segments", "reward", "counters"))
+
+
+async def test_a_reply_that_the_restart_kept_from_its_client_is_not_trained_on(tmp_path):
+    async with serve(adding(), folder=tmp_path) as served:
+        session = await served.create()
+        await turn(served, session, QUESTION)
+    async with serve(adding(), folder=tmp_path) as served:
+        await turn(served, session, QUESTION)
+    async with serve(adding(), folder=tmp_path) as served:
+        row = await served.finish(session, reward=1.0)
+    assert (len(row["segments"]), row["counters"]) == (1, {"discarded_replies": 1})
+
+
+async def test_a_previous_response_can_be_named_after_a_restart(tmp_path):
+    tools = [{"type": "function", **ADD}]
+    async with serve(adding(), folder=tmp_path) as served:
+        session = await served.create()
+        first = (await served.ask(session, "responses", tools=tools, instructions="Add.")).raise_for_status().json()
+    async with serve(adding(), folder=tmp_path) as served:
+        result = [{"type": "function_call_output", "call_id": first["output"][-1]["call_id"], "output": "5"}]
+        fields = {"tools": tools, "instructions": "Add.", "input": result, "previous_response_id": first["id"]}
+        (await served.ask(at(served, session), "responses", **fields)).raise_for_status()
+        row = await served.finish(session, reward=1.0)
+    assert [each["role"] for each in row["messages"]] == ["system", "user", "assistant", "tool", "assistant"]
+    assert len(row["segments"]) == 1
+
+
+async def test_finish_can_be_sent_again_at_any_time_and_counts_once(tmp_path):
+    async with serve(adding(), folder=tmp_path) as served:
+        session = await served.create()
+        await turn(served, session, QUESTION)
+        row, twin = await asyncio.gather(*(served.finish(session, reward=1.0) for _ in range(2)))
+        await served.sessions.tidy()
+        assert row == twin == await served.finish(session, reward=1.0)
+    async with serve(adding(), folder=tmp_path) as served:
+        assert row == await served.finish(session, reward=1.0)
+        other = await served.http.post(f"/sessions/{session['id']}/finish", json={"reward": 0.0})
+        assert (other.status_code, other.json()["error"]["code"]) == (409, "session_finished")
+    assert [each.trajectory.reward for each in read_episodes(tmp_path)] == [1.0]
+
+
+async def test_a_step_trains_on_a_group_that_a_restart_came_between(tmp_path):
+    training = Training()
+    async with serve(training, feed=training.feed, folder=tmp_path) as served:
+        sessions = [await served.create(group="g") for _ in range(2)]
+        for session in sessions:
+            await served.ask(session)
+        await served.finish(sessions[0], reward=0.0)
+    training = Training()
+    async with serve(training, feed=training.feed, folder=tmp_path) as served:
+        await served.finish(sessions[1], reward=1.0)
+        await training.run(1)
+    assert training.lags == {session["id"]: 0 for session in sessions}

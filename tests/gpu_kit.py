@@ -20,7 +20,7 @@ from agentrl.models.process import tuned_for
 from agentrl.settings import Settings
 from agentrl.trainers.backend import Batch, Needs
 from agentrl.trainers.torch.backend import TorchBackend
-from tests.architectures import DELTA, EXPERTS, ROWS, SIZES, WINDOWED
+from tests.architectures import DELTA, EXPERTS, MAMBA, ROWS, SIZES, TOKENS, WINDOWED
 from tests.standin import standin_cuda
 from tests.standin.state import SYNC_MESSAGE
 
@@ -34,6 +34,13 @@ MODELS = {
     "sinks": lambda n: tf.GptOssConfig(**_sizes(n), **_layers(WINDOWED, n), num_local_experts=2, num_experts_per_tok=2),
     "no tree": lambda n: ROWS["bloom, alibi"](),
 }
+MORE_MODELS = {
+    "convolutions": lambda n: tf.Lfm2Config(**_sizes(n), **HEADS, layer_types=["conv", "full_attention"]),
+    "mamba": lambda n: tf.FalconH1Config(**_sizes(n), **HEADS, **MAMBA, mamba_d_ssm=64),
+    "all sliding": lambda n: tf.MistralConfig(**_sizes(n), **HEADS, sliding_window=5),
+    "learned positions": lambda n: tf.GPT2Config(**TOKENS, n_embd=32, n_layer=n, n_head=2),
+}
+"""Sweeps over these are slow tests."""
 KINDS = ["dense", "hybrid", "mixture"]
 
 
@@ -58,9 +65,10 @@ def cuda(request):
         yield torch.device("cuda", 0)
 
 
-def host_model(name, layers=2):
-    torch.manual_seed(0)
-    return tf.AutoModelForCausalLM.from_config(MODELS[name](layers), attn_implementation="eager").eval()
+def host_model(name, layers=2, seed=0):
+    torch.manual_seed(seed)
+    config = (MODELS | MORE_MODELS)[name](layers)
+    return tf.AutoModelForCausalLM.from_config(config, attn_implementation="eager").eval()
 
 
 def gpu_policy(model, dtype=None):

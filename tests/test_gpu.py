@@ -50,23 +50,28 @@ def test_the_trainer_matches_a_plain_pass(name, budget):
     assert_same_gradients(gradients, model)
 
 
-@torch.no_grad()
-def test_bfloat16_is_close_on_a_tree_of_several_blocks():
-    model = host_model("dense")
-    segments = branching_segments(0, longest=150)
-    found = end_to_end(list(logprobs_by_tree(gpu_policy(model, torch.bfloat16), segments, 256)), "logprobs")
-    assert (found - naive_sampled_logprobs(model, segments)).abs().mean() < 0.05
+@pytest.mark.parametrize("name", ["dense", "hybrid"])
+def test_bfloat16_is_close_on_a_tree_of_several_blocks(name):
+    """Only in this type do recurrent layers take flash-linear-attention."""
+    model = host_model(name)
+    policy = gpu_policy(model, torch.bfloat16)
+    segments = branching_segments(0, count=5, longest=150)
+    expected = naive_sampled_logprobs(model, segments)
+    expected.sum().backward()
+    for tree in logprobs_by_tree(policy, segments, 256):
+        assert (tree.logprobs.cpu() - expected[tree.places.cpu()]).abs().mean() < 0.05
+        tree.logprobs.sum().backward()
+    found, plain = (each.get_input_embeddings().weight.grad.cpu() for each in (policy.model, model))
+    assert (found - plain).norm() < 0.1 * plain.norm()
 
 
-@pytest.mark.parametrize("name", MODELS)
-async def test_the_engine_matches_a_plain_pass_and_replays_graphs_on_its_pages(name):
+@pytest.mark.parametrize("name", ["mixture", "sinks", "no tree"])
+async def test_the_engine_matches_a_plain_pass_where_it_may_have_no_graphs(name):
+    """In float32, experts may read from the device."""
     model = host_model(name)
     engine = EmbeddedEngine(gpu_policy(model), cache_gb=0.01)
     await play_episodes(model, engine, seed=0, episodes=2)
-    if name != "no tree":
-        assert isinstance(engine.decoder.passes.store, FlexStore)
-    if name in ("dense", "hybrid", "soft caps"):  # in float32, experts may read from the device
-        assert engine.decoder.passes.graphs._graphs
+    assert name == "no tree" or isinstance(engine.decoder.passes.store, FlexStore)
 
 
 async def test_the_trainer_replays_the_experts_and_allowed_tokens_that_were_sampled():

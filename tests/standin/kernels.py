@@ -1,16 +1,18 @@
-"""FlexAttention as it is documented, in plain differentiable operations. torch's own has no backward pass on a CPU."""
+"""The kernels that only a GPU has, as they are documented, in plain differentiable operations."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import partial
-from types import FunctionType
 
 import pytest
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxOutput, BlockMask, flex_attention
 from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_flatten
 
+from agentrl.models import flex_kernel, scans
+from tests.kernel_stand_ins import fla
 from tests.standin.state import CUDA, Place, on_device, put, thread
 
 SMALLEST_HEAD = 16
@@ -18,17 +20,25 @@ SMALLEST_HEAD = 16
 
 
 def install(patch: pytest.MonkeyPatch) -> None:
-    patch.setattr(torch, "compile", _uncompiled)
+    patch.setattr(torch, "compile", lambda function, **_: plain_flex if function is flex_attention else function)
+    patch.setattr(flex_kernel, "flex_attention", plain_flex)
+    patch.setattr(scans, "_fla", lambda family, name: partial(_scan, fla(family, name)))
+    patch.setattr(scans, "_verdicts", {})
 
 
-def _uncompiled(function, **_):
-    """The function as it is, but calling the plain FlexAttention."""
-    if function is flex_attention:
-        return plain_flex
-    if not isinstance(function, FunctionType):
-        return function
-    names = {name: plain_flex if each is flex_attention else each for name, each in function.__globals__.items()}
-    return FunctionType(function.__code__, names, argdefs=function.__defaults__, closure=function.__closure__)
+def _scan(scan, *arguments, **options):
+    """One of flash-linear-attention's kernels."""
+    leaves, structure = tree_flatten((arguments, options))
+    tensors = [leaf for leaf in leaves if isinstance(leaf, Tensor)]
+    if not all(map(on_device, tensors)):
+        raise ValueError("Pointer argument cannot be accessed from Triton (cpu tensor?)")
+
+    def on_tensors(*given: Tensor):
+        left = iter(given)
+        positional, named = structure.unflatten([next(left) if isinstance(leaf, Tensor) else leaf for leaf in leaves])
+        return scan(*positional, **named)
+
+    return _OneKernel.apply(on_tensors, *tensors)
 
 
 def plain_flex(

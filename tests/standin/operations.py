@@ -1,7 +1,7 @@
 """CUDA's rules for each ATen operation: which places it may mix, whether it waits, and where its results are."""
 
 from collections.abc import Iterable
-from functools import cache
+from functools import cache, partial
 
 import torch
 from torch import Tensor
@@ -29,7 +29,7 @@ class Operations(TorchDispatchMode):
         run = operation
         if Place.DEVICE in places:
             _check(operation, arguments, options, inputs if Place.HOST in places else [])
-            run = _integer_histogram if operation is aten.histc.default else operation
+            run = ONLY_ON_CUDA.get(operation, operation)
         if thread.graph and (Place.DEVICE in places or Place.HOST not in places):
             result = thread.graph.record_operation(operation, run, arguments, options)
         else:
@@ -102,3 +102,17 @@ def _refuse(operation) -> None:
 def _integer_histogram(values: Tensor, *arguments, **options) -> Tensor:
     """CUDA's takes integers, and the CPU's does not."""
     return torch.histc(values.float(), *arguments, **options).to(values.dtype)
+
+
+def _wider_product(product, *arguments, out: Tensor | None = None, **options) -> Tensor:
+    """A product of bfloat16 matrices, whose last argument is the type of the result."""
+    *matrices, dtype = arguments
+    result = product(*(each.to(dtype) for each in matrices), **options)
+    return result if out is None else out.copy_(result)
+
+
+ONLY_ON_CUDA = {aten.histc.default: _integer_histogram} | {
+    overload: partial(_wider_product, product)
+    for product in (aten.mm, aten.addmm)
+    for overload in (product.dtype, product.dtype_out)
+}

@@ -1,5 +1,6 @@
 """`torch.cuda`, for one H100. All work is done at once, so streams have nothing to order."""
 
+import math
 from contextlib import nullcontext
 from types import SimpleNamespace
 
@@ -40,6 +41,8 @@ def install(patch: pytest.MonkeyPatch) -> None:
         "get_device_properties": PROPERTIES,
         "get_device_capability": (PROPERTIES.major, PROPERTIES.minor),
         "get_device_name": PROPERTIES.name,
+        "max_memory_allocated": math.nan,  # it is not tracked
+        "reset_peak_memory_stats": None,
         "current_stream": Stream(),
         "stream": nullcontext(),
         "device": nullcontext(),

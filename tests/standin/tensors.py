@@ -6,7 +6,8 @@ from functools import wraps
 import pytest
 import torch
 from torch import Tensor
-from torch.utils._device import _device_constructors
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext, _device_constructors
 
 from tests.standin.state import CUDA, Place, on_device, place_of, put, sync, transfer
 
@@ -66,8 +67,14 @@ def _caller_runs_on_the_cpu() -> bool:
     return sys._getframe(2).f_globals.get("__name__", "").startswith(RUNS_ON_THE_CPU)
 
 
+def _wanted_device(options):
+    """The one that is named, or else that of the innermost `with device:`."""
+    defaults = [mode.device for mode in _get_current_function_mode_stack() if isinstance(mode, DeviceContext)]
+    return options.get("device") or (defaults[-1] if defaults else None)
+
+
 def _is_cuda(device) -> bool:
-    return device is not None and (isinstance(device, int) or torch.device(device).type == "cuda")
+    return device is not None and torch.device(device).type == "cuda"
 
 
 def _device(tensor: Tensor) -> torch.device:
@@ -79,9 +86,9 @@ def _factory(make, *, follows: bool):
 
     @wraps(make)
     def placed(*arguments, pin_memory=False, **options):
-        device = options.get("device")
-        if device is None and follows:
+        if follows and options.get("device") is None:
             return make(*arguments, **options)
+        device = _wanted_device(options)
         wanted = _is_cuda(device) or (device is not None and _caller_runs_on_the_cpu())
         tensor = make(*arguments, **options | {"device": "cpu"} if _is_cuda(device) else options)
         if pin_memory:
@@ -94,7 +101,7 @@ def _factory(make, *, follows: bool):
 def _from_data(make):
     @wraps(make)
     def placed(data, *arguments, **options):
-        if not _is_cuda(options.get("device")):
+        if not _is_cuda(_wanted_device(options)):
             return make(data, *arguments, **options)
         tensor = make(data, *arguments, **options | {"device": "cpu"})
         if tensor.numel() and not on_device(tensor):

@@ -95,7 +95,8 @@ class ValueSchema:
                 return text if isinstance(value, str) else value
             # A template would not write the number 1000 as 1e3, so that is the string.
             is_usual = isinstance(value, list | dict) or text in (json.dumps(value), str(value))
-            if is_usual and not isinstance(value, str) and self._fits(value):
+            takes_any_text = any("string" in _kinds(choice) and not _members(choice) for choice in self._choices)
+            if (is_usual or not takes_any_text) and not isinstance(value, str) and self._fits(value):
                 return value
         return text
 

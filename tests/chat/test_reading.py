@@ -55,6 +55,7 @@ STRING, STRINGS = {"type": "string"}, {"type": "array", "items": {"type": "strin
         ({"description": "Anything."}, "2024", "2024"),
         ({"type": "integer"}, "1,000", "1,000"),
         ({"type": "number"}, "1e999", "1e999"),
+        ({"anyOf": [{"const": "auto"}, {"type": "number"}]}, "1.50", 1.5),
         ({"type": "boolean"}, "True", True),
         ({"type": "object"}, "{'a': None}", {"a": None}),
     ],

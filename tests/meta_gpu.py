@@ -47,6 +47,8 @@ class MetaGpu(PeakMemory):
         self._truth = operation.overloadpacket is not aten.gt
         if operation is aten._to_copy.default and "device" in options:
             to_host = options["device"].type == "cpu"
+            if to_host and given[0].numel() < 16:  # figures that Python will read
+                return torch.ones(given[0].shape, dtype=given[0].dtype)
             options = options | {"device": META}
         else:
             to_host = all(tensor.untyped_storage() in self.on_host for tensor in given)
@@ -171,7 +173,7 @@ def count_step(patch, folder, settings, needs=Needs(), *, fla=True):  # noqa: B0
     memory = MetaGpu()
     as_on_a_gpu(patch, memory, fla=fla)
     with memory:
-        loaded = backend.load_policy(folder, settings, needs, False)
+        loaded = backend.load_policy(folder, settings, needs)
         assert loaded.shares_prefixes
         for parameter in loaded.model.parameters():  # a move to the meta device is no operation
             memory.on_host.discard(parameter.untyped_storage())

@@ -42,7 +42,7 @@ def config_folder(name, parent, layers=None):
     """A model's folder that holds only its config, or that of its first layers."""
     config = (REAL_CONFIGS | OTHER_FAMILIES)[name]()
     if layers:
-        if kinds := getattr(config, "layer_types", None):
+        if kinds := vars(config).get("layer_types"):
             config.layer_types = kinds[:layers]
         config.num_hidden_layers = layers
     config.save_pretrained(parent / name)

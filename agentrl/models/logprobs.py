@@ -84,8 +84,13 @@ def projected_logprobs(
     return torch.cat(logprobs), torch.cat(entropy)
 
 
+def chunk_elements(device: str) -> int:
+    """How much of the distribution exists at a time, on that kind of device."""
+    return CHUNK_ELEMENTS * (1 if device == "cpu" else 128)
+
+
 def _chunks(logits: Tensor, rows: Tensor) -> list[tuple[slice, slice]]:
-    return _ranges(len(logits), max(1, CHUNK_ELEMENTS * (1 if logits.is_cpu else 128) // logits.shape[1]), rows)
+    return _ranges(len(logits), max(1, chunk_elements(logits.device.type) // logits.shape[1]), rows)
 
 
 def _ranges(count: int, size: int, rows: Tensor) -> list[tuple[slice, slice]]:

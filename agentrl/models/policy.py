@@ -68,12 +68,10 @@ class Policy:
     def adopt(cls, model: Any, *, train_vision: bool = False) -> Self:
         """Take over a float32 model, switching it to tree attention where that gives the same results."""
         policy = cls(model.eval(), train_vision=train_vision)
-        if takes_images(model.config) and not train_vision:
-            model.requires_grad_(False)
-            model.get_decoder().requires_grad_(True)
-            model.get_output_embeddings().requires_grad_(True)
         if train_vision:
             model.get_input_embeddings().register_forward_hook(_needing_gradient)
+        else:
+            freeze_vision(model)
         if policy.stages:
             rotate_by_stage(model, policy.stages)
         fuse_norms(model)
@@ -316,6 +314,14 @@ class Policy:
             tried.append((self.looks_ahead, self.logits([image], [1])))
         self.looks_ahead, logits = min(tried, key=lambda pair: float((pair[1] - expected).norm()))
         return logits
+
+
+def freeze_vision(model: Any) -> None:
+    """Leave only the decoder and its output projection to be trained."""
+    if takes_images(model.config):
+        model.requires_grad_(False)
+        model.get_decoder().requires_grad_(True)
+        model.get_output_embeddings().requires_grad_(True)
 
 
 def _needing_gradient(_: Any, args: Any, embedded: Tensor) -> Tensor:

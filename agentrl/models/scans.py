@@ -27,7 +27,9 @@ FLA_DEVICES = {"cuda"}
 PLAIN_DEVICES = {"cpu"}
 """Passes are short there, so the plain code takes them whole."""
 SEGMENT = 256
-"""On a GPU the plain code takes this many tokens at a time, and runs again in the backward pass."""
+"""On a GPU the plain code takes this many tokens at a time. Its backward pass is quadratic in them."""
+MAMBA_SEGMENT = 2048
+"""fla takes Mamba's queries and keys only with a copy for each head, which is too large to keep."""
 TRIAL_TOKENS = 150
 
 counted_for: ContextVar[str | None] = ContextVar("counted_for", default=None)
@@ -52,8 +54,8 @@ def _mamba_by_fla(hidden_states: Tensor, dt: Tensor, **given: Any) -> tuple[Tens
     steps = dt if given["dt_bias"] is None else dt + given["dt_bias"].to(dt.dtype)
     steps = (softplus(steps) if given["dt_softplus"] else steps).clamp(*given["dt_limit"]).float()
     repeats = hidden_states.shape[2] // given["B"].shape[2]
-    query, key = (given[name].repeat_interleave(repeats, 2).to(hidden_states.dtype) for name in "CB")
-    value = (hidden_states * steps[..., None]).to(hidden_states.dtype)
+    query, key = (given[name].bfloat16().repeat_interleave(repeats, 2) for name in "CB")
+    value = (hidden_states * steps[..., None]).bfloat16()
     before = given["initial_states"]
     output, state = _fla("simple_gla", "chunk_simple_gla")(
         query,
@@ -76,6 +78,7 @@ class ScanKind:
     by_token: tuple[str, ...] = ("query", "key", "value", "g", "beta")
     state: str = "initial_state"
     gives_state: str = "output_final_state"
+    is_mamba: bool = False
     is_step: bool = False
     """Whether it is for decoding one token, and so needs no gradient."""
 
@@ -88,7 +91,7 @@ KINDS = {
     "chunk_kimi_delta_attention": ScanKind(partial(_delta_by_fla, "kda", "chunk_kda")),
     "recurrent_kimi_delta_attention": ScanKind(partial(_delta_by_fla, "kda", "fused_recurrent_kda"), is_step=True),
     "mamba2_chunk_scan": ScanKind(
-        _mamba_by_fla, ("hidden_states", "dt", "B", "C"), "initial_states", "return_final_states"
+        _mamba_by_fla, ("hidden_states", "dt", "B", "C"), "initial_states", "return_final_states", is_mamba=True
     ),
 }
 
@@ -121,20 +124,26 @@ class Scan:
         tokens = given[self._kind.by_token[0]]
         if (counted_for.get() or tokens.device.type) in PLAIN_DEVICES:
             return self._plain(**given)
-        scan = self._kind.by_fla if self._fla_suits(given, tokens) else self._by_segments
-        output, state = scan(**given | {self._kind.gives_state: True})
-        if given[self._kind.gives_state]:
+        kind = self._kind
+        with_state = given | {kind.gives_state: True}
+        if not self._fla_suits(given, tokens):
+            output, state = self._by_segments(self._plain, SEGMENT, with_state)
+        elif kind.is_mamba:
+            output, state = self._by_segments(kind.by_fla, MAMBA_SEGMENT, with_state)
+        else:
+            output, state = kind.by_fla(**with_state)
+        if given[kind.gives_state]:
             return output, state
-        return output if self._kind.by_fla is _mamba_by_fla else (output, None)
+        return output if kind.is_mamba else (output, None)
 
-    def _by_segments(self, **given: Any) -> tuple[Tensor, Tensor]:
-        """Like fla, this keeps little but its inputs. Whole, the plain backward pass takes quadratic time."""
+    def _by_segments(self, function: Callable[..., Any], length: int, given: Arguments) -> tuple[Tensor, Tensor]:
+        """Keeps little but the inputs, and runs each segment again in the backward pass."""
         kind = self._kind
         state = given.pop(kind.state)
-        segments = zip(*(given.pop(name).split(SEGMENT, 1) for name in kind.by_token), strict=True)
+        segments = zip(*(given.pop(name).split(length, 1) for name in kind.by_token), strict=True)
 
         def scan(before: Tensor | None, *tokens: Tensor) -> Any:
-            return self._plain(**given, **dict(zip(kind.by_token, tokens, strict=True)), **{kind.state: before})
+            return function(**given, **dict(zip(kind.by_token, tokens, strict=True)), **{kind.state: before})
 
         outputs = []
         for tokens in segments:

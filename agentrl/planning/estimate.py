@@ -7,7 +7,6 @@ import torch
 from agentrl.cluster.placement import GpuLayout, plan_layout
 from agentrl.engines.provider import provider_named
 from agentrl.models.hardware import pick_dtype
-from agentrl.models.tree_logprobs import LOGITS_AT_ONCE
 from agentrl.planning.demand import demand_of
 from agentrl.planning.hardware import Hardware
 from agentrl.planning.memory import Footprint
@@ -89,8 +88,8 @@ def estimate(settings: Settings, work: Workload, hardware: Hardware) -> Estimate
         model=work.model,
         settings=settings,
         needs=work.needs,
-        compute_bytes=dtype.itemsize,
-        logits_at_once=LOGITS_AT_ONCE * (8 if hardware.gpus else 1),
+        dtype=dtype,
+        device="cuda" if hardware.gpus else "cpu",
     )
     limit = USABLE * hardware.gpu_bytes
     host_bytes = footprint.trainer_on_host() if work.trains and not work.own_backend else 0

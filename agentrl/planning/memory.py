@@ -2,6 +2,11 @@
 
 from dataclasses import dataclass
 
+import torch
+
+from agentrl.models.logprobs import chunk_elements
+from agentrl.models.tree_logprobs import LOGITS_AT_ONCE
+from agentrl.planning.passes import PassSizes
 from agentrl.planning.sizes import ModelSizes
 from agentrl.settings import Settings
 from agentrl.trainers.backend import Needs
@@ -9,10 +14,10 @@ from agentrl.trainers.backend import Needs
 FLOAT32 = 4
 MASTER_BYTES = 3 * FLOAT32
 """A master weight and AdamW's two moments."""
-KEPT_PER_OUTPUT = 2.1
-"""The backward pass keeps each matrix's output, and about as much again of norms and activation functions."""
-KEPT_PER_RECURRENT_OUTPUT = 1.0
-"""In addition, for convolutions, gates and the states between chunks."""
+BACKWARD_WORK = 0.4
+"""While the backward pass is in a layer, its gradients take about this share of what the layer kept."""
+DISTRIBUTIONS = 4
+"""The float32 copies of a chunk of logits that exist at once."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,8 +26,13 @@ class Footprint:
     settings: Settings
     """With nothing left for the plan to choose."""
     needs: Needs
-    compute_bytes: int
-    logits_at_once: int
+    dtype: torch.dtype
+    device: str
+    """Its kind."""
+
+    @property
+    def compute_bytes(self) -> int:
+        return self.dtype.itemsize
 
     def trainer(self) -> dict[str, float]:
         """The parts of one trainer process at its peak, in an episode of `max_tokens`."""
@@ -31,7 +41,8 @@ class Footprint:
             parts["optimizer"] = MASTER_BYTES * self._trained()
         if self.settings.ranks:
             parts["gathered layers"] = self._gathered()
-        return parts | {"activations": self._activations(), "episode's cache": self._path_cache()}
+        parts |= {"activations": self._activations(), "episode's cache": self._path_cache()}
+        return parts | {"more while loading": max(0, self._loading() - sum(parts.values()))}
 
     def trainer_on_host(self) -> float:
         """Over all ranks."""
@@ -44,7 +55,10 @@ class Footprint:
         return self.compute_bytes * self.model.parameters
 
     def cache_of_one_episode(self) -> float:
-        return self.compute_bytes * self.model.cache * self._max_tokens()
+        return sum(self._pass().cache) * self._max_tokens()
+
+    def _pass(self) -> PassSizes:
+        return self.model.one_pass(self.dtype, self.device)
 
     def _max_tokens(self) -> int:
         return self.settings.max_tokens or 0
@@ -77,16 +91,45 @@ class Footprint:
         gradients = 0 if self.settings.lora_rank else (self.compute_bytes + FLOAT32) * whole
         return self._trunks() * self.compute_bytes * whole + gradients
 
+    def _loading(self) -> float:
+        """The proofs at loading run in float32: a layer at a time with ranks or adapters, else on the whole model."""
+        if self.settings.ranks or (self.settings.lora_rank and self._trunks() == 1):
+            return FLOAT32 * (self.model.spread.whole + self.model.embeddings + self.model.largest_layer)
+        reference = self.model.trained if self.needs.reference and not self.settings.lora_rank else 0
+        converted = self.model.vocabulary * self.model.width if self.dtype != torch.float32 else 0
+        return FLOAT32 * self._trunks() * self.model.parameters + self.compute_bytes * (reference + converted)
+
+    def _pass_tokens(self) -> int:
+        """A pass is full even if episodes are short, since it takes many."""
+        return (self.settings.token_budget or 0) if self._pass().takes_pieces else self._max_tokens()
+
     def _activations(self) -> float:
+        """The peak is at the logits, or else in the first layer that the backward pass enters."""
         model = self.model
-        tokens = self.settings.token_budget or 0
-        kept = KEPT_PER_OUTPUT * model.outputs + KEPT_PER_RECURRENT_OUTPUT * model.recurrent_outputs
+        tokens = self._pass_tokens()
+        by_layer = [tokens * model.kept_share * each for each in self._pass().kept]
+        # Attention makes one layer's gradient for the whole path.
+        path_gradient = max(self._pass().cache, default=0) * self._max_tokens() if self.device != "cpu" else 0
+        in_a_layer = BACKWARD_WORK * max(by_layer) + path_gradient / model.cache_parts
+        kept = sum(by_layer)
         if self.settings.activation_checkpointing:
-            kept = model.layers * model.width + 1.5 * kept / model.layers
-        logits = min(tokens * model.vocabulary, self.logits_at_once)
-        head_gradient = 0 if self.settings.lora_rank else model.vocabulary * model.width
-        return self.compute_bytes * (self._trunks() * tokens * kept + 1.5 * logits + head_gradient)
+            kept = self.compute_bytes * tokens * model.width * sum(map(bool, by_layer))
+            in_a_layer += max(by_layer)
+        trains_head = not self.settings.lora_rank
+        head_gradient = self.compute_bytes * model.vocabulary * model.width if trains_head else 0
+        return self._trunks() * kept + head_gradient + max(self._logits(tokens, head_gradient), in_a_layer)
+
+    def _logits(self, tokens: int, head_gradient: float) -> float:
+        """They are made in parts. The projection's gradient from one part is added to that of the others."""
+        count = tokens * self.model.vocabulary
+        part = min(count, LOGITS_AT_ONCE * (1 if self.device == "cpu" else 8))
+        copies = 3 if self.model.caps_logits else 1
+        distributions = DISTRIBUTIONS * FLOAT32 * min(count, chunk_elements(self.device))
+        return copies * self.compute_bytes * part + max(distributions, head_gradient if part < count else 0)
 
     def _path_cache(self) -> float:
-        """The keys and values of the path to a piece of the tree, and their gradient."""
-        return self._trunks() * 2 * self.cache_of_one_episode() / self.model.cache_parts
+        """The keys and values of the path to a piece of the tree, each stem's states, and the gradient of both."""
+        if not self._pass().takes_pieces:
+            return self._trunks() * self.cache_of_one_episode() / self.model.cache_parts
+        states = self._pass().states * (self._max_tokens() // self._pass_tokens())
+        return self._trunks() * 2 * (self.cache_of_one_episode() / self.model.cache_parts + states)

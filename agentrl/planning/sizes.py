@@ -1,12 +1,15 @@
 """A model's sizes, read from its config. No weights are needed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, Self
 
 import torch
 import transformers
 
-from agentrl.models.layer_kinds import ATTENTION, RECURRENT, layer_kinds
+from agentrl.models.layer_kinds import ATTENTION, RECURRENT, TOKENWISE, attention_windows, layer_kinds
+from agentrl.models.policy import freeze_vision
 from agentrl.models.pretrained import (
     context_length,
     decoder_layers,
@@ -14,14 +17,17 @@ from agentrl.models.pretrained import (
     loading,
     model_skeleton,
     quantization_of,
-    takes_images,
 )
+from agentrl.planning.passes import PassSizes, measure_pass
 from agentrl.private_apis.transformers import float32_modules
 from agentrl.trainers.torch.config import TorchConfig
 from agentrl.trainers.torch.layers import freeze_lower_layers
 from agentrl.trainers.torch.lora import Lora
 from agentrl.trainers.torch.splits import Splits, decoder_parameters
 
+WITHOUT_KEYS = RECURRENT - ATTENTION | TOKENWISE
+KEPT_PER_OUTPUT = 3
+"""Where a pass cannot be measured: what it keeps for each number that a matrix gives. Most models keep less."""
 DISPATCHED = 1.5
 """Experts on other ranks take this much more memory: tokens are copied on their way, and are not spread evenly."""
 
@@ -74,25 +80,26 @@ class ModelSizes:
     context: int | None
     heads: int
     is_quantized: bool
-    cache: int
-    """The keys and values of one token, in all layers."""
     cache_parts: int
-    """How many ranks split them among themselves in training."""
-    outputs: int
-    """What the matrices of all layers give for one token, on one rank. The backward pass keeps a multiple of it."""
-    recurrent_outputs: int
-    """The part of that which is in recurrent and convolution layers."""
+    """How many ranks split the keys and values among themselves in training."""
+    kept_share: float
+    """The share of a pass's activations that one rank holds, after the matrices and experts are split."""
+    caps_logits: bool
+    one_pass: Callable[[torch.dtype, str], PassSizes]
+    """In a compute type, on a kind of device."""
 
     @classmethod
     def of(cls, model: str, config: TorchConfig) -> Self:
         skeleton = model_skeleton(model)
         text = skeleton.config.get_text_config()
         layers = decoder_layers(skeleton)
-        kinds = layer_kinds(text)
         splits = Splits.of(skeleton, config)
         names = {parameter: name for name, parameter in skeleton.named_parameters()}
         gathered = {parameter: parameter.numel() // (splits.parts(name) or 1) for parameter, name in names.items()}
-        outputs = [_outputs(layer, getattr(text, "num_experts_per_tok", 1), splits, names) for layer in layers]
+        chosen = getattr(text, "num_experts_per_tok", 1)
+        outputs = [_outputs(layer, chosen) for layer in layers]
+        whole = [sum(each.values()) for each in outputs]
+        on_a_rank = sum(count * _share(names[weight], splits) for each in outputs for weight, count in each.items())
         key_layers = [name for name in splits.matrix_styles if name.endswith((".k_proj", ".kv_b_proj"))]
         splits_cache = any(splits.matrix_styles[name] == "colwise" for name in key_layers)
         head = skeleton.get_output_embeddings().weight
@@ -108,10 +115,10 @@ class ModelSizes:
             context=context_length(skeleton.config),
             heads=heads,
             is_quantized=bool(quantization_of(load_config(model))),
-            cache=sum(kind not in RECURRENT - ATTENTION | {"mlp", "moe"} for kind in kinds) * _layer_cache(text),
             cache_parts=config.train_tensor_parallel if splits_cache else 1,
-            outputs=sum(outputs),
-            recurrent_outputs=sum(count for count, kind in zip(outputs, kinds, strict=False) if kind in RECURRENT),
+            kept_share=on_a_rank / max(sum(whole), 1),
+            caps_logits=bool(getattr(text, "final_logit_softcapping", None)),
+            one_pass=cache(partial(_pass_sizes, skeleton, whole)),
             trained=_trained(skeleton, config),  # after all the above, since it adds the adapters
             trained_spread=Spread.of(skeleton, config, only_trained=True),
         )
@@ -124,20 +131,34 @@ def parameter_count(model: str) -> int:
         return transformers.AutoModel.from_config(config).num_parameters()
 
 
-def _outputs(layer: torch.nn.Module, experts_per_token: int, splits: Splits, names: dict[torch.Tensor, str]) -> int:
-    total = 0
+def _outputs(layer: torch.nn.Module, experts_per_token: int) -> dict[torch.Tensor, int]:
+    """How many numbers each of a layer's matrices gives for one token."""
+    found = {}
     for module in layer.modules():
         for name, weight in module.named_parameters(recurse=False):
             if isinstance(module, torch.nn.Conv1d) or "bias" in name or weight.ndim < 2:
                 continue
             inputs_first = isinstance(module, transformers.Conv1D) or getattr(module, "is_transposed", False)
-            outputs = weight.shape[-1 if inputs_first else -2] * (experts_per_token if weight.ndim == 3 else 1)
-            if names[weight] in splits.experts:  # the ranks that read one batch share out its tokens
-                outputs = DISPATCHED * outputs // splits.config.train_tensor_parallel
-            elif splits.matrix_styles.get(names[weight]) == "colwise":
-                outputs //= splits.config.train_tensor_parallel
-            total += int(outputs)
-    return total
+            found[weight] = weight.shape[-1 if inputs_first else -2] * (experts_per_token if weight.ndim == 3 else 1)
+    return found
+
+
+def _share(weight: str, splits: Splits) -> float:
+    """Of a matrix's outputs, on one rank."""
+    if weight in splits.experts:  # the ranks that read one batch share out its tokens
+        return DISPATCHED / splits.config.train_tensor_parallel
+    return 1 / splits.config.train_tensor_parallel if splits.matrix_styles.get(weight) == "colwise" else 1
+
+
+def _pass_sizes(skeleton: Any, outputs: list[int], dtype: torch.dtype, device: str) -> PassSizes:
+    """Measured, or else guessed from what each layer's matrices give."""
+    text = skeleton.config.get_text_config()
+    return measure_pass(skeleton, dtype, device) or PassSizes(
+        kept=[KEPT_PER_OUTPUT * dtype.itemsize * count for count in outputs],
+        cache=[dtype.itemsize * _layer_cache(text) for kind in layer_kinds(text) if kind not in WITHOUT_KEYS],
+        states=0,
+        takes_pieces=attention_windows(skeleton) is not None,
+    )
 
 
 def _layer_cache(config: Any) -> int:
@@ -150,10 +171,8 @@ def _layer_cache(config: Any) -> int:
 
 def _trained(skeleton: Any, config: TorchConfig) -> int:
     """Freeze the skeleton as the backend would, and count what is left."""
-    if takes_images(skeleton.config) and not config.train_vision:
-        skeleton.requires_grad_(False)
-        skeleton.get_decoder().requires_grad_(True)
-        skeleton.get_output_embeddings().requires_grad_(True)
+    if not config.train_vision:
+        freeze_vision(skeleton)
     if config.freeze_layers:
         freeze_lower_layers(skeleton, config.freeze_layers)
     if config.lora_rank:

@@ -30,6 +30,7 @@ def fla(monkeypatch):
     monkeypatch.setattr(scans, "FLA_DEVICES", {"cpu"})
     monkeypatch.setattr(scans, "TRIAL_TOKENS", 19)
     monkeypatch.setattr(scans, "SEGMENT", 4)
+    monkeypatch.setattr(scans, "MAMBA_SEGMENT", 5)
     monkeypatch.setattr(scans, "_verdicts", {})
     return calls
 

@@ -8,7 +8,6 @@ So memory holds one piece and one path, and each token has one backward pass.
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from enum import IntEnum
-from functools import partial
 
 import torch
 from torch import Tensor
@@ -28,13 +27,26 @@ FILLER = Segment(ids=[11, 12, 13], mask=[0, 0, 1]).fill()
 
 
 class Work(IntEnum):
+    """The kinds of pass. Ranks take the highest that any of them needs, so they go down together and up together.
+
+    That keeps them at like depths, and so at like costs. Each pass takes as long as the slowest rank's.
+    """
+
     NONE = 0
-    FORWARD = 1
-    BACKWARD = 2
+    LEAF = 1
+    """Forward and backward through a piece that has no stem."""
+    DOWN = 2
+    """Forward only."""
+    UP = 3
+    """Forward and backward through a piece with a stem."""
+
+    def serves(self, needed: "Work") -> bool:
+        """Whether a rank can do what it needs while the others do this."""
+        return (self is Work.DOWN) == (needed is Work.DOWN)
 
 
 Pace = Callable[[Work], Work]
-"""From what this process needs of its next pass, to the most that any rank needs. All ranks then do that much."""
+"""From the pass that this process needs next, to the highest that any rank needs."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -87,8 +99,7 @@ def logprobs_by_tree(
             yield found
             results.add_gradient(found)
     while work := pace(Work.NONE):
-        [filler] = segment_trees(policy, [FILLER], len(FILLER.ids))
-        list(_Results(policy, critic, value_head, 1).walk(filler, partial(max, work), learning=False))
+        results.idle(work)
 
 
 class _Results:
@@ -119,24 +130,37 @@ class _Results:
             if not going_down:
                 states = [walk.ascend() if piece.stem else {} for walk in walks]
                 if learning:
-                    pace(Work.BACKWARD)
+                    self._wait_for(Work.UP if piece.stem else Work.LEAF, pace)
                     targets, outputs = self._forward(walks, tree, PackedRow(piece, with_twigs=True))
                     yield from self._ending(tree, piece)
                     roots = [(outputs[name], column[targets.places]) for name, column in self._gradients.items()]
                     _backward(roots + [pair for w, s in zip(walks, states, strict=True) for pair in w.owed(s)])
                     del outputs, roots
             elif piece.stem or not learning:
-                self._go_down(walks, tree, PackedRow(piece, with_twigs=not learning), pace(Work.FORWARD))
+                self._wait_for(Work.DOWN, pace)
+                self._go_down(walks, tree, PackedRow(piece, with_twigs=not learning))
                 if not learning:
                     yield from self._ending(tree, piece)
 
-    def _go_down(self, walks: list[Walk], tree: SegmentTree, row: PackedRow, work: Work) -> None:
-        with torch.set_grad_enabled(work is Work.BACKWARD):
-            _, outputs = self._forward(walks, tree, row)
-            for walk in walks if row.stem else ():
-                walk.descend()
-            if work is Work.BACKWARD:  # only so that another rank's collectives are answered
-                _backward([(outputs[name], torch.zeros_like(outputs[name])) for name in self._gradients])
+    def idle(self, work: Work) -> None:
+        """A pass that changes nothing, and only answers the other ranks' collectives."""
+        policy = self._trunks[0]
+        [filler] = segment_trees(policy, [FILLER], len(FILLER.ids))
+        scratch = _Results(policy, self._trunks[1] if self._trunks[1:] else None, self._value_head, 1)
+        walks = [Walk(trunk, filler.deepest) for trunk in self._trunks]
+        with torch.set_grad_enabled(work is not Work.DOWN):
+            _, outputs = scratch._forward(walks, filler, PackedRow(filler.pieces[0], with_twigs=True))
+            _backward([(outputs[name], torch.zeros_like(outputs[name])) for name in self._gradients])
+
+    def _wait_for(self, needed: Work, pace: Pace) -> None:
+        while not (work := pace(needed)).serves(needed):
+            self.idle(work)
+
+    @torch.no_grad()
+    def _go_down(self, walks: list[Walk], tree: SegmentTree, row: PackedRow) -> None:
+        self._forward(walks, tree, row)
+        for walk in walks if row.stem else ():
+            walk.descend()
 
     def _ending(self, tree: SegmentTree, piece: TreePiece) -> Iterator[Tensor]:
         places = tree.places_ending_in(piece)

@@ -18,7 +18,8 @@ from agentrl.trainers.frozen.host import FrozenHost
 from agentrl.trainers.frozen.reward_model import RewardModel
 from agentrl.trainers.frozen.teacher import open_teacher
 from tests.architectures import naive_sampled_logprobs, segment
-from tests.commands.toy import save_model, toy_recipe
+from tests.commands.toy import WORDS, save_model, toy_recipe
+from tests.models.test_router_replay import mixture
 
 DEMONSTRATIONS = [{"prompt": f"{first} f", "completion": "yes yes"} for first in "abc"]
 
@@ -31,6 +32,11 @@ def toy(ray_session, tmp_path_factory):
 @pytest.fixture(scope="module")
 def judge(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("judge"), transformers.AutoModelForSequenceClassification, num_labels=1)
+
+
+def varied_reward(trajectory, task):
+    """Where a group's rewards are equal its gradient is rounding alone, which Adam would scale up to a full step."""
+    return sum(trajectory.segments[0].ids[-2:])
 
 
 def assert_same_run(found, expected, *names):
@@ -53,10 +59,20 @@ def test_two_ranks_train_as_one_process_does_and_it_resumes_their_run(toy, tmp_p
 
 
 @pytest.mark.slow
+def test_a_mixture_trains_with_split_experts_and_matrices_and_one_process_resumes_its_run(ray_session, tmp_path):
+    folder = save_model(tmp_path / "toy")
+    mixture(vocab_size=len(WORDS), eos_token_id=0).save_pretrained(folder)
+    recipe = toy_recipe(folder, steps=3, learning_rate=1e-3, kl_coef=0.01, eval_tasks=None, reward=varied_reward)
+    agentrl.train(recipe, tmp_path / "ranks", steps=2, ranks=2, expert_parallel=2, train_tensor_parallel=2)
+    resumed = agentrl.train(recipe, tmp_path / "ranks")
+    assert all("router_mismatch" in row for row in resumed.metrics if "grad_norm" in row)
+    assert_same_run(resumed, agentrl.train(recipe, tmp_path / "alone"), "reward", "kl")
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ppo", "gspo with lora", "distill", "sft"])
 def test_other_algorithms_train_on_ranks_as_in_one_process(toy, judge, name, tmp_path):
-    # Where a group's rewards are equal its gradient is rounding alone, which Adam would scale up to a full step.
-    varied = {"reward": lambda trajectory, _: sum(trajectory.segments[0].ids[-2:])}
+    varied = {"reward": varied_reward}
     settings = {
         "ppo": {"algorithm": "ppo", "critic": "separate", "epochs": 2, "data": DEMONSTRATIONS, "reward_model": judge},
         "gspo with lora": {"algorithm": "gspo", "lora_rank": 2, "updates_per_step": 4, "kl_coef": 0.01, **varied},

@@ -360,8 +360,9 @@ async def test_ranks_read_their_own_rows_and_share_groups_by_distinct_tokens(bot
         rows = StoredBatch(rows=[*stored, *extra], episodes=episodes, columns=["advantages"])
         batch = await rows.read()
         monkeypatch.setattr(Episodes, "_rows", None)  # from here on the driver cannot read
-        # In all tokens the groups weigh 84, 48 and 84; in distinct ones, 24, 48 and 24.
-        assert await asyncio.to_thread(group.learner.shares, rows) == [[4, 5, 6, 7, 12], [0, 1, 2, 3, 8, 9, 10, 11]]
+        # In all tokens the groups weigh 84, 48 and 84; in distinct ones, 24, 48 and 24. The second shares nothing.
+        shares = await asyncio.to_thread(group.learner.shares, rows)
+        assert shares == [[0, 1, 2, 3, 4, 6, 12], [8, 9, 10, 11, 5, 7]]
         torch.testing.assert_close(
             await group.learner.logprobs(rows), alone.logprobs(batch.segments), rtol=0, atol=1e-4
         )

@@ -1,4 +1,8 @@
-"""Sharing rows among ranks. A group stays together where it can, since its episodes share their first tokens."""
+"""Sharing rows among ranks.
+
+Every pass takes as long as the slowest rank's. So equal totals are not enough: ranks should also go through episodes of
+like length at the same time. Against that, a group's episodes share their first tokens only on the same rank.
+"""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -16,6 +20,8 @@ Share = list[int]
 """The indices of some rows that go to one rank."""
 EVEN_ENOUGH = 1.05
 """No more groups are cut once the busiest rank has at most this much of the mean."""
+LITTLE_SHARED = 1.1
+"""A group is dealt out row by row if that makes at most this much of its work."""
 
 
 class RowCost(NamedTuple):
@@ -73,7 +79,7 @@ def groups(rows: Sequence[BatchRow]) -> list[Share]:
 
 
 def balanced(groups: Sequence[Share], costs: Mapping[int, RowCost], ranks: int) -> list[Share]:
-    """Each rank's rows, in their order. The dearest groups are halved, as far as that relieves the busiest rank."""
+    """Each rank's rows, the dearest first. Groups are halved as far as that relieves the busiest rank."""
 
     def cost(piece: Share) -> float:
         return costs[piece[0]].alone + sum(costs[row].added for row in piece[1:])
@@ -88,7 +94,10 @@ def balanced(groups: Sequence[Share], costs: Mapping[int, RowCost], ranks: int) 
             shares[rank] += piece
         return loads, shares
 
-    pieces = list(groups)
+    pieces: list[Share] = []
+    for group in groups:
+        shares_little = sum(costs[row].alone for row in group) <= LITTLE_SHARED * cost(group)
+        pieces += [[row] for row in group] if shares_little else [group]
     loads, best = dealt(pieces)
     least = max(loads)
     for _ in range(4 * ranks):
@@ -102,4 +111,4 @@ def balanced(groups: Sequence[Share], costs: Mapping[int, RowCost], ranks: int) 
         if max(loads) < least:
             least = max(loads)
             best = shares
-    return [sorted(share) for share in best]
+    return [sorted(share, key=lambda row: -costs[row].alone) for share in best]

@@ -126,7 +126,7 @@ class Fsdp(Sharding):
         return joined
 
     def pace(self, needed: Work) -> Work:
-        """Every pass is a collective, so a rank does more than it needs while another needs more."""
+        """Every pass is a collective, so all ranks agree on its kind."""
         most = torch.tensor(int(needed), device=self.device)
         dist.all_reduce(most, dist.ReduceOp.MAX)
         work = Work(int(most))

@@ -84,7 +84,8 @@ class RankLearner:
         turns = [groups[number :: self.ranks.size] for number in range(self.ranks.size)]
         measured = self.ranks.run(rank_process.measure, [[batch.select(group) for group in turn] for turn in turns])
         costs = dict(zip(chain(*chain(*turns)), chain(*measured), strict=True))
-        return balance.balanced(groups, costs, count)
+        shares = balance.balanced(groups, costs, count)
+        return [sorted(share, key=lambda row: not batch.rows[row].key) for share in shares]  # as a batch has them
 
     def _scatter(self, batch: StoredBatch, job: Callable[..., Any]) -> tuple[list[Any], Tensor]:
         """Each rank's result of `job(backend, segments)`, and the order that puts their tokens back as the batch's."""

@@ -84,6 +84,7 @@ def test_a_token_costs_more_with_its_depth_up_to_a_layers_window():
     first, early, late = (cost.up_to(depth + 1) - cost.up_to(depth) for depth in (0, 10, 20))
     assert (early - first, late - early) == ((10 + 4.5) * 2 * 32, 10 * 2 * 32)
     assert TokenCost.of(stock_model("qwen3.5, linear attention")).windows == [None]
+    assert TokenCost.of(stock_model("gemma4, shared keys")).per_key == 2 * 32
 
 
 def test_a_group_that_shares_much_is_cut_only_to_relieve_a_rank():

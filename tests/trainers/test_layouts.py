@@ -10,8 +10,10 @@ import transformers as tf
 from safetensors.torch import load_file
 
 from agentrl.trainers.torch.rank_group import RankGroup
-from tests.architectures import ARCHITECTURES, SIZES, segment
+from agentrl.trajectory import Image
+from tests.architectures import ARCHITECTURES, DELTA, EXPERTS, MORE_FAMILIES, SIZES, segment
 from tests.models.test_router_replay import MIXTURES
+from tests.models.test_vision import QWEN_TEXT, QWEN_TOKENS, QWEN_TOWER, lay_out, qwen_picture
 from tests.trainers.kit import RankBackend
 from tests.trainers.test_ranks import (
     BASE,
@@ -26,12 +28,14 @@ from tests.trainers.test_ranks import (
 )
 
 pytestmark = pytest.mark.slow
-MIXED = {name: MIXTURES[name] for name in ("qwen3 moe", "qwen3.5 moe", "gpt-oss", "deepseek v3")}
+MIXED = ["qwen3 moe", "qwen3.5 moe", "gpt-oss", "deepseek v3"]
 DENSE = {
     "tied, with biases": lambda: tf.LlamaConfig(**SIZES, tie_word_embeddings=True, attention_bias=True, mlp_bias=True),
     "an odd vocabulary": lambda: tf.Qwen3Config(**SIZES | {"vocab_size": 97}, head_dim=8),
-    "gemma2": ARCHITECTURES["gemma2, soft caps"],
 }
+KNOWN = ARCHITECTURES | MORE_FAMILIES | MIXTURES
+OTHERS = ["gemma2, soft caps", "gemma4, shared keys", "gemma4", "lfm2, convolutions", "nemotron-h", "granite 4"]
+OTHERS += ["falcon-h1", "kimi-linear", "olmo hybrid", "qwen3-next", "mixtral"]
 LAYOUTS = [(2, 2, 1), (2, 1, 2), (2, 2, 2), (4, 4, 1), (4, 2, 1), (4, 1, 2), (4, 2, 2), (4, 4, 2)]
 """Ranks, `expert_parallel` and `train_tensor_parallel`."""
 ONE_TOKEN = segment([5, 6], [0, 1])
@@ -47,7 +51,7 @@ def folders(tmp_path_factory):
     def folder(name):
         if not (parent / name).exists():
             torch.manual_seed(0)
-            model = tf.AutoModelForCausalLM.from_config((MIXED | DENSE)[name]())
+            model = tf.AutoModelForCausalLM.from_config((KNOWN | DENSE)[name]())
             for parameter in model.parameters():  # or biases and routers would be 0
                 parameter.data += 0.1 * torch.randn_like(parameter)
             model.save_pretrained(parent / name)
@@ -89,6 +93,22 @@ def test_a_layout_gives_the_gradient_of_one_process_and_the_checkpoints_names(fo
     torch.testing.assert_close(group.weights().send(dict), parameters, rtol=0, atol=0)
     assert_same_step(group, alone, [*UNEQUAL[:-1], QUIET_START])
     assert_same_step(group, alone, [ONE_TOKEN])
+
+
+@pytest.mark.parametrize("name", OTHERS)
+def test_the_plans_of_other_families_give_that_gradient_too(folders, on_ranks, name):
+    assert_same_step(on_ranks(folders(name), (2, 1, 2)), single(folders(name)), UNEQUAL[:3], tolerance=1e-3)
+
+
+def test_a_vision_tower_stays_whole_beside_a_split_decoder(on_ranks, tmp_path):
+    torch.manual_seed(0)
+    config = tf.Qwen3_5MoeConfig(text_config=QWEN_TEXT | DELTA | EXPERTS, vision_config=QWEN_TOWER, **QWEN_TOKENS)
+    tf.AutoModelForImageTextToText.from_config(config).save_pretrained(tmp_path)
+    inputs, tokens = qwen_picture(4, 8)
+    ids, images = lay_out(5, (Image(digest="a", inputs=inputs), tokens), 6, 7, 8)
+    segments = [segment(ids, [0] * (len(ids) - 2) + [1, 1], images=images), QUIET_START]
+    group = on_ranks(tmp_path, (4, 4, 2), train_vision=True)
+    assert_same_step(group, single(tmp_path, replace(BASE, train_vision=True)), segments, tolerance=1e-3)
 
 
 OPTIONS = {

@@ -43,10 +43,11 @@ class TokenCost:
     @classmethod
     def of(cls, model: Any, shares_prefixes: bool = True) -> Self:
         text = model.config.get_text_config()
-        active = getattr(text, "num_experts_per_tok", 1) / (expert_count(model.config) or 1)
+        sizes = text.to_dict()  # a size that differs between layers cannot be read as an attribute
+        active = (sizes.get("num_experts_per_tok") or 1) / (expert_count(model.config) or 1)
         matrices = sum(each.numel() * (active if each.ndim == 3 else 1) for each in model.get_decoder().parameters())
         heads = getattr(text, "num_attention_heads", 1)
-        width = getattr(text, "head_dim", None) or model.get_input_embeddings().embedding_dim // heads
+        width = sizes.get("head_dim") or model.get_input_embeddings().embedding_dim // heads
         kinds = layer_kinds(text)
         windows = zip(kinds, attention_windows(model) or [None] * len(kinds), strict=True)
         return cls(matrices, 2 * heads * width, [each for kind, each in windows if kind in ATTENTION], shares_prefixes)

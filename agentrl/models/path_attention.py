@@ -14,8 +14,9 @@ from torch import Tensor
 
 from agentrl.models.attention import TreePlan
 from agentrl.models.flex_kernel import FEWEST_ROWS, FlexPiece, flex_suits
+from agentrl.models.lasting import Lasting
 from agentrl.models.sight import Sight, Tile
-from agentrl.models.tile_kernels import FusedTiles, PlainTiles, fused_works
+from agentrl.models.tile_kernels import FusedTiles, PlainTiles, TileSum, fused_works
 
 
 class Stack:
@@ -29,7 +30,7 @@ class Stack:
 
     @cached_property
     def gradients(self) -> list[Tensor]:
-        return [torch.zeros_like(part) for part in self.parts]
+        return [Lasting.zeros(part, *part.shape).tensor() for part in self.parts]
 
 
 @dataclass(kw_only=True)
@@ -66,7 +67,7 @@ class PiecePlan(TreePlan):
         call = self.next_call("attention")
         if call not in self.stacks:
             self.stacks[call] = Stack(
-                [part.new_empty(len(part), self.capacity, part.shape[2]) for part in (key, value)]
+                [Lasting.zeros(part, len(part), self.capacity, part.shape[2]).tensor() for part in (key, value)]
             )
         plain = PlainTiles(scale, extras.get("softcap", 0), wide=self.large_scores[layer])
         fused = not plain.softcap and fused_works(query.device, query.dtype, key.shape[2], value.shape[2])
@@ -145,18 +146,12 @@ class _TiledAttention(torch.autograd.Function):
     ) -> Tensor:
         for stacked, own in zip(job.stack.parts, (key, value), strict=True):
             stacked[:, job.stem] = own[:, : job.sight.stem]
-        output = query.new_zeros(*query.shape[:3], value.shape[2], dtype=torch.float32)
-        totals = output.new_full(query.shape[:3], -torch.inf)  # the log-sum-exp of each query's scores so far
-        if sinks is not None:
-            totals[:] = sinks.view(len(key), 1, -1)
+        result = TileSum(query, value.shape[2], sinks)
         for tile in job.tiles:
             keys, values = job.keys(tile, job.stack.parts, [key, value])
-            part, total = job.kernel(tile).forward(query[:, tile.rows], keys, values, job.sight.hidden(tile))
-            joined = torch.logaddexp(totals[:, tile.rows], total)
-            output[:, tile.rows].lerp_(part.float(), (total - joined).exp_()[..., None])
-            totals[:, tile.rows] = joined
-        output = output.to(query.dtype)
-        ctx.save_for_backward(query, key, value, sinks, output, totals)
+            result.add(tile.rows, *job.kernel(tile).forward(query[:, tile.rows], keys, values, job.sight.hidden(tile)))
+        output = result.output.to(query.dtype)
+        ctx.save_for_backward(query, key, value, sinks, output, result.totals)
         ctx.job = job
         return output
 

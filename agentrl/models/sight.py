@@ -11,6 +11,8 @@ from torch import Tensor
 
 from agentrl.models.hardware import upload
 
+LONGEST_GATHER = 2048
+"""On a CPU, longer paths attend in tiles of a fixed size. Gathering ever longer ones would fragment the heap."""
 TILE = {"cpu": 256, "cuda": 1024}
 """The queries in a tile. It has twice as many keys."""
 FUSED_KEYS = 16

@@ -18,6 +18,22 @@ HIDDEN = -1e30
 """Finite, since a row may see none of a tile's keys."""
 
 
+class TileSum:
+    """Joins the outputs of tiles, each weighted by its share of a query's attention."""
+
+    def __init__(self, query: Tensor, value_width: int, sinks: Tensor | None) -> None:
+        self.output = query.new_zeros(*query.shape[:3], value_width, dtype=torch.float32)
+        self.totals = self.output.new_full(query.shape[:3], -torch.inf)
+        """The log-sum-exp of each query's scores so far."""
+        if sinks is not None:
+            self.totals[:] = sinks.view(len(query), 1, -1)
+
+    def add(self, rows: slice, output: Tensor, total: Tensor) -> None:
+        joined = torch.logaddexp(self.totals[:, rows], total)
+        self.output[:, rows].lerp_(output.float(), (total - joined).exp_()[..., None])
+        self.totals[:, rows] = joined
+
+
 @dataclass(frozen=True)
 class PlainTiles:
     """By matrix products, on any device and in any type."""

@@ -1,7 +1,7 @@
 """What a model carries from one piece of a tree to the next: a path's keys and values, and its recurrent states."""
 
-from itertools import accumulate
-from typing import Any
+from itertools import accumulate, takewhile
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,17 +9,15 @@ from torch import Tensor
 
 from agentrl.models.attention import TreePlan
 from agentrl.models.flex_kernel import FLEX_DEVICES
+from agentrl.models.lasting import Lasting
 from agentrl.models.path_attention import PiecePlan, Stack
 from agentrl.models.pieces import Limb, TreePiece
 from agentrl.models.policy import Policy
 from agentrl.models.recurrent import Runs, State
-from agentrl.models.sight import Sight
-from agentrl.private_apis.torch import tree_map
+from agentrl.models.sight import LONGEST_GATHER, Sight
 
 EARLIER = -2
 """The slot of every token before the piece. A token of the piece has its row as its slot."""
-LONGEST_GATHER = 2048
-"""On a CPU, longer paths attend in tiles of a fixed size. Gathering ever longer ones would fragment the heap."""
 
 
 class PackedRow:
@@ -51,6 +49,48 @@ class PackedRow:
         )
 
 
+class _Entry(NamedTuple):
+    stems: int
+    """How many came before it."""
+    mixer: int
+    name: str
+    value: Lasting
+
+
+class _PathStates:
+    """Each mixer's state at the end of each stem of the path."""
+
+    def __init__(self) -> None:
+        self._stems = 0
+        self._entries: list[_Entry] = []
+        self._learning: dict[int, dict[int, State]] = {}
+        """Those that a pass with gradients has read. They gather the gradient of the pieces below."""
+
+    def push(self, states: dict[int, State]) -> None:
+        self._stems += 1
+        for mixer, state in states.items():
+            self._entries += [_Entry(self._stems, mixer, name, Lasting.copy_of(x)) for name, x in state.items()]
+
+    def last(self) -> dict[int, State]:
+        if self._stems in self._learning:
+            return self._learning[self._stems]
+        states: dict[int, State] = {}
+        for _, mixer, name, value in self._last_entries():
+            states.setdefault(mixer, {})[name] = value.tensor().requires_grad_(value.dtype.is_floating_point)
+        if torch.is_grad_enabled():
+            self._learning[self._stems] = states
+        return states
+
+    def pop(self) -> dict[int, State]:
+        """Returns the last states if they may have a gradient."""
+        del self._entries[len(self._entries) - len(self._last_entries()) :]
+        self._stems -= 1
+        return self._learning.pop(self._stems + 1, {})
+
+    def _last_entries(self) -> list[_Entry]:
+        return list(takewhile(lambda entry: entry.stems == self._stems, reversed(self._entries)))[::-1]
+
+
 class Walk:
     """One model's way through the pieces of a tree. `deepest` is the room that its stacks need."""
 
@@ -58,8 +98,7 @@ class Walk:
         self.policy = policy
         self._deepest = deepest
         self._stacks: dict[int, Stack] = {}
-        self._states: list[dict[int, State]] = [{}]
-        """At the end of each stem of the path. They gather the gradient of the pieces below."""
+        self._states = _PathStates()
         self._after: dict[int, State] = {}
         """What the last pass left at the end of its stem."""
 
@@ -71,7 +110,7 @@ class Walk:
         paths = [(row.paths[limb], len(limb.keys)) for limb in row.limbs]
         slots = torch.arange(row.size, device=policy.device)
         last = row.stem - 1 if row.stem else None
-        runs = Runs(paths, policy.device, self._states[-1], last) if policy.recurrent else None
+        runs = Runs(paths, policy.device, self._states.last(), last) if policy.recurrent else None
         self._after = runs.after if runs else {}
         gathers = policy.device.type not in FLEX_DEVICES and max(limb.end for limb in row.limbs) <= LONGEST_GATHER
         if gathers and not (row.stem or row.piece.depth):
@@ -81,7 +120,7 @@ class Walk:
 
     def descend(self) -> None:
         """Lengthen the path by the stem that was just computed."""
-        self._states.append({mixer: tree_map(_leaf, state) for mixer, state in self._after.items()})
+        self._states.push(self._after)
         self._after = {}
 
     def ascend(self) -> dict[int, State]:
@@ -93,7 +132,3 @@ class Walk:
         pairs = [(self._after[mixer][name], x.grad) for mixer in states for name, x in states[mixer].items()]
         self._after = {}
         return [(tensor, gradient) for tensor, gradient in pairs if gradient is not None]
-
-
-def _leaf(tensor: Tensor) -> Tensor:
-    return tensor.detach().clone().requires_grad_(tensor.is_floating_point())

@@ -16,8 +16,10 @@ from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.embedded.model_passes import measured
 from agentrl.engines.embedded.pages import PageTable, PathPiece
 from agentrl.engines.embedded.prefix_cache import Path, PrefixCache
+from agentrl.models import sight
 from tests.architectures import HYBRIDS, SIZES, VOCABULARY, policy_of, stock_model
 from tests.engines.test_embedded import assert_exact, engine_of, ids_of, request
+from tests.peak_memory import PeakMemory
 
 
 class BytesMade(TorchDispatchMode):
@@ -57,6 +59,35 @@ def test_a_decoding_step_does_not_copy_the_cache():
     with BytesMade() as made:
         assert advance(engine, sequences) == 4
     assert made.total < 0.1 * sum(lengths) * engine.decoder.passes.store.bytes_per_slot
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gpt-oss, sinks and experts", "gemma2, soft caps"])
+async def test_prompts_that_attend_in_tiles_are_exact(name, monkeypatch):
+    monkeypatch.setitem(sight.TILE, "cpu", 8)
+    monkeypatch.setattr(sight, "FUSED_KEYS", 3)
+    monkeypatch.setattr("agentrl.engines.embedded.bag_attention.LONGEST_GATHER", 4)
+    model, rng = stock_model(name), random.Random(0)
+    engine = engine_of(model)
+    engine.decoder.prefill_tokens = 80
+    common = rng.choices(range(VOCABULARY), k=90)
+    asked = [request(common + rng.choices(range(VOCABULARY), k=length), 2) for length in (3, 40, 5, 33)]
+    for each, generation in zip(asked, await asyncio.gather(*map(engine.generate, asked)), strict=True):
+        assert_exact(model, each, generation)
+
+
+@torch.no_grad()
+def test_what_a_prompts_attention_holds_does_not_grow_with_its_path():
+    peaks = []
+    for length in (8192, 16384):
+        store, path = BagStore(256, 64, torch.device("cpu")), Path(length)
+        PrefixCache(256, 64, lambda slots: None).grow(path, [1] * length)
+        store.reserve(256)
+        cached = store.write(0, torch.tensor([64]), torch.ones(1, 2, 8), torch.ones(1, 2, 8))
+        with PeakMemory() as memory:
+            kernel = store.attention([], [PathPiece(None, path, length - 256, length)], None)
+            kernel(torch.ones(256, 4, 8), *cached, 1.0)
+        peaks.append(memory.peak)
+    assert peaks[1] < 1.1 * peaks[0]
 
 
 def test_the_table_for_256_sequences_of_16k_tokens_is_small():

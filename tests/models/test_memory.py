@@ -1,5 +1,6 @@
 """What an update holds as episodes grow."""
 
+import gc
 import subprocess
 import sys
 
@@ -27,6 +28,7 @@ def peak_of_update(policy, length, budget):
 @pytest.mark.parametrize(("name", "cache_per_token"), [("qwen3", 512), ("qwen3.5, linear attention", 512)])
 def test_tensors_grow_by_the_cache_and_its_gradient(name, cache_per_token, monkeypatch):
     monkeypatch.setattr(sight, "FUSED_KEYS", 2)
+    monkeypatch.setattr("agentrl.models.lasting.LEAST_MAPPED_BYTES", 2**60)  # mapped tensors would not be counted
     policy = policy_of(stock_model(name))
     short, long = (peak_of_update(policy, length, 256) for length in (1025, 2049))
     assert 1.9 < (long - short) / (1024 * cache_per_token) < 2.3
@@ -90,3 +92,16 @@ def test_the_tuned_heap_stays_flat():
     short, long = map(int, subprocess.check_output([sys.executable, "-c", STEP]).split())
     print(short, long, "MB")
     assert long - short < 60
+
+
+def test_the_way_down_leaves_no_tensor_behind_for_each_stem(monkeypatch):
+    """Each would pin a large block of a CPU's heap."""
+    monkeypatch.setattr("agentrl.models.lasting.LEAST_MAPPED_BYTES", 1)
+    policy = policy_of(stock_model("qwen3.5, linear attention"))
+    counts = []
+    for length in (40, 40, 160):
+        trees = logprobs_by_tree(policy, [segment([1] * length, [0] + [1] * (length - 1))], 8)
+        next(trees)
+        gc.collect()
+        counts.append(sum(type(each) is torch.Tensor for each in gc.get_objects()))
+    assert counts[2] - counts[1] < 5

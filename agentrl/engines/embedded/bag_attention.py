@@ -8,6 +8,7 @@ softmax gives the output.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -15,13 +16,17 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag
 
-from agentrl.engines.embedded.pages import PageStore, PageTable, PathPiece
+from agentrl.engines.embedded.pages import PageStore, PageTable, PathPiece, side_by_side
+from agentrl.engines.embedded.tiled_attention import TiledPiece
 from agentrl.models.attention import BlockAttention, Kernel
+from agentrl.models.sight import LONGEST_GATHER
 
 WIDELY_SHARED = 8
 """If a page has this many readers on average, copying it once for a matrix product beats reading it for each."""
 BATCH_COST = 32
 """Another batch of rows costs about as much as reading this many pages of padding."""
+FEWEST_TILED = 32
+"""Shorter pieces are gathered together, so that a prefix which they share is read once."""
 
 
 @dataclass(frozen=True)
@@ -58,11 +63,21 @@ class BagStore(PageStore):
     def _decoding_kernel(self, pieces: Sequence[PathPiece], window: int | None) -> Kernel:
         read = np.concatenate([piece.columns(window)[0] for piece in pieces])
         if len(read) >= WIDELY_SHARED * len(np.unique(read)):
-            return self._prompt_kernel(pieces, window)
+            return _Gathered(self, pieces, window)
         return _InPlace(self, pieces, window)
 
     def _prompt_kernel(self, pieces: Sequence[PathPiece], window: int | None) -> Kernel:
-        return _Gathered(self, pieces, window)
+        def is_large(piece: PathPiece) -> bool:
+            return len(piece) >= FEWEST_TILED and min(piece.end, window or piece.end) > LONGEST_GATHER
+
+        parts: list[tuple[Kernel, int]] = []
+        for large, group in groupby(pieces, is_large):
+            alike = list(group)
+            if large:
+                parts += [(TiledPiece(piece, window, self.device), len(piece)) for piece in alike]
+            else:
+                parts.append((_Gathered(self, alike, window), sum(map(len, alike))))
+        return side_by_side(parts)
 
 
 class _Gathered:

@@ -83,6 +83,17 @@ class PageTable(NamedTuple):
         return PageTable(*(part.to(device, non_blocking=True) for part in self))
 
 
+def side_by_side(parts: Sequence[tuple[Kernel, int]]) -> Kernel:
+    """One kernel from several, each of which takes the next so many queries."""
+    kernels, counts = zip(*parts, strict=True)
+
+    def attend(query: Tensor, *cached: Any, **how: Any) -> Tensor:
+        queries = zip(kernels, query.split(list(counts)), strict=True)
+        return torch.cat([kernel(own, *cached, **how) for kernel, own in queries])
+
+    return attend if len(parts) > 1 else kernels[0]
+
+
 class PageStore(ABC):
     """Every layer's keys and values, a page to a row. A subclass lays a page out as its kernel reads it."""
 
@@ -125,18 +136,10 @@ class PageStore(ABC):
 
     def attention(self, decoding: Sequence[PathPiece], prompts: Sequence[PathPiece], window: int | None) -> Kernel:
         """The kernel for a row of these pieces: first those of one token, then the others."""
-        if not prompts:
-            return self._decoding_kernel(decoding, window)
-        if not decoding:
-            return self._prompt_kernel(prompts, window)
-        first = self._decoding_kernel(decoding, window)
-        second = self._prompt_kernel(prompts, window)
-
-        def both(query: Tensor, *cached: Any, **how: Any) -> Tensor:
-            count = len(decoding)
-            return torch.cat([first(query[:count], *cached, **how), second(query[count:], *cached, **how)])
-
-        return both
+        parts = [(self._decoding_kernel(decoding, window), len(decoding))] if decoding else []
+        if prompts:
+            parts.append((self._prompt_kernel(prompts, window), sum(map(len, prompts))))
+        return side_by_side(parts)
 
     def _layer(self, layer: int, key: Tensor, value: Tensor) -> list[Tensor]:
         """A layer's tensors are made at its first write, which shows their shapes."""

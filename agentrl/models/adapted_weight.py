@@ -65,6 +65,9 @@ class AdaptedWeight:
             return type(self)(base, self.left.reshape(*base.shape[:2], -1), self.right.expand(len(base), -1, -1))
         return self.merged(self.base.dtype).view(*shape)
 
+    def __matmul__(self, columns: Tensor) -> Tensor:
+        return self.mT.product(columns.mT).mT
+
     def __getitem__(self, index: Any) -> Self | Tensor:
         if self.base.ndim == 3 and isinstance(index, int | Tensor):
             return type(self)(self.base[index], self.left[index], self.right[index])

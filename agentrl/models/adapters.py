@@ -56,17 +56,20 @@ def add_adapter(model: Module, weight: str, a: Tensor, b: Tensor, scale: float =
         module.lora_B = ModuleDict()
     module.lora_A[_key(name)] = Factor(a).eval()
     module.lora_B[_key(name)] = Factor(b, scale).eval()
-    if type(module) is torch.nn.Linear:
+    by_parent = read_by_parent(model, weight)
+    if type(module) is torch.nn.Linear and not by_parent:
         module.forward = partial(_adapted_linear, module)  # type: ignore[method-assign]
         return
-    reader = model.get_submodule(path.rpartition(".")[0]) if read_by_parent(model, weight) else module
+    reader = model.get_submodule(path.rpartition(".")[0]) if by_parent else module
     reader.register_forward_pre_hook(partial(_stand_in, module, name))
     reader.register_forward_hook(partial(_step_aside, module, name), always_call=True)
 
 
 def read_by_parent(model: Module, weight: str) -> bool:
-    """Whether this is a matrix that holds all experts' rows, as in DBRX. The module above its own cuts it up."""
-    return not weight.endswith(".weight") and model.get_parameter(weight).ndim == 2
+    """Whether the module above its own multiplies by it: Mamba 1's time steps, and DBRX's matrix of all experts."""
+    if weight.endswith(".weight"):
+        return weight.endswith(".dt_proj.weight")
+    return model.get_parameter(weight).ndim == 2
 
 
 def adapted(module: Module, base: Tensor, a: Tensor, b: Tensor) -> AdaptedWeight:

@@ -178,6 +178,20 @@ def test_recomputing_or_compiling_layers_leaves_an_adapters_gradients_alone(sett
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-3)
 
 
+@pytest.mark.parametrize("export", ["merged", "adapter"])
+def test_every_adapter_of_mamba_1_learns_and_is_exported(export, tmp_path):
+    model = model_of("mamba")
+    backend = backend_of(policy_of(model), 0.05, export=export)
+    segments = [segment(IDS, [0] + [1] * (len(IDS) - 1))]
+    backend.update(on_policy_batch(backend, segments), weighted)
+    assert all(master.grad is not None and master.grad.any() for master in backend.masters.values())
+    assert any("dt_proj" in name for name in backend.masters) == (export == "merged")
+    backend.export(tmp_path)
+    load = tf.AutoModelForCausalLM.from_pretrained
+    exported = load(tmp_path) if export == "merged" else peft.PeftModel.from_pretrained(model, tmp_path)
+    torch.testing.assert_close(naive_logprobs(exported, IDS), backend.logprobs(segments), atol=1e-4, rtol=0)
+
+
 def test_a_recurrent_layers_projections_are_adapted():
     names = {name.split(".")[-2] for name in lora_targets(model_of("nemotron-h")) if ".0.mixer" in name}
     assert names == {"in_proj", "out_proj"}

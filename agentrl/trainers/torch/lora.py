@@ -26,13 +26,14 @@ class Lora:
     def __init__(self, model: Any, rank: int, alpha: float, seed: int, *, for_peft: bool = False) -> None:
         """Adapts, in place, each matrix and stack of experts that would have been trained, and freezes the rest.
 
-        `for_peft` leaves out the output projections of state-space layers (those with a `D`), which peft refuses.
+        `for_peft` leaves out those projections of state-space layers (which have a `D`) that peft refuses or ignores.
         """
         self._model = model
         self._rank = rank
         self._alpha = alpha
         self._scale = alpha / rank
-        refused = {getattr(each, "out_proj", None) for each in model.modules() if for_peft and hasattr(each, "D")}
+        mixers = [each for each in model.modules() if for_peft and hasattr(each, "D")]
+        refused = {getattr(mixer, name, None) for mixer in mixers for name in ("out_proj", "dt_proj")}
         self._targets = {name: module for name, module in lora_targets(model).items() if module not in refused}
         if not self._targets:
             raise ConfigError(f"lora_rank is set, but {type(model).__name__} has no linear layer to adapt")
@@ -67,7 +68,8 @@ class Lora:
 
     def save_adapter(self, folder: Path, factors: Mapping[str, Tensor]) -> None:
         """Write peft's layout. It wraps a module once for each weight, the first innermost."""
-        if unreadable := [name for name in self._targets if read_by_parent(self._model, name)]:
+        bare = [name for name, module in self._targets.items() if not _is_projection(module)]
+        if unreadable := [name for name in bare if read_by_parent(self._model, name)]:
             raise ConfigError(
                 f"peft and vLLM cannot apply an adapter to {unreadable[0]}: use export='merged', weight_transfer='disk'"
             )

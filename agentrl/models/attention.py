@@ -60,7 +60,7 @@ class TreePlan:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Make this the plan that mixers follow. Not every model hands its keywords down to them."""
+        """Make this the plan that attention and mixers follow. Not every model hands its keywords down to them."""
         token = _running.set(self)
         try:
             yield
@@ -231,14 +231,15 @@ def masked_attention(query: Tensor, key: Tensor, value: Tensor, hidden: Tensor, 
 
 @torch.compiler.disable  # a plan is plain Python, and differs in every pass
 def _tree_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, *, tree: TreePlan, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: None, **options: Any
 ) -> tuple[Tensor, None]:
     query, key, value = (part.squeeze(0).transpose(0, 1) for part in (query, key, value))
     layer = getattr(module, "layer_idx", None) or 0
     scale = options.get("scaling") or query.shape[-1] ** -0.5
     extras = {name: options[name] for name in ("softcap", "s_aux") if options.get(name) is not None}
-    plan = current_plan() or tree  # they differ in a layer that is run again
-    return plan.attend(layer, query, key, value, scale, **extras)[None], None
+    plan = current_plan()
+    assert plan
+    return plan.attend(layer, query, key, value, scale, **extras)[None].contiguous(), None  # some models view it
 
 
 def register_tree_attention() -> str:

@@ -1,12 +1,15 @@
 """What a model's config says about its layers."""
 
 import inspect
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 SLIDING = {"sliding_attention", "hybrid_sliding"}
 ATTENTION = {"full_attention", "attention", "hybrid", *SLIDING}
 RECURRENT = {"linear_attention", "conv", "mamba", "hybrid", "hybrid_sliding"}
 TOKENWISE = {"mlp", "moe"}
+TRIAL_WINDOW = 2
 
 
 def layer_kinds(config: Any) -> list[str]:
@@ -25,6 +28,19 @@ def attention_windows(model: Any) -> list[int | None] | None:
     ):
         return None
     return [_window(config) if kind in SLIDING else None for kind in kinds]
+
+
+@contextmanager
+def narrow_window(config: Any) -> Iterator[None]:
+    """Within the block, any sliding window is so narrow that a few tokens show which layers the model gives it to."""
+    window = getattr(config, "sliding_window", None)
+    if window:
+        config.sliding_window = TRIAL_WINDOW
+    try:
+        yield
+    finally:
+        if window:
+            config.sliding_window = window
 
 
 def _window(config: Any) -> int | None:

@@ -16,7 +16,7 @@ from agentrl.errors import ConfigError
 from agentrl.models.attention import KeyValues, TreePlan, agree, new_slots, register_tree_attention
 from agentrl.models.attention_blocks import Paths
 from agentrl.models.hardware import upload
-from agentrl.models.layer_kinds import RECURRENT, attention_windows, layer_kinds
+from agentrl.models.layer_kinds import RECURRENT, TRIAL_WINDOW, attention_windows, layer_kinds, narrow_window
 from agentrl.models.mixers import StateCheck, TreeMixer, find_mixers
 from agentrl.models.norms import fuse_norms
 from agentrl.models.pretrained import load_model, takes_images
@@ -269,18 +269,20 @@ class Policy:
         config = self.model.config.get_text_config()
         first = self.probe([11, 12, 13, 14, 15, 16])
         second = self.probe([11, 12, 17, 18], [0, 1, 6, 7], start=2)
-        expected = self.logits([self.probe([11, 12, 17, 18])], [2, 3])
+        with narrow_window(config):
+            expected = self.logits([self.probe([11, 12, 17, 18])], [2, 3])
         image = self._image_probe()
         expected_of_image: Any = None if image is None else self.logits([image], [1])
         recurrent = RECURRENT.intersection(layer_kinds(config))
         mixers = find_mixers(self.model, partial(self.forward, [first], [0])) if recurrent else []
         for module in mixers:
             module.forward = TreeMixer(module)
-        self.windows = windows
+        self.windows = [window and TRIAL_WINDOW for window in windows]
         self.recurrent = bool(mixers)
         stock = swap_attention(config, register_tree_attention())
-        with suppress(TypeError, AttributeError, RuntimeError, ValueError):  # it drops the plan, or makes its own mask
+        with suppress(TypeError, AttributeError, RuntimeError, ValueError):  # as when it makes its own mask
             packed = self.logits([first, second], [6, 7])
+            self.windows = windows
             slack = 30 if any(self.large_scores.values()) else 1  # even float32 rounds large attention scores
             exact = agree(packed, expected, slack) and (not mixers or self._continues_states(first))
             if exact and (

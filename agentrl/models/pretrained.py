@@ -118,9 +118,11 @@ def _model_class(config: Any) -> Any:
 
 
 def decoder_layers(model: Any) -> torch.nn.ModuleList:
-    count = model.config.get_text_config().num_hidden_layers
+    config = model.config.get_text_config()
+    count = config.num_hidden_layers
+    lengths = count, getattr(config, "num_layers", count)  # each of LongCat's layers counts as two hidden ones
     for module in model.get_decoder().modules():
-        if isinstance(module, torch.nn.ModuleList) and len(module) == count:
+        if isinstance(module, torch.nn.ModuleList) and len(module) in lengths:
             return module
     raise ConfigError(f"cannot find the {count} layers of {type(model).__name__}")
 

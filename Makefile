@@ -18,10 +18,10 @@ lint: .venv/test
 	$(BIN)/lint-imports
 
 test-slow: .venv/test
-	$(BIN)/pytest -m slow --timeout 3600
+	$(BIN)/pytest -m 'slow and not gpu' --timeout 3600
 
 test-gpu: .venv/test
-	$(BIN)/pytest -m gpu -rs
+	$(BIN)/python -m benchmarks.gpu --only tests
 
 test-vllm: .venv/test .venv/vllm/installed
 	$(BIN)/pytest -m vllm --timeout 1800
@@ -38,6 +38,7 @@ bench: .venv/test .venv/vllm/installed
 	$(BIN)/python -m benchmarks.features
 
 bench-gpu: .venv/test
+	$(BIN)/python -m benchmarks.gpu --only timings
 	$(BIN)/python -m benchmarks.step --device cuda $(ARGS)
 
 # TransferQueue's requirements clash with math-verify's, so it gets an environment of its own.

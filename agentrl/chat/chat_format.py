@@ -15,6 +15,7 @@ from agentrl.chat.normalise import image_urls, plain_messages, tool_schemas
 from agentrl.chat.parsing import ReplyParser
 from agentrl.chat.reply_format import ReplyFormat
 from agentrl.chat.response_fields import response_fields
+from agentrl.chat.rewriting import Rewriting
 from agentrl.chat.supplied_reply import supplied_text
 from agentrl.chat.syntax import CallSyntax, ReplySyntax
 from agentrl.chat.template import Template
@@ -165,6 +166,13 @@ class ChatFormat:
             return None
         return self._encode(tail.text, urls, tail.after)
 
+    def encode_rewrite(
+        self, messages: list[Message], at: int, tools: list[ToolSchema]
+    ) -> tuple[list[int], Encoded] | None:
+        """The ids that end the prompt `messages[:at]`, and what replaces them in `messages`. None if unsure."""
+        found = self._rewriting.rewrite(messages, at, tools)
+        return (self.codec.encode(found.old), self._encode(found.new, [])) if found else None
+
     def encode_reply(self, history: list[Message], reply: Message, tools: list[ToolSchema]) -> list[int]:
         """The ids that a model would sample to say `reply`, its stop token included."""
         text, before = supplied_text(
@@ -225,6 +233,10 @@ class ChatFormat:
     @cached_property
     def _closers(self) -> probing.Closers:
         return probing.Closers.probe(self.template)
+
+    @cached_property
+    def _rewriting(self) -> Rewriting:
+        return Rewriting(self.template)
 
     @cached_property
     def _continuation(self) -> Continuation:

@@ -13,8 +13,8 @@ from agentrl.chat.trials import ARGUMENT, TOOLS
 from agentrl.messages import Message, ToolSchema
 
 _END, _THOUGHT = "Zq7replyend", "Zq7replythought"
-_SHORT_HISTORY = 8
-_TRIALS = {0: 0, 16: 64, 80: 192}
+SHORT_HISTORY = 8
+TRIALS = {0: 0, 16: 64, 80: 192}
 """From which length of history on a template is tried with how many more messages."""
 
 
@@ -43,8 +43,8 @@ class Continuation:
     def tail(self, messages: list[Message], at: int, sampled: Sampled, tools: list[ToolSchema]) -> Tail | None:
         """What follows the reply `messages[at]`, or None if the template now shows it, or its past, another way."""
         history, new = messages[:at], messages[at + 1 :]
-        if at > _SHORT_HISTORY and not image_urls(new) and self._is_local(at):  # Templates can number images.
-            history = _recent(history, new)
+        if at > SHORT_HISTORY and not image_urls(new) and self._is_local(at):  # Templates can number images.
+            history = recent(history, new)
         return self._tail(history, messages[at], new, sampled, tools)
 
     def _is_local(self, at: int) -> bool:
@@ -52,7 +52,7 @@ class Continuation:
 
         One that shows only the last twenty messages, say, passes a short trial, so a long history gets a long one.
         """
-        paddings = [padding for length, padding in _TRIALS.items() if at >= length]
+        paddings = [padding for length, padding in TRIALS.items() if at >= length]
         self._local.update({padding: self._try_recent(padding) for padding in paddings if padding not in self._local})
         return all(self._local[padding] for padding in paddings)
 
@@ -65,11 +65,11 @@ class Continuation:
                 messages += trials.exchange(ARGUMENT, reasoning=reasoning) * calls
                 messages.append(trials.answer(reasoning=reasoning))
             messages.append(trials.user())
-            for at in range(len(messages) - 4 if padding else _SHORT_HISTORY - 2, len(messages)):
+            for at in range(len(messages) - 4 if padding else SHORT_HISTORY - 2, len(messages)):
                 if messages[at]["role"] == "assistant":
                     history, new = messages[:at], messages[at + 1 : at + 2]
                     rest = (messages[at], new, Sampled(), TOOLS)
-                    if self._tail(history, *rest) != self._tail(_recent(history, new), *rest):
+                    if self._tail(history, *rest) != self._tail(recent(history, new), *rest):
                         return False
         return True
 
@@ -126,7 +126,7 @@ def _stand_in(reply: Message) -> Message:
     return stand_in
 
 
-def _recent(history: list[Message], new: list[Message]) -> list[Message]:
+def recent(history: list[Message], new: list[Message]) -> list[Message]:
     """The opening instructions, the last user turn, and as much after it as the new messages could change.
 
     A user turn can change every reply since the one before; a tool result is compared with the last exchange only.

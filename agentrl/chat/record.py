@@ -86,12 +86,42 @@ def forking(base: TurnRecord | None, whole: Encoded, tokens: Tokens) -> Prompt:
     if base:
         earlier = spelled_out(continuing(base, Encoded(ids=[]), tokens), tokens)
         start = shared_start(whole.ids[:-1], earlier.ids, whole.images, earlier.images)
+    images = _shifted([placed for placed in whole.images if placed.start >= start], -start)
+    return _leaving(base, start, replace(whole, ids=whole.ids[start:], images=images), tokens)
+
+
+def rewritten(base: TurnRecord, old: list[int], new: Encoded, tokens: Tokens) -> Prompt | None:
+    """An earlier turn's prompt with its last ids replaced. None if it does not end in those."""
+    prompt = tokens[base].prompt
+    start = prompt.start + len(prompt.added.ids) - len(old)
+    if start < 0 or spelled_out(prompt, tokens, start).ids[-len(old) :] != old:
+        return None
+    return _leaving(base, start, new, tokens)
+
+
+def _leaving(base: TurnRecord | None, start: int, added: Encoded, tokens: Tokens) -> Prompt:
     while base and tokens[base].prompt.start >= start:
         base = tokens[base].prompt.base
-    images = _shifted([placed for placed in whole.images if placed.start >= start], -start)
-    added = replace(whole, ids=whole.ids[start:], images=images)
     routes_from = min(start, tokens[base].routes_known) if base else 0
     return Prompt(base=base, start=start, added=added, routes_from=routes_from)
+
+
+def spelled_after(prompt: Prompt, tokens: Tokens, earlier: Prompt, spelled: Encoded) -> Encoded:
+    """Like `spelled_out`. It copies what it can from an earlier prompt, which is `spelled` out already."""
+    start = min(prompt.start, len(spelled.ids))
+    ours, theirs = (_holder(each, tokens, start - 1) for each in (prompt, earlier))
+    if ours is not theirs:
+        return spelled_out(prompt, tokens)
+    rest = spelled_out(prompt, tokens, start)
+    images = [placed for placed in spelled.images if placed.start < start]
+    return Encoded(ids=spelled.ids[:start] + rest.ids, images=images + rest.images)
+
+
+def _holder(prompt: Prompt, tokens: Tokens, position: int) -> Prompt:
+    """The prompt of the turn that added the token at a position."""
+    while prompt.base and prompt.start > position:
+        prompt = tokens[prompt.base].prompt
+    return prompt
 
 
 def spelled_out(prompt: Prompt, tokens: Tokens, start: int = 0) -> Encoded:

@@ -5,9 +5,20 @@ from dataclasses import replace
 
 from agentrl.chat.chat_format import ChatFormat, Encoded
 from agentrl.chat.normalise import off_loop_if_images
-from agentrl.chat.record import Prompt, TurnRecord, TurnTokens, continuing, forking, lay_out, spelled_out
+from agentrl.chat.record import (
+    Prompt,
+    TurnRecord,
+    TurnTokens,
+    continuing,
+    forking,
+    lay_out,
+    rewritten,
+    spelled_after,
+    spelled_out,
+)
 from agentrl.chat.streaming import ReplyStream, StopStringFound
 from agentrl.engines.protocol import Engine, Generation, Request, RequestTooLong
+from agentrl.messages import Message
 from agentrl.rollouts.base_session import BaseSession, Reply, TurnRequest
 from agentrl.rollouts.constraints import grammar_for
 from agentrl.rollouts.logged_reply import LoggedEngine, packed
@@ -31,6 +42,8 @@ class Session(BaseSession):
         self.engine = engine
         self.chat_format = chat_format
         self._tokens: dict[TurnRecord, TurnTokens] = {}
+        self._latest: tuple[Prompt, Encoded] | None = None
+        """The last prompt, and its whole spelling."""
 
     def _sibling(self, sampling: Sampling) -> "Session":
         return Session(
@@ -43,7 +56,8 @@ class Session(BaseSession):
         parent, new = await self._encode_new(request, chat)
         added = new.added
         grammar = await grammar_for(chat, request.sampling, request.tools, request.tool_choice, added.ending)
-        prompt = spelled_out(new, self._tokens)
+        prompt = spelled_after(new, self._tokens, *self._latest) if self._latest else spelled_out(new, self._tokens)
+        self._latest = (new, prompt)
         room = self.context_limit.reply_tokens(len(prompt.ids), request.sampling.max_new_tokens)
         sampling = replace(request.sampling, max_new_tokens=room)
 
@@ -67,7 +81,7 @@ class Session(BaseSession):
             grammar=grammar,
             routes_from=new.routes_from,
         )
-        key = self._log_key(request, parent, added if parent else prompt)
+        key = self._log_key(request, new, prompt)
         if logged := self.log.logged_reply(key):
             generation = await self._generate(LoggedEngine(logged), request, asked, stream)
         else:
@@ -113,14 +127,32 @@ class Session(BaseSession):
             )
             if tail:
                 return parent, continuing(parent, tail, self._tokens)
+        if prompt := self._rewrite(request, chat, messages):
+            return None, prompt
         whole = await off_loop_if_images(messages, lambda: chat.encode(messages, request.tools))
         return None, forking(parent or next(reversed(self._tokens), None), whole, self._tokens)
 
-    def _log_key(self, request: TurnRequest, parent: TurnRecord | None, added: Encoded) -> str:
-        """It stands for every token of the prompt, and for how the reply is drawn. A parent's key covers its own."""
+    def _rewrite(self, request: TurnRequest, chat: ChatFormat, messages: list[Message]) -> Prompt | None:
+        """A forking prompt, made from the last one that forked, which is spelled just as the template spells it."""
+        turn = self._latest_turn(request.path)
+        while turn and turn.parent:
+            turn = turn.parent
+        if not turn or turn.tools != request.tools or self._tokens[turn].chat_format is not chat:
+            return None
+        found = chat.encode_rewrite(messages, request.path.index(turn.reply), request.tools)
+        return rewritten(turn, *found, self._tokens) if found else None
+
+    def _log_key(self, request: TurnRequest, prompt: Prompt, whole: Encoded) -> str:
+        """It stands for every token of the prompt, and for how the reply is drawn."""
         if not self.log.journal:
             return ""
-        before = [self._tokens[parent].key, array("i", self._tokens[parent].ids).tobytes()] if parent else None
+        before = None
+        added = whole
+        # The base's key covers its own prompt. For a rewritten history, the base depends on which call came last.
+        if prompt.base and self._latest_turn(request.path):
+            base = self._tokens[prompt.base]
+            before = [base.key, array("i", base.ids).tobytes(), prompt.start]
+            added = prompt.added
         images = [placed.image.digest for placed in added.images]
         return self.log.key(self.role_name, before, array("i", added.ids).tobytes(), images, request.manner)
 

@@ -34,6 +34,7 @@ from tests.standin import standin_cuda
 
 GPU = torch.device("cuda", 0)
 PLANNED = ("token_budget", "activation_checkpointing", "offload_optimizer")
+NOT_IN_AN_UPDATE = ("engine's", "more while loading")
 SIZES = [(2, 4), (1, 4), (1, 2), (1, 1)]
 """Tasks, and episodes of each. The first is `long`."""
 PASSES_SECONDS = 25
@@ -149,7 +150,7 @@ def time_agentrl(backend: TorchBackend, plan: Estimate, segments: list[Segment],
     whole = seconds_of(lambda: update(backend, segments))
     passes = whole - sum(steps)
     flops = Flops.of(backend.policy.model).of_tree(segments)
-    planned = sum(size for part, size in plan.usages[0].parts.items() if not part.startswith("engine's"))
+    planned = sum(size for part, size in plan.usages[0].parts.items() if not part.startswith(NOT_IN_AN_UPDATE))
     chosen = (f"{name}={vars(plan.settings)[name]}" for name in PLANNED)
     print(f"  plan     {', '.join(chosen)}")
     print(f"  update   {whole:.2f} s, {flops / whole / peak:.0%} of peak")

@@ -65,17 +65,22 @@ async def play(chat, agent, text, episodes, turns):
 
 async def journal_cost(chat, turns, repeats, shards) -> None:
     seconds = {False: [], True: []}
+    cpu = {False: [], True: []}
     with tempfile.TemporaryDirectory() as folder:
         async with await (ShardedStore.open(folder, shards) if shards else LocalStore.open(folder)) as store:
             for logged in [False, True] * (repeats + 1):
                 store.outlasts_a_kill = logged
-                start = time.perf_counter()
+                start = time.perf_counter(), time.process_time()
                 await play(chat, AgentLoop(tools=[read], max_turns=turns), CALL, Episodes(store), turns)
-                seconds[logged].append((time.perf_counter() - start) / turns)
+                seconds[logged].append((time.perf_counter() - start[0]) / turns)
+                cpu[logged].append((time.process_time() - start[1]) / turns)
     plain, logged = (median(seconds[each][1:]) for each in (False, True))
     tokens = len(Saying(chat, CALL).tokens)
     print(f"a turn of {tokens} sampled tokens and a tool call, with an engine and a tool that take no time:")
     print(f"  {plain * 1e3:.2f} ms without the journal, {logged * 1e3:.2f} ms with it")
+    print(
+        "  of CPU in this process: {:.2f} ms and {:.2f} ms".format(*(median(each[1:]) * 1e3 for each in cpu.values()))
+    )
     print(f"  that is under 5% of any turn that takes over {(logged - plain) * 20e3:.0f} ms")
 
 

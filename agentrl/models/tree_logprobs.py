@@ -23,7 +23,7 @@ from agentrl.trajectory import Segment
 TREE_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOGITS_AT_ONCE = 2**27
 """On a CPU. A GPU takes eight times as many."""
-FILLER = Segment(ids=[11, 12, 13], mask=[0, 0, 1]).fill()
+FILLER = Segment(ids=[1, 1, 1], mask=[0, 0, 1]).fill()
 
 
 class Work(IntEnum):

@@ -18,7 +18,7 @@ import PIL.Image
 
 from agentrl.calling import call
 from agentrl.errors import ConfigError
-from agentrl.store.journal import Journal
+from agentrl.store.journal import EpisodeJournal
 from agentrl.store.json_codec import Encoder
 
 logger = logging.getLogger(__name__)
@@ -27,7 +27,7 @@ logger = logging.getLogger(__name__)
 class EpisodeLog:
     """The replies and results of one episode, for all of its seats. Without a journal, it keeps nothing."""
 
-    def __init__(self, journal: Journal | None = None, entries: Iterable[dict[str, Any]] = ()) -> None:
+    def __init__(self, journal: EpisodeJournal | None = None, entries: Iterable[dict[str, Any]] = ()) -> None:
         self.journal = journal
         self.has_diverged = False
         """Whether an env or a tool gave something else when its actions were repeated."""

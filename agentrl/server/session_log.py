@@ -17,7 +17,7 @@ from agentrl.server.conversation import Call, Conversation
 from agentrl.server.memory import Remembered
 from agentrl.server.toolset import ClientTool
 from agentrl.store.cells import StoreError
-from agentrl.store.journal import Journal
+from agentrl.store.journal import EpisodeJournal
 
 _FAILURES: dict[str, type[Exception]] = {"context": ContextFull, "prompt": PromptTooLong, "engine": EngineError}
 
@@ -25,7 +25,7 @@ _FAILURES: dict[str, type[Exception]] = {"context": ContextFull, "prompt": Promp
 class SessionLog:
     """Logs each message and each list of tools once. Later entries name them by their place."""
 
-    def __init__(self, journal: Journal) -> None:
+    def __init__(self, journal: EpisodeJournal) -> None:
         self.journal = journal
         self._nodes: list[Node] = []
         self._places: dict[Node, int] = {}

@@ -101,10 +101,12 @@ class Sessions:
             if "finished" in tags:
                 self._receipts.by_session[key] = tags
                 self.directory.remove(key, "finished")
+            elif "group" in tags:  # an evaluation's
+                continue
             elif key in stored:
                 await self._receipts.issue(key, None)
                 self.directory.remove(key, "finished")
-            elif "group" not in tags:  # one that has is an evaluation's
+            else:
                 await self._reopen(key)
 
     def unrecorded(self) -> Conversation:

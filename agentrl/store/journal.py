@@ -15,7 +15,7 @@ JOURNALS = "journals"
 logger = logging.getLogger(__name__)
 
 
-class Journal:
+class EpisodeJournal:
     """A list of entries that outlives the process. Its fields are the entries by number, and their blobs by digest."""
 
     def __init__(self, store: Store, key: str, cells: Cells | None = None) -> None:
@@ -78,20 +78,20 @@ class Journals:
         self._begun = {*stored, *(self._begun or ())}
         return stored
 
-    def new(self, key: str) -> Journal:
+    def new(self, key: str) -> EpisodeJournal:
         """A journal under a key that was never used."""
         if self._begun is not None:
             self._begun.add(key)
-        return Journal(self._store, key)
+        return EpisodeJournal(self._store, key)
 
-    async def open(self, key: str) -> Journal:
+    async def open(self, key: str) -> EpisodeJournal:
         """The journal under a key, with whatever an earlier attempt left in it."""
         if self._begun is None:
             await self.tags()
         if key not in (self._begun or ()) or not (tags := await self._store.tags(JOURNALS, [key])):
             return self.new(key)
         [cells] = await self._store.get_cells([key], None, partition=JOURNALS)
-        journal = Journal(self._store, key, cells)
+        journal = EpisodeJournal(self._store, key, cells)
         journal.tags = tags[key]
         if not journal.is_whole:  # Its later entries may rest on those that are lost.
             await self.delete([key])

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import lru_cache
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import PIL.Image
@@ -22,6 +22,16 @@ from agentrl.errors import ConfigError, TaskError
 MAX_IMAGE_BYTES = 32 * 2**20
 MAX_IMAGE_PIXELS = 50_000_000
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")  # Some of Pillow's other decoders start outside programs.
+
+
+class ImageProcessing(Protocol):
+    def inputs(self, url: str) -> "FileInputs": ...
+
+
+class FileInputs(Mapping[str, Any]):
+    """A model's inputs for an image, which `cache` can make again from its file. See `chat/images.py`."""
+
+    cache: ImageProcessing
 
 
 def image_source(part: Any) -> Any:

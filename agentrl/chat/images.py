@@ -4,7 +4,7 @@ import base64
 import hashlib
 import pickle
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -14,7 +14,7 @@ import cloudpickle
 import PIL.Image
 from cachetools import LRUCache
 
-from agentrl.images import as_rgb, naming_errors, open_image
+from agentrl.images import FileInputs, as_rgb, naming_errors, open_image
 from agentrl.trajectory import Image
 
 CACHE_BYTES = 128 * 2**20
@@ -34,8 +34,10 @@ class Expansion:
         return len(self.image.url) + sum(tensor.nbytes for tensor in self.image.inputs.values())
 
 
-class ProcessedInputs(Mapping[str, Any]):
+class ProcessedInputs(FileInputs):
     """What the processor gives for an image. It holds only the file, and gets large tensors from the cache."""
+
+    cache: "ImageCache"
 
     def __init__(self, cache: "ImageCache", url: str) -> None:
         self.cache = cache

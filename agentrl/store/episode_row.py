@@ -8,7 +8,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from agentrl.chat.images import ProcessedInputs
+from agentrl.images import FileInputs
 from agentrl.messages import Message, Task, text_of
 from agentrl.store.cells import Cell, Cells, Tags, bytes_cell, view
 from agentrl.store.folding import stretches_of
@@ -165,7 +165,7 @@ class EpisodeRow:
 
 def _is_file(image: Image) -> bool:
     """Whether its file says it all. Tensors that no processor of ours made have to be stored."""
-    return bool(image.url) and (isinstance(image.inputs, ProcessedInputs) or not image.inputs)
+    return bool(image.url) and (isinstance(image.inputs, FileInputs) or not image.inputs)
 
 
 def _json_cell(value: Any) -> Cell:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from agentrl.chat.images import ImageCache, ProcessedInputs
+from agentrl.images import FileInputs, ImageProcessing
 from agentrl.messages import Task
 from agentrl.store.catalog import Catalog
 from agentrl.store.cells import Cells, StoreError, Tags, bytes_cell, view
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 
 class Episodes:
-    def __init__(self, store: Store, images: ImageCache | None = None) -> None:
+    def __init__(self, store: Store, images: ImageProcessing | None = None) -> None:
         """`images` turns stored files into pixels again. By default, it is what made those of the first episode."""
         self.store = store
         self.journals = Journals(store)
@@ -43,7 +43,7 @@ class Episodes:
         encoder = Encoder()
         row, images = EpisodeRow.of(trajectory, task, group, encoder)
         for image in images.values():
-            if isinstance(image.inputs, ProcessedInputs):
+            if isinstance(image.inputs, FileInputs):
                 self._image_cache = self._image_cache or image.inputs.cache
         shared = {
             PIXELS: {

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import shutil
 from collections import Counter, namedtuple
 from dataclasses import asdict
 from functools import partial
@@ -19,9 +20,11 @@ from agentrl.rollouts.summary import stored_summaries
 from agentrl.rollouts.worker import AgentLoopWorker, Program
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore, Stats
+from agentrl.tools import Workspace
 from agentrl.trajectory import Routes, Token
 from tests.envs.kit import chat_format, contents, encode, scripted
 from tests.rollouts.test_outcomes import job
+from tests.tools.workspace_kit import call
 
 TURNS = 5
 
@@ -191,6 +194,22 @@ async def test_a_result_from_a_history_that_was_left_is_not_used_even_after_a_se
     assert await play(world, agent, tmp_path, budget=2) is None
     assert await play(world, agent, tmp_path, budget=1) is None
     assert [each.reward for each in await play(world, agent, tmp_path)] == [1]
+
+
+@pytest.mark.skipif(not shutil.which("bwrap"), reason="needs bubblewrap")
+async def test_a_workspace_is_rebuilt_by_its_commands(tmp_path):
+    class Typist(World):
+        async def generate(self, request, on_token=None):
+            await self.work("sampled")
+            ids = encode(call("echo x >> file; wc -l < file"))
+            return Generation(tokens=[Token(each, 0.0, 0) for each in ids], finish="stop")
+
+    world = Typist()
+    agent = AgentLoop(tools=[Workspace()], max_turns=3)
+    assert await play(world, agent, tmp_path, budget=2) is None
+    [trajectory] = await play(world, agent, tmp_path)
+    assert [text.split()[0] for text in contents(trajectory)[2::2]] == ["1", "2", "3"]
+    assert world.done["sampled"] == 3 and "unrepeatable" not in trajectory.counters
 
 
 async def test_once_gives_back_plain_data_as_it_was(tmp_path):

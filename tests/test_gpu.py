@@ -122,6 +122,18 @@ def test_an_optimizer_on_the_host_takes_the_same_steps_and_resumes(tmp_path):
     assert imitate(usual, SEGMENTS)["loss"] == pytest.approx(imitate(offloaded, SEGMENTS)["loss"], rel=1e-3)
 
 
+def test_an_optimizer_on_the_host_gets_every_gradient_in_one_pinned_buffer():
+    backend = gpu_backend(host_model("dense"), dtype="bfloat16", offload_optimizer=True)
+    imitate(backend, SEGMENTS)
+    gradients = []
+    backend.optimizer.adamw.register_step_pre_hook(
+        lambda *_: gradients.extend(each.grad for each in backend.masters.values() if each.grad is not None)
+    )
+    imitate(backend, SEGMENTS)
+    assert len(gradients) == len(backend.masters) and all(each.is_pinned() for each in gradients)
+    assert len({each.data_ptr() for each in gradients}) == 1
+
+
 def test_offloading_frees_the_gpu_into_pinned_memory_and_loses_nothing(tmp_path):
     backend = gpu_backend(host_model("dense"), dtype="bfloat16")
     imitate(backend, SEGMENTS)
@@ -155,6 +167,16 @@ def test_weights_are_handed_to_vllm_in_packs_on_the_gpu(monkeypatch):
         parts = zip(told["names"], told["shapes"], buffer.cpu().split(told["tensor_sizes"]), strict=True)
         received |= {name: part.view(torch.bfloat16).view(shape) for name, shape, part in parts}
     torch.testing.assert_close(received, copy.deepcopy(model).bfloat16().state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(("version", "usable"), [("0.11.2", False), ("0.32.0+cu130", True), ("1.0rc1", True)])
+def test_only_a_vllm_that_is_new_enough_generates_by_default(version, usable, monkeypatch, tmp_path):
+    for name in ("vllm", "ray"):
+        (tmp_path / f"{name}.py").touch()
+    (tmp_path / "vllm-0.dist-info").mkdir()
+    (tmp_path / "vllm-0.dist-info/METADATA").write_text(f"Name: vllm\nVersion: {version}\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert Hardware.found(Settings()).has_vllm == usable
 
 
 def test_the_plan_is_made_for_the_gpu_that_is_here(tmp_path):

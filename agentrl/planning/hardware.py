@@ -1,7 +1,9 @@
 """The devices that a plan is made for."""
 
 import os
+import re
 from dataclasses import dataclass
+from importlib import metadata
 from importlib.util import find_spec
 from typing import Self
 
@@ -10,6 +12,8 @@ import torch
 from agentrl.cluster import ray_cluster
 from agentrl.models.hardware import pick_device, pick_dtype
 from agentrl.settings import Settings
+
+OLDEST_VLLM = (0, 32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,7 +49,16 @@ class Hardware:
         return cls(
             nodes=nodes,
             gpu_bytes=torch.cuda.get_device_properties(device).total_memory,
-            has_vllm=on_ray and bool(find_spec("vllm")),
+            has_vllm=on_ray and _has_vllm(),
             dtype=dtype,
             host_bytes=None if nodes[1:] else os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"),
         )
+
+
+def _has_vllm() -> bool:
+    """An older one, which many environments hold for other work, lacks the routes that agentrl uses."""
+    try:
+        version = metadata.version("vllm")
+    except metadata.PackageNotFoundError:
+        return False
+    return tuple(map(int, re.findall(r"\d+", version)[:2])) >= OLDEST_VLLM

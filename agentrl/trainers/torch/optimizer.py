@@ -27,6 +27,7 @@ class MasterOptimizer:
         self._sharding = sharding
         self._offload = offload
         self._writing: Future[None] | None = None
+        self._staging = torch.empty(0, dtype=torch.uint8, device="cpu")
         self.working = {name: parameter for parameters, _ in groups for name, parameter in parameters.items()}
         self.masters: dict[str, Tensor] = {}
         """Of each trained parameter, the part that this rank holds."""
@@ -67,7 +68,7 @@ class MasterOptimizer:
             # One at a time, so that the host never holds a second copy of all the gradients.
             for name, master in self.masters.items():
                 if (gradient := self.sums[name].grad) is not None:
-                    master.grad = gradient.to("cpu")
+                    master.grad = self._on_host(gradient, gradient.dtype)
                     self.adamw.step()
                     master.grad = None
         else:
@@ -126,8 +127,20 @@ class MasterOptimizer:
     def _refresh_working_copy(self) -> None:
         """A float32 parameter on the device is its own master."""
         for name, parameter in self.working.items():
-            if parameter.dtype != torch.float32 or self._config.offload_optimizer:
-                self._sharding.part(parameter).copy_(self.masters[name])
+            part = self._sharding.part(parameter)
+            if self._config.offload_optimizer:
+                part.copy_(self._on_host(self.masters[name], part.dtype))
+            elif parameter.dtype != torch.float32:
+                part.copy_(self.masters[name])
+
+    def _on_host(self, tensor: Tensor, dtype: torch.dtype) -> Tensor:
+        """A copy that lasts until the next. All use one pinned buffer, since fresh memory is several times slower."""
+        if self._sharding.device.type == "cpu":
+            return tensor
+        size = tensor.numel() * dtype.itemsize
+        if len(self._staging) < size:
+            self._staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
+        return self._staging[:size].view(dtype).view(tensor.shape).copy_(tensor)
 
 
 def _move_gradient(total: Tensor, parameter: Tensor) -> None:

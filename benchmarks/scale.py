@@ -22,7 +22,7 @@ from agentrl.cluster import ray_cluster
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model_facts import ModelFacts
-from agentrl.engines.vllm.pool import write_shards
+from agentrl.models.checkpoint import write_checkpoint
 from agentrl.store import ShardedStore
 from benchmarks.store import DTYPES, token_rows
 from tests.commands.toy import toy_recipe
@@ -92,7 +92,7 @@ async def client(model: str, replies: int = 256) -> None:
 def weights(folder: Path, gigabytes: int = 3) -> None:
     tensor, start = torch.randn(2**13, 2**13).bfloat16(), time.perf_counter()
     count = gigabytes * 10**9 // tensor.nbytes
-    write_shards(folder, ((str(number), tensor) for number in range(count)))
+    write_checkpoint(folder, ((str(number), tensor) for number in range(count)))
     written = time.perf_counter() - start
     os.sync()
     rates = [count * tensor.nbytes / 1e9 / seconds for seconds in (written, time.perf_counter() - start)]

@@ -14,9 +14,9 @@ import pytest
 
 from agentrl.engines.vllm import probes
 from agentrl.engines.vllm.model_facts import ModelFacts
-from agentrl.engines.vllm.pool import write_shards
 from agentrl.engines.vllm.server import VllmServer
 from agentrl.engines.vllm.token_api import GENERATE, request_body
+from agentrl.models.checkpoint import write_checkpoint
 from tests.engines.contract import request, save_model, variant
 from tests.vllm.kit import launch
 
@@ -29,7 +29,7 @@ INCIDENTAL = {"request_id", "created", "permission", "id", "root", "model", "usa
 
 async def record(client, model, folder):
     """On a server that is untouched. Returns each exchange by its name."""
-    write_shards(folder, iter(variant(0).named_parameters()))
+    write_checkpoint(folder, iter(variant(0).named_parameters()))
     invalid = request_body(ASKED, model, model.name)
     invalid["sampling_params"]["top_p"] = 7
     asked = {

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import math
+import time
 from contextlib import closing
 from dataclasses import replace
 from itertools import count
@@ -356,6 +357,26 @@ async def test_a_server_that_hangs_is_given_up_and_a_busy_one_is_not(server, mod
     else:
         with pytest.raises(EngineUnavailable, match="hangs"):
             await engine.generate(ASKED)
+
+
+async def test_a_server_is_not_blamed_when_this_process_stands_still(monkeypatch):
+    monkeypatch.setattr(hangs, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(hangs, "HANG_SECONDS", 0.1)
+    polls = count()
+
+    class Busy:
+        pass_seconds = 0
+
+        async def text(self, path):
+            if (number := next(polls)) == 0:
+                time.sleep(0.15)  # as after Ctrl-Z
+                raise TimeoutError
+            if number == 3:
+                raise StopAsyncIteration
+            return f"vllm:generation_tokens_total {number}"
+
+    with pytest.raises(StopAsyncIteration):
+        await hangs.until_hung(Busy(), lambda: True)
 
 
 async def test_a_request_that_gets_no_token_while_others_do_is_waiting_for_its_turn(server, model, monkeypatch):

@@ -15,6 +15,7 @@ from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.server import Launch, VllmServer
 from agentrl.engines.vllm.weight_updates import NcclGroup
 from agentrl.errors import ConfigError
+from agentrl.models.checkpoint import write_checkpoint
 from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import PlainWeights
 from agentrl.settings import Settings
@@ -110,12 +111,11 @@ def test_a_tied_head_is_sent_by_name_only_where_vllm_has_one(name, sent, tmp_pat
     ) == sent
 
 
-def test_shards_hold_every_tensor_once(tmp_path, monkeypatch):
-    monkeypatch.setattr(pool, "SHARD_BYTES", 100)
+def test_shards_hold_every_tensor_once(tmp_path):
     whole = torch.arange(60.0).view(6, 10)
     tensors = {"large": whole, "row": whole[0], "column": whole[:, 0], "turned": whole[:2].T}
-    pool.write_shards(tmp_path, iter(tensors.items()))
-    shards = [load_file(path) for path in sorted(tmp_path.iterdir())]
+    write_checkpoint(tmp_path, iter(tensors.items()), shard_bytes=100)
+    shards = [load_file(path) for path in sorted(tmp_path.glob("*.safetensors"))]
     assert [sorted(shard) for shard in shards] == [["large"], ["column", "row"], ["turned"]]
     torch.testing.assert_close({name: t for shard in shards for name, t in shard.items()}, tensors)
 

@@ -19,21 +19,25 @@ async def until_hung(client: Client, is_quiet: Callable[[], bool]) -> str:
 
     `is_quiet` tells whether requests have waited, with no token for any, since it was last called.
     """
-    answered = moved = time.monotonic()
+    moved = time.monotonic()
+    unanswered = 0
     progress: list[str] = []
     while True:
         await asyncio.sleep(POLL_SECONDS)
         if not is_quiet():
-            answered = moved = time.monotonic()
+            moved = time.monotonic()
+            unanswered = 0
             continue
         try:
             latest = PROGRESS.findall(await asyncio.wait_for(client.text("/metrics"), POLL_SECONDS))
         except TimeoutError:
-            if time.monotonic() - answered > HANG_SECONDS:
+            unanswered += 1  # Counted, not timed: it may be this process that stood still.
+            if unanswered * 2 * POLL_SECONDS >= HANG_SECONDS:
                 return f"it has answered nothing for {HANG_SECONDS} s"
             continue
         except EngineError:  # a server that is gone fails its requests too, and one without metrics is not watched
             latest = []
+        unanswered = 0
         answered = time.monotonic()
         if latest != progress or not latest:
             progress = latest

@@ -13,8 +13,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from safetensors import SafetensorError
-from safetensors.torch import save_file
-from torch import Tensor
 
 from agentrl.concurrency import gather_or_cancel, uninterrupted
 from agentrl.engines.pool import EnginePool, Replicas
@@ -23,14 +21,13 @@ from agentrl.engines.vllm import ipc, nccl
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, Checkpoint, HandedOver, NcclGroup, WeightUpdate
 from agentrl.errors import AgentRLError, EngineError
+from agentrl.models.checkpoint import write_checkpoint
 from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import NamedTensors, Weights
 from agentrl.private_apis.transformers import as_in_checkpoint
 
 T = TypeVar("T")
 
-SHARD_BYTES = 2 * 10**9
-"""Writing holds this much in host memory."""
 PREFIX = "agentrl-weights-"
 RESTART_POLL_SECONDS = 2
 HEADLESS = ("gemma2", "gemma3n_text")
@@ -97,7 +94,7 @@ class VllmPool(EnginePool):
             if self.transfer == "lora":
                 weights.save_adapter(folder)
             else:
-                self._pass_to(weights, partial(write_shards, folder))
+                self._pass_to(weights, partial(write_checkpoint, folder))
         except (OSError, SafetensorError) as error:
             raise AgentRLError(f"cannot write the weights to {folder}: {error}") from error
         self._current = folder
@@ -146,18 +143,3 @@ class VllmPool(EnginePool):
 def _with_tied(function: Callable[[NamedTensors], T], tied: dict[str, list[str]], tensors: NamedTensors) -> T:
     """On a CPU, vLLM keeps a packed copy of a tied output projection, and renews it only if it is sent by name."""
     return function((each, tensor) for name, tensor in tensors for each in (name, *tied.get(name, ())))
-
-
-def write_shards(folder: Path, tensors: NamedTensors) -> None:
-    shard: dict[str, Tensor] = {}
-    number = size = 0
-    for name, tensor in tensors:
-        if shard and size + tensor.nbytes > SHARD_BYTES:
-            save_file(shard, folder / f"model-{number:05}.safetensors")
-            shard.clear()
-            number += 1
-            size = 0
-        # A copy, since safetensors refuses tensors that share memory.
-        shard[name] = tensor.detach().to("cpu", copy=True).contiguous()
-        size += tensor.nbytes
-    save_file(shard, folder / f"model-{number:05}.safetensors")

@@ -41,6 +41,8 @@ def show_plan(recipe: Recipe, gpus: int | None = None, gpu_gb: float | None = No
     print(*plan_lines(found, recipe.settings, hardware), sep="\n")
     if gpu_gb and found.settings.engine != recipe.engine_without_plan:
         print("This assumes that vLLM is installed there. If it is not, plan with --engine embedded")
+    if hardware.gpus and sizes.one_pass(hardware.dtype, "cuda").states:
+        print("Its recurrent layers are much slower without flash-linear-attention: install agentrl's `fla` extra")
 
 
 def _hardware(recipe: Recipe, gpus: int | None, gpu_gb: float | None) -> Hardware:

@@ -16,6 +16,8 @@ MASTER_BYTES = 3 * FLOAT32
 """A master weight and AdamW's two moments."""
 BACKWARD_WORK = 0.4
 """While the backward pass is in a layer, its gradients take about this share of what the layer kept."""
+HEAP_GAPS = 0.6
+"""On a CPU, freed tensors leave holes between the activations, of about this share of them."""
 DISTRIBUTIONS = 4
 """The float32 copies of a chunk of logits that exist at once."""
 
@@ -42,6 +44,8 @@ class Footprint:
         if self.settings.ranks:
             parts["gathered layers"] = self._gathered()
         parts |= {"activations": self._activations(), "episode's cache": self._path_cache()}
+        if self.device == "cpu":
+            parts["gaps in the heap"] = HEAP_GAPS * parts["activations"]
         return parts | {"more while loading": max(0, self._loading() - sum(parts.values()))}
 
     def trainer_on_host(self) -> float:

@@ -7,6 +7,7 @@ from itertools import product
 
 import pytest
 import torch
+import transformers
 
 from agentrl import Recipe
 from agentrl.planning import passes
@@ -92,6 +93,14 @@ def test_a_pass_of_every_family_is_measured(name, monkeypatch, tmp_path):
     assert min(ModelSizes.of(str(tmp_path), Settings()).one_pass(torch.bfloat16, "cuda").kept) > 0
 
 
+@slow
+@pytest.mark.parametrize("wrapper", ["Qwen3_5Config", "Gemma4Config"])
+def test_a_pass_of_a_multimodal_checkpoint_is_measured(wrapper, monkeypatch, tmp_path):
+    monkeypatch.delattr("agentrl.planning.sizes.KEPT_PER_OUTPUT")
+    getattr(transformers, wrapper)(vision_config={}).save_pretrained(tmp_path)
+    assert min(ModelSizes.of(str(tmp_path), Settings(lora_rank=8)).one_pass(torch.bfloat16, "cuda").kept) > 0
+
+
 def test_a_model_that_needs_values_is_guessed_from_its_matrices(monkeypatch, tmp_path):
     folder = config_folder("Qwen3-4B", tmp_path, 8)
     measured = planned(folder, Settings(**LONG))
@@ -119,6 +128,7 @@ print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 - before)
 
 
 @slow
+@pytest.mark.timeout(900)
 @pytest.mark.skipif(sys.platform != "linux", reason="the heap is tuned for glibc")
 @pytest.mark.parametrize(("name", "rank"), [("Qwen3-0.6B", 16), ("Qwen3.5-0.8B", 16), ("Qwen3-0.6B", 0)])
 def test_the_plan_is_close_to_the_resident_memory_of_a_cpu_run(name, rank, tmp_path):

@@ -129,3 +129,9 @@ def test_each_command_in_the_scaling_pages_fits_the_gpus_that_it_names(models, c
     flags = re.sub(r"--model \S+/(\S+)", lambda name: f"--model {models[name[1]]}", flags)
     assert "--model" in flags
     assert main(["plan", "calculator", *shlex.split(flags), "--gpus", count[1], "--gpu-gb", count[2]]) == 0
+
+
+def test_the_command_names_the_kernels_that_a_hybrid_needs(models, capsys):
+    for name in ("Qwen3.5-0.8B", "Qwen3-0.6B"):
+        assert main(["plan", "calculator", "--model", models[name], "--gpus", "1", "--gpu-gb", "80"]) == 0
+        assert ("`fla` extra" in capsys.readouterr().out) == (name == "Qwen3.5-0.8B")

@@ -173,7 +173,7 @@ def _is_exact(
     generator = torch.Generator().manual_seed(0)
     sizes = [(rows, *shapes[0]), (earlier + rows, *shapes[1]), (earlier + rows, *shapes[2]), shapes[0][:1]]
     inputs = [torch.randn(size, generator=generator).to(device, dtype).requires_grad_() for size in sizes[: 3 + sinks]]
-    how = {"scale": scale, "softcap": softcap, "s_aux": inputs[3] if sinks else None}
+    how: dict[str, Any] = {"scale": scale, "softcap": softcap, "s_aux": inputs[3] if sinks else None}
     query, key, value = inputs[:3]
     found = FlexPiece(sight)(query, key, value, **how)
     expected = masked_attention(query, key, value, torch.from_numpy(~visible).to(device), wide=True, **how)

@@ -190,7 +190,7 @@ class Scan:
             )
 
         tensors = {name: sample(name, each) for name, each in given.items() if isinstance(each, Tensor)}
-        trial = given | tensors | {kind.gives_state: True, kind.state: None}
+        trial: Arguments = given | tensors | {kind.gives_state: True, kind.state: None}
         with torch.no_grad():
             trial[kind.state] = self._plain(**trial)[1].contiguous()
         inputs = [trial[name].requires_grad_(learns) for name in (*kind.by_token, kind.state)]

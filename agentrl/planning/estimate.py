@@ -1,5 +1,6 @@
 """One layout of a run, with what each of its GPUs would hold."""
 
+import math
 from dataclasses import dataclass, replace
 
 import torch
@@ -10,14 +11,13 @@ from agentrl.models.hardware import pick_dtype
 from agentrl.planning.demand import demand_of
 from agentrl.planning.hardware import Hardware
 from agentrl.planning.memory import Footprint
+from agentrl.planning.served import SHARE, SHARE_FLAG, given_share
 from agentrl.planning.sizes import ModelSizes
 from agentrl.settings import Settings
 from agentrl.trainers.backend import Needs
 
 USABLE = 0.92
 """The share of a GPU that is planned for. The rest is for CUDA's context, and for gaps between allocations."""
-VLLM_SHARE = {False: 0.9, True: 0.8}
-"""What vLLM takes of a GPU, by whether it is colocated."""
 ENGINE_WORK_BYTES = 3e9
 """For an engine's own activations, logits and CUDA graphs."""
 ASLEEP_BYTES = 2e9
@@ -30,6 +30,8 @@ class Workload:
     model: ModelSizes
     trains: bool
     needs: Needs
+    samples: bool = True
+    """If not, the engine serves evaluations at most, and its speed hardly matters."""
     own_backend: bool = False
     """Its memory is unknown, so the plan leaves the trainer alone."""
     frozen_parameters: int = 0
@@ -95,13 +97,19 @@ def estimate(settings: Settings, work: Workload, hardware: Hardware) -> Estimate
     host_bytes = footprint.trainer_on_host() if work.trains and not work.own_backend else 0
     training = footprint.trainer() if work.trains and not work.own_backend else {}
     if work.frozen_parameters and not layout.frozen:
-        training["teacher and reward model"] = dtype.itemsize * work.frozen_parameters + ENGINE_WORK_BYTES
+        frozen = training["teacher and reward model"] = dtype.itemsize * work.frozen_parameters + ENGINE_WORK_BYTES
+        if engines.colocated and hardware.gpus:
+            settings = _leaving_room(settings, frozen / hardware.gpu_bytes)
     if engines.colocated:
         training["sleeping vLLM"] = ASLEEP_BYTES
         host_bytes += engines.actors * footprint.engine_weights()
 
-    split = max(engines.gpus_each, 1)
-    generation = {"engine's weights": footprint.engine_weights() / split}
+    weights, episode = footprint.engine_weights(), footprint.cache_of_one_episode()
+    engine_limit = limit
+    if engines.fills_gpus:
+        weights, episode = _on_vllm(footprint, engines.gpus_each)
+        engine_limit = (given_share(settings.vllm_args) or SHARE[engines.colocated]) * hardware.gpu_bytes
+    generation = {"engine's weights": weights}
     if hardware.gpus:
         generation["engine's work"] = ENGINE_WORK_BYTES
     on_trainers_gpu = not engines.fills_gpus and not layout.driver and (engines.in_driver or demand.trains_in_driver)
@@ -109,9 +117,7 @@ def estimate(settings: Settings, work: Workload, hardware: Hardware) -> Estimate
         on_trainers_gpu = True
         if settings.lora_rank and not work.own_backend:
             del generation["engine's weights"]  # it reads the trainer's
-    engine_limit = VLLM_SHARE[engines.colocated] * hardware.gpu_bytes if engines.fills_gpus else limit
     room = engine_limit - sum(generation.values()) - (sum(training.values()) if on_trainers_gpu else 0)
-    episode = footprint.cache_of_one_episode() / split
     if work.own_backend and on_trainers_gpu:
         room = min(room, hardware.gpu_bytes / 4)
     cache = generation["engine's cache"] = settings.cache_gb * 1e9 if settings.cache_gb else max(room, episode)
@@ -134,3 +140,21 @@ def estimate(settings: Settings, work: Workload, hardware: Hardware) -> Estimate
         host_bytes=host_bytes,
         cached_episodes=cache / episode if episode and generation else float("inf"),
     )
+
+
+def _leaving_room(settings: Settings, share: float) -> Settings:
+    """Have a colocated vLLM take less of its GPU, for the models that stay there while it works."""
+    if given_share(settings.vllm_args):
+        return settings
+    percent = max(1, math.floor(100 * (SHARE[True] - share)))
+    return replace(settings, vllm_args=f"{SHARE_FLAG} {percent / 100} {settings.vllm_args or ''}".strip())
+
+
+def _on_vllm(footprint: Footprint, gpus: int) -> tuple[float, float]:
+    """The weights, and the cache of one episode, on each of a server's GPUs."""
+    model = footprint.model
+    itemsize = footprint.compute_bytes
+    adapter = itemsize * model.trained if footprint.settings.lora_rank else 0
+    weights = model.served.weights(model.parameters, model.embeddings, itemsize) + adapter
+    tokens = footprint.settings.max_tokens or 1
+    return weights / gpus, model.served.episode(footprint.cache_of_one_episode(), tokens, itemsize, gpus)

@@ -8,12 +8,14 @@ from itertools import product
 from typing import Any, Self
 
 from agentrl.errors import ConfigError
+from agentrl.models.pretrained import check_quantization, load_config
 from agentrl.planning.demand import frozen_models
 from agentrl.planning.estimate import Estimate, Workload, estimate
 from agentrl.planning.hardware import Hardware
 from agentrl.planning.sizes import ModelSizes, parameter_count
 from agentrl.recipe import Recipe
 from agentrl.settings import Settings
+from agentrl.trainers.algorithm import algorithm_named
 from agentrl.trainers.backend import Needs
 
 PASSES = ((8192, False), (4096, False), (8192, True), (4096, True), (2048, True), (1024, True))
@@ -40,10 +42,13 @@ class Planner:
     @classmethod
     def of(cls, recipe: Recipe, needs: Needs | None, hardware: Hardware) -> Self:
         """`needs` is None for a run that does not train."""
+        if needs is not None and not recipe.backend:
+            check_quantization(recipe.model, load_config(recipe.model))
         work = Workload(
             model=ModelSizes.of(recipe.model, recipe),
             trains=needs is not None,
             needs=needs or Needs(),
+            samples=needs is None or algorithm_named(recipe.algorithm).samples,
             own_backend=bool(recipe.backend),
             frozen_parameters=sum(map(parameter_count, frozen_models(recipe, trains=needs is not None))),
         )
@@ -91,7 +96,9 @@ class Planner:
 
     def _has_roomy_cache(self, found: Estimate) -> bool:
         size = found.settings.cache_gb
-        return not size or bool(self.settings.cache_gb) or size * 1e9 >= ROOMY_CACHE * self.hardware.gpu_bytes
+        if not size or self.settings.cache_gb or not self.work.samples:
+            return True
+        return size * 1e9 >= ROOMY_CACHE * self.hardware.gpu_bytes
 
     def _layouts(self) -> Iterator[Settings]:
         """Long episodes come first, then vLLM, then one GPU before several, then GPUs apart before shared ones."""
@@ -101,9 +108,10 @@ class Planner:
             starts_vllm = engine == "vllm" and not given.vllm_urls
             splits: list[Any] = self._splits() if starts_vllm else [None]
             can_take_turns = starts_vllm and self.work.trains and not given.max_lag and not self.work.own_backend
+            turns = [True] if given.weight_transfer == "ipc" else [False, True]
             for on_ranks, colocate, split in product(
                 self._on_ranks(),
-                _given_or(given.colocate, [False, True] if can_take_turns else [False]),
+                _given_or(given.colocate, turns if can_take_turns else [False]),
                 _given_or(given.tensor_parallel, splits),
             ):
                 generating = 0 if colocate or given.vllm_urls else given.engines * (split or 1)
@@ -146,8 +154,10 @@ class Planner:
     def _engines(self) -> list[str]:
         if self.settings.engine != "auto" or self.settings.vllm_settings:
             return [self.settings.engine_without_plan]
-        takes_weights = not (self.work.trains and self.work.model.is_quantized)
-        return ["vllm", "embedded"] if self.hardware.has_vllm and takes_weights else ["embedded"]
+        if not self.hardware.has_vllm or (self.work.trains and self.work.model.served.packed_bits):
+            return ["embedded"]
+        # A run that samples nothing would only wait for vLLM to start, and to take its turns.
+        return ["vllm", "embedded"] if self.work.samples else ["embedded", "vllm"]
 
     def _passes(self, layout: Settings) -> Iterator[Settings]:
         """The layout with each way to train on it, fastest first."""
@@ -165,6 +175,8 @@ class Planner:
     def _remedies(self) -> Iterator[str]:
         given = self.settings
         for name in MEMORY_SETTINGS:
+            if name == "colocate" and not given.colocate:  # `serve` switches it off, and its user cannot undo that
+                continue
             if vars(given)[name] is not None and self._fits(**{name: None}):
                 yield f"{name} left to the plan"
         if given.max_lag and self._fits(max_lag=0):

@@ -16,9 +16,9 @@ from agentrl.models.pretrained import (
     load_config,
     loading,
     model_skeleton,
-    quantization_of,
 )
 from agentrl.planning.passes import PassSizes, measure_pass
+from agentrl.planning.served import ServedSizes
 from agentrl.private_apis.transformers import float32_modules
 from agentrl.trainers.torch.config import TorchConfig
 from agentrl.trainers.torch.layers import freeze_lower_layers
@@ -79,7 +79,7 @@ class ModelSizes:
     vocabulary: int
     context: int | None
     heads: int
-    is_quantized: bool
+    served: ServedSizes
     cache_parts: int
     """How many ranks split the keys and values among themselves in training."""
     kept_share: float
@@ -114,7 +114,7 @@ class ModelSizes:
             vocabulary=head.shape[0],
             context=context_length(skeleton.config),
             heads=heads,
-            is_quantized=bool(quantization_of(load_config(model))),
+            served=ServedSizes.of(load_config(model)),
             cache_parts=config.train_tensor_parallel if splits_cache else 1,
             kept_share=on_a_rank / max(sum(whole), 1),
             caps_logits=bool(getattr(text, "final_logit_softcapping", None)),

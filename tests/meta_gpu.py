@@ -39,6 +39,10 @@ class MetaGpu(PeakMemory):
             super().add(tensor)
 
     def run(self, operation, arguments, options, given):
+        if options.get("pin_memory"):
+            pinned = operation(*arguments, **options | {"device": META, "pin_memory": False})
+            self.on_host.add(pinned.untyped_storage())
+            return pinned
         if not any(tensor.is_meta for tensor in given):
             return operation(*arguments, **options)
         # No tensor has a value. Every error is taken to be under its bound, so each proof at loading passes.

@@ -49,11 +49,11 @@ class Footprint:
         return parts | {"more while loading": max(0, self._loading() - sum(parts.values()))}
 
     def trainer_on_host(self) -> float:
-        """Over all ranks."""
+        """Over all ranks. An optimizer that lives on the device passes through the host whole, to be saved."""
         optimizer = self._ranks() * MASTER_BYTES * self._trained()
         if self.settings.colocate:
             return optimizer + self._ranks() * self._weights()
-        return optimizer if self.settings.offload_optimizer else 0
+        return optimizer if self.settings.offload_optimizer or self.device != "cpu" else 0
 
     def engine_weights(self) -> float:
         return self.compute_bytes * self.model.parameters

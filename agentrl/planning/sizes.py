@@ -133,7 +133,7 @@ def parameter_count(model: str) -> int:
 
 def _outputs(layer: torch.nn.Module, experts_per_token: int) -> dict[torch.Tensor, int]:
     """How many numbers each of a layer's matrices gives for one token."""
-    found = {}
+    found: dict[torch.Tensor, int] = {}
     for module in layer.modules():
         for name, weight in module.named_parameters(recurse=False):
             if isinstance(module, torch.nn.Conv1d) or "bias" in name or weight.ndim < 2:
@@ -165,8 +165,9 @@ def _layer_cache(config: Any) -> int:
     heads = getattr(config, "num_attention_heads", 0)
     if getattr(config, "kv_lora_rank", None):  # latent attention is expanded before it is cached
         return heads * (config.qk_nope_head_dim + config.qk_rope_head_dim + config.v_head_dim)
-    size = getattr(config, "head_dim", None) or config.hidden_size // max(heads, 1)
-    return 2 * (getattr(config, "num_key_value_heads", None) or heads) * size
+    given = vars(config)  # some configs refuse to give a size that differs between layers
+    size = given.get("head_dim") or config.hidden_size // max(heads, 1)
+    return 2 * (given.get("num_key_value_heads") or heads) * size
 
 
 def _trained(skeleton: Any, config: TorchConfig) -> int:

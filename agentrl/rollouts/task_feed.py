@@ -133,6 +133,7 @@ class TaskFeed(Feed):
                 while (
                     position < self._next + MOST_PASSED
                     and self._plan.group_name(position) not in self._stored
+                    and self._plan.group_name(position) not in self._logged
                     and self._rests.sits_out(self._task_at(position))
                 ):
                     position += 1

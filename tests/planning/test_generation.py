@@ -71,3 +71,15 @@ def test_imitation_starts_no_vllm_and_ipc_makes_the_two_take_turns(tmp_path):
 def test_a_server_is_not_advised_to_take_turns(tmp_path):
     with pytest.raises(ConfigError, match="It would with 2 GPUs"):
         plan(config_folder("Qwen3-0.6B", tmp_path), engine="vllm", colocate=False)
+
+
+def test_the_host_must_hold_an_optimizer_while_it_is_saved(tmp_path):
+    found = plan(config_folder("Qwen3-0.6B", tmp_path), gpus=2)
+    assert not (found.settings.offload_optimizer or found.settings.colocate)
+    assert found.host_bytes == pytest.approx(12 * 0.6e9, rel=0.01)
+
+
+def test_layers_whose_heads_differ_can_be_guessed_too(monkeypatch, tmp_path):
+    monkeypatch.setattr("agentrl.planning.sizes.measure_pass", lambda *_: None)
+    tf.Gemma4TextConfig(num_hidden_layers=6).save_pretrained(tmp_path)
+    assert plan(tmp_path, lora_rank=16).usages[0].parts["episode's cache"] > 0

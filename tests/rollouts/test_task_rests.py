@@ -74,8 +74,9 @@ def test_one_group_with_signal_ends_the_rest():
 async def test_passing_is_bounded_and_spares_a_group_that_was_begun():
     tasks = [{"prompt": "always"}]
     name = f"0/{TaskSet.load(tasks).draw(0).id}"
-    for stored, position in [({}, MOST_PASSED), ({"train-5/0": {"group": "train-5", "version": 0}}, 5)]:
-        feed = feed_of(tasks, Runner(), TaskRests(10**9, {name: (10**9, 10**9)}), stored)
+    finished = {"stored": {"train-5/0": {"group": "train-5", "version": 0}}}
+    for begun, position in [({}, MOST_PASSED), (finished, 5), ({"logged": {"train-7": 0}}, 7)]:
+        feed = feed_of(tasks, Runner(), TaskRests(10**9, {name: (10**9, 10**9)}), **begun)
         feed.open(1)
         await feed.take(1)
         assert feed.cursor == position + 1

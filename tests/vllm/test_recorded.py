@@ -3,7 +3,9 @@
 import asyncio
 import base64
 import io
+import json
 import math
+import shutil
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -338,6 +340,23 @@ def test_weights_take_the_fastest_way_that_works(model, monkeypatch, settings, o
     )
     [loader] = provider.loaders(Places(engines=[{}], engine_gpus=[None], on_gpus=on_gpus), 1, None)
     assert provider.transfer == loader.args[0].transfer == transfer
+
+
+def test_training_a_quantized_checkpoint_is_refused_before_a_server_starts(model, tmp_path):
+    folder = shutil.copytree(model.name, tmp_path / "packed")
+    config = json.loads((folder / "config.json").read_text()) | {"quantization_config": {"quant_method": "fp8"}}
+    (folder / "config.json").write_text(json.dumps(config))
+    given = {"processor": None, "processor_kwargs": {}, "max_tokens": 64, "lora_rank": 0, "adapter_suffices": False}
+    with pytest.raises(ConfigError, match="vLLM would expect packed weights"):
+        VllmProvider(EngineSpec(model=str(folder), config=Settings(engine="vllm"), trains=True, **given))
+
+
+async def test_a_busy_server_is_asked_for_several_tokens_in_each_event(server, engine):
+    alone = await engine.generate(ASKED)
+    assert "stream_interval" not in server.bodies("reply")[-1]["sampling_params"]
+    together = await asyncio.gather(*(engine.generate(ASKED) for _ in range(16)))
+    assert max(body["sampling_params"].get("stream_interval", 1) for body in server.bodies("reply")) > 2
+    assert all(each == alone for each in together)
 
 
 @pytest.mark.parametrize("state", ["frozen", "silent", "reading a long prompt"])

@@ -75,6 +75,8 @@ class Routes(NamedTuple):
 
     start: int = 0
     experts: tuple[bytes, ...] = ()
+    deferred: bool = False
+    """Whether the engine holds experts back until a request ends, so that a reply which is cut lacks some."""
 
     @property
     def end(self) -> int:

@@ -4,11 +4,11 @@ Every family scores and weighs its experts in its own way, but all choose them w
 and the router's own code does the rest. The weights then come from the router's scores, and so does their gradient.
 """
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -61,7 +61,10 @@ class Routers:
 
     @classmethod
     def install(cls, model: Any, run: Callable[[], object], tokens: int) -> Self | None:
-        """Make the model's routers follow `choosing`. `run` passes it so many tokens. None if it has no routers."""
+        """Make the model's routers follow `choosing`. `run` passes it so many tokens.
+
+        None if it has no routers, or if its choices do not fit one table of `[layer, k]`.
+        """
         if expert_count(model.config) < 2:
             return None
         found = _find(model, run, tokens)
@@ -90,7 +93,7 @@ class _OnTopK(TorchFunctionMode):
     def __init__(self, handle: Callable[[int, Tensor, Any], Any]) -> None:
         super().__init__()
         self._handle = handle
-        self._calls = 0
+        self.calls = 0
         self._masked: tuple[Tensor, Tensor] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -101,32 +104,36 @@ class _OnTopK(TorchFunctionMode):
             return result
         # A router may first rule out some groups of experts. The sampler's may be in one, and need their true scores.
         scores = self._masked[1] if self._masked and self._masked[0] is args[0] else args[0]
-        self._calls += 1
-        return self._handle(self._calls - 1, scores, result)
+        self.calls += 1
+        return self._handle(self.calls - 1, scores, result)
 
 
 def _find(model: Any, run: Callable[[], object], tokens: int) -> list[_Call]:
     """A router's last `topk` is over as many scores as there are experts, for each token."""
-    running: list[tuple[torch.nn.Module, int]] = []
-    counts: dict[torch.nn.Module, int] = defaultdict(int)
-    found: dict[torch.nn.Module, _Call] = {}
+    experts = expert_count(model.config)
+    running: list[tuple[torch.nn.Module, int, int]] = []
+    """Each module that is running, its layer, and how many calls came before it."""
+    found: dict[tuple[torch.nn.Module, int, int], _Call] = {}
 
-    def note(_: int, scores: Tensor, result: Any) -> Any:
-        if running:
-            module, layer = running[-1]
-            width = scores.shape[-1]
-            if width >= expert_count(model.config) and width != tokens and scores.numel() == tokens * width:
-                found[module] = _Call(module, layer, counts[module], width, result.indices.shape[-1])
-            counts[module] += 1
+    def note(number: int, scores: Tensor, result: Any) -> Any:
+        width = scores.shape[-1]
+        is_over_tokens = width == tokens != experts  # as in sparse attention
+        if running and width >= experts and not is_over_tokens and scores.numel() == tokens * width:
+            module, layer, before = running[-1]
+            found[running[-1]] = _Call(module, layer, number - before, width, result.indices.shape[-1])
         return result
+
+    def enter(layer: int, module: torch.nn.Module, _: Any) -> None:
+        running.append((module, layer, watch.calls))
 
     def leave(*_: Any) -> None:
         running.pop()
 
-    with ExitStack() as hooks, _OnTopK(note), torch.no_grad():
+    watch = _OnTopK(note)
+    with ExitStack() as hooks, watch, torch.no_grad():
         for number, layer in enumerate(decoder_layers(model)):
             for module in layer.modules():
-                hooks.enter_context(module.register_forward_pre_hook(lambda m, _, at=number: running.append((m, at))))
+                hooks.enter_context(module.register_forward_pre_hook(partial(enter, number)))
                 hooks.enter_context(module.register_forward_hook(leave))
         run()
     return list(found.values())

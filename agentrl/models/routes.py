@@ -4,8 +4,10 @@ In bfloat16, rounding alone makes the two choose differently for some tokens, wh
 """
 
 import copy
+import warnings
 from collections.abc import Sequence
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -58,6 +60,15 @@ class RouteReplay:
     def counts(self) -> tuple[Tensor | int, int]:
         """How many choices the routers would have made otherwise, and how many were replayed."""
         return sum(self._overruled.values()), self._known * len(self._overruled)
+
+
+def warn_of_no_replay(config: Any) -> None:
+    """For a mixture whose routers `Routers.install` cannot follow."""
+    warnings.warn(
+        f"the experts of a {config.model_type} model cannot be replayed, so the trainer will choose its own, which in "
+        "bfloat16 can unsettle training. --no-router-replay silences this",
+        stacklevel=1,
+    )
 
 
 def without_experts(segments: Sequence[Segment]) -> list[Segment]:

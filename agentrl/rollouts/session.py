@@ -21,6 +21,7 @@ from agentrl.engines.protocol import Engine, Generation, Request, RequestTooLong
 from agentrl.messages import Message
 from agentrl.rollouts.base_session import BaseSession, Reply, TurnRequest
 from agentrl.rollouts.constraints import grammar_for
+from agentrl.rollouts.cut_reply import with_deferred_routes
 from agentrl.rollouts.logged_reply import LoggedEngine, packed
 from agentrl.sampling import Sampling
 from agentrl.trajectory import Token, Trajectory
@@ -166,7 +167,7 @@ class Session(BaseSession):
             try:
                 return await engine.generate(request, on_token)
             except StopStringFound:
-                return Generation(tokens=stream.tokens, finish="stop")
+                return Generation(tokens=await with_deferred_routes(engine, request, stream.tokens), finish="stop")
             except RequestTooLong as error:
                 raise self.context_limit.error(str(error)) from None
 

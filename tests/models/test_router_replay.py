@@ -18,17 +18,20 @@ from agentrl.rollouts.session import Session
 from agentrl.sampling import Sampling
 from agentrl.store import read_episodes
 from agentrl.trainers.stored_batch import sampler_logprobs
-from agentrl.trainers.torch.layers import checkpoint_activations
-from agentrl.trajectory import Segment
+from agentrl.trainers.torch.layers import checkpoint_activations, compile_layers
+from agentrl.trajectory import Image, Segment
 from tests.architectures import DELTA, EXPERTS, GEMMA4, SIZES, WINDOWED, assert_same_gradients, policy_of
 from tests.chat.kit import chat_format, user
 from tests.commands import toy
 from tests.engines.contract import request, under_way
+from tests.models.test_vision import QWEN_TEXT, QWEN_TOKENS, QWEN_TOWER, lay_out, qwen_picture
+from tests.trainers.test_ranks import batch_of, loss, single
 
 MANY = EXPERTS | {"num_experts": 8}
 LATENT = {"kv_lora_rank": 8, "q_lora_rank": 8, "qk_rope_head_dim": 4, "qk_nope_head_dim": 8, "v_head_dim": 8}
 GROUPED = SIZES | LATENT | {"num_hidden_layers": 3, "num_key_value_heads": 4, "first_k_dense_replace": 1}
 GROUPED |= {"n_routed_experts": 8, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+ROUTED = {"n_routed_experts": 8, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 MIXTURES = {
     "qwen3 moe": lambda **more: tf.Qwen3MoeConfig(**SIZES | MANY | {"head_dim": 8, "norm_topk_prob": True} | more),
     "qwen3.5 moe": lambda: tf.Qwen3_5MoeTextConfig(**SIZES, **DELTA, **MANY),
@@ -42,8 +45,15 @@ MIXTURES = {
     ),
     "llama4": lambda: tf.Llama4TextConfig(**SIZES, head_dim=8, intermediate_size_mlp=16, num_local_experts=8),
     "granite moe": lambda: tf.GraniteMoeConfig(**SIZES, num_local_experts=8),
+    "as many experts as the probe has tokens": lambda: MIXTURES["qwen3 moe"](num_experts=7),
+    "qwen2 moe": lambda: tf.Qwen2MoeConfig(**SIZES, **MANY),
+    "olmoe": lambda: tf.OlmoeConfig(**SIZES, num_experts=8, num_experts_per_tok=2),
+    "glm4 moe": lambda: tf.Glm4MoeConfig(**SIZES, **ROUTED, head_dim=8, first_k_dense_replace=1),
+    "ernie": lambda: tf.Ernie4_5_MoeConfig(**SIZES, moe_num_experts=8, moe_k=2, moe_intermediate_size=16),
+    "minimax m2": lambda: tf.MiniMaxM2Config(**SIZES, head_dim=8, num_local_experts=8, num_experts_per_tok=2),
+    "lfm2 moe": lambda: tf.Lfm2MoeConfig(**SIZES, **MANY, num_dense_layers=0, layer_types=["conv", "full_attention"]),
 }
-FIRST = ["qwen3 moe", "deepseek v3"]
+FIRST = ["qwen3 moe", "deepseek v3", "as many experts as the probe has tokens"]
 EVERY = [*FIRST, *(pytest.param(name, marks=pytest.mark.slow) for name in MIXTURES if name not in FIRST)]
 PROMPT = list(range(20, 32))
 
@@ -111,15 +121,20 @@ async def test_a_trainer_with_other_routers_follows_the_record_and_its_routers_l
     assert all(parameter.grad.any() for parameter in routers) and (routers or name == "gemma4")
 
 
-@pytest.mark.parametrize("budget", [None, 5])
-async def test_the_gradient_is_that_of_plain_passes_with_fixed_experts(budget):
+@pytest.mark.parametrize(
+    ("budget", "compiled"), [(None, False), (5, False), pytest.param(None, True, marks=pytest.mark.slow)]
+)
+async def test_the_gradient_is_that_of_plain_passes_with_fixed_experts(budget, compiled):
     """Half were sampled by other weights, so equal prompts have different experts."""
     segments = [each for seed in (1, 2) for each in await sampled(EmbeddedEngine(policy_in(mixture(seed=seed))), 2)]
     model = mixture()
     policy = policy_in(model)
+    if compiled:
+        compile_layers(policy.model)
     checkpoint_activations(policy.model)
-    for tree in logprobs_by_tree(policy, segments, budget):
-        tree.logprobs.sum().backward()
+    with torch.compiler.set_stance(force_backend="eager"):  # tracing is what could lose the routes
+        for tree in logprobs_by_tree(policy, segments, budget):
+            tree.logprobs.sum().backward()
 
     for segment in segments:
         for number, layer in enumerate(model.model.layers):
@@ -194,6 +209,44 @@ async def test_a_shared_prompt_is_still_computed_once_and_a_token_without_a_reco
     torch.testing.assert_close(logprobs(policy, partial), sampler_logprobs(partial), atol=1e-4, rtol=0)
     with pytest.raises(ConfigError, match="another model"):
         logprobs(policy_in(mixture(num_experts_per_tok=3)), segments)
+
+
+@pytest.mark.parametrize("budget", [None, 4])
+async def test_the_tokens_of_an_image_are_replayed_and_an_image_is_never_shared_in_part(budget):
+    torch.manual_seed(0)
+    config = tf.Qwen3_5MoeConfig(text_config=QWEN_TEXT | DELTA | MANY, vision_config=QWEN_TOWER, **QWEN_TOKENS)
+    model = tf.AutoModelForImageTextToText.from_config(config).eval()
+    inputs, tokens = qwen_picture(4, 8)
+    ids, images = lay_out(5, (Image(digest="a", inputs=inputs), tokens), 6, 7)
+    reply = await EmbeddedEngine(policy_in(model)).generate(replace(request(ids, 3), images=images))
+    recorded = Segment(images=images).add_given(ids).add_sampled(reply.tokens)
+    changed = replace(recorded, experts=list(recorded.experts))
+    changed.experts[5] = bytes(7 - expert for expert in recorded.experts[5])
+    policy = policy_in(model)
+    alone = [logprobs(policy, [each]) for each in (recorded, changed)]
+    torch.testing.assert_close(alone[0], sampler_logprobs([recorded]), atol=1e-4, rtol=0)
+    assert (alone[0] - alone[1]).abs().max() > 1e-4
+    torch.testing.assert_close(logprobs(policy, [recorded, changed], budget), torch.cat(alone), atol=1e-5, rtol=0)
+
+
+def test_a_router_that_runs_twice_in_a_pass_is_not_replayed():
+    model = mixture()
+    block = model.model.layers[0].mlp
+    block.register_forward_hook(lambda _, args, output: block.forward(output))
+    assert policy_in(model).routers is None
+
+
+def test_a_mixture_that_cannot_be_replayed_trains_after_a_warning(tmp_path):
+    folder = toy.save_model(tmp_path / "toy")
+    config = tf.PhimoeConfig(**SIZES | {"vocab_size": len(toy.WORDS), "eos_token_id": 0}, num_local_experts=4)
+    tf.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    with pytest.warns(UserWarning, match="phimoe model cannot be replayed"):
+        agentrl.train(toy.toy_recipe(folder, steps=1, eval_tasks=None, eval_samples=1), tmp_path / "run")
+
+    backend = single(folder)
+    from_vllm = Segment(ids=[1, 2, 3], mask=[0, 1, 1], experts=[bytes(4), bytes(4), b""]).fill()
+    with pytest.warns(UserWarning, match="phimoe model cannot be replayed"):
+        backend.update(batch_of([from_vllm]), loss)
 
 
 def test_a_run_replays_by_default_also_after_resuming(tmp_path):

@@ -16,7 +16,10 @@ from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.server import Launch
 from agentrl.engines.vllm.token_api import GENERATE
+from agentrl.rollouts.session import Session
+from agentrl.sampling import Sampling
 from agentrl.trajectory import Segment
+from tests.chat.kit import chat_format, user
 from tests.commands import toy
 from tests.distributed.kit import until
 from tests.engines.contract import request
@@ -108,6 +111,23 @@ async def test_an_interrupted_reply_keeps_the_experts_that_sampled_its_start(can
     cut = 6 if can_abort else 0
     assert server.starts == [0, cut]
     assert Segment().add_given(PROMPT).add_sampled(seen).experts == expected((0, cut, 0), (cut, 11, 1))
+
+
+async def test_replies_that_stop_strings_cut_have_their_experts_too():
+    chat = chat_format("qwen2_5")
+    model = replace(MODEL, vocabulary=len(chat.tokenizer))
+    history = [{"role": "system", "content": "."}, user("a")]
+    async with aclosing(VllmEngine(Server(), model, "m", None)) as engine:
+        session = Session(engine, chat, sampling=Sampling(max_new_tokens=8))
+        for kept in (2, 4, 3):  # the last turn forks
+            history = [*history[:kept], user("c")]
+            reply = await session.complete(history, stop=chat.tokenizer.decode([9, 9]))
+            assert reply.stop_string
+            history.append(reply.message)
+    segments = session.trajectory().segments
+    assert len(segments) == 2
+    for segment in segments:
+        assert segment.experts == expected((0, len(segment.ids) - 1, 0))
 
 
 def test_a_started_server_is_told_to_report_them_where_it_can():

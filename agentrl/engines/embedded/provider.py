@@ -13,6 +13,8 @@ from agentrl.models.layerwise_loading import frozen_twin, load_frozen
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import portable_name
 from agentrl.models.process import tune_actor
+from agentrl.models.routers import expert_count
+from agentrl.models.routes import warn_of_no_replay
 
 
 class EmbeddedProvider(EngineProvider):
@@ -42,6 +44,8 @@ def _load(model: str, config: EngineConfig, compute: ComputeThread, like: Policy
 def _engine(policy: Policy, config: EngineConfig, compute: ComputeThread) -> EmbeddedEngine:
     if not config.router_replay:
         policy.routers = None
+    elif not policy.routers and expert_count(policy.model.config) > 1:
+        warn_of_no_replay(policy.model.config)
     return EmbeddedEngine(policy, cache_gb=config.cache_gb, compute=compute)
 
 

@@ -29,9 +29,10 @@ class ReportedExperts:
         fresh = experts_by_token(table[: max(0, computed - self._waiting.end)])
         self._waiting = Routes(self._waiting.start, self._waiting.experts + fresh)
 
-    def added_to(self, token: Token) -> Token:
-        if not self._waiting.experts:
-            return token
-        token = token._replace(routes=self._waiting)
-        self._waiting = Routes(self._waiting.end)
-        return token
+    def added_to(self, tokens: list[Token]) -> list[Token]:
+        """An event's tokens, of which the last takes what is waiting."""
+        marked = [token._replace(routes=Routes(deferred=True)) for token in tokens]
+        if tokens and self._waiting.experts:
+            marked[-1] = tokens[-1]._replace(routes=self._waiting._replace(deferred=True))
+            self._waiting = Routes(self._waiting.end)
+        return marked

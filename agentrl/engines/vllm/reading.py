@@ -35,8 +35,8 @@ class Reading:
             if self._request.finish(self.tokens, self._model.end_ids) or self._allowed.is_outdated:
                 self.is_over = True
                 break
-        if self._model.reports_experts and choice.get("routed_experts"):
+        if not self._model.reports_experts:
+            return self.tokens[before:]
+        if choice.get("routed_experts"):
             self._experts.read(choice["routed_experts"], len(self._request.prompt) + len(self.tokens) - 1)
-        if len(self.tokens) > before:
-            self.tokens[-1] = self._experts.added_to(self.tokens[-1])
-        return self.tokens[before:]
+        return self._experts.added_to(self.tokens[before:])

@@ -18,7 +18,7 @@ from torch import Tensor
 from agentrl.models.hardware import pick_device, pick_dtype, upload
 from agentrl.models.layerwise_loading import load_frozen
 from agentrl.models.policy import Policy
-from agentrl.models.routes import without_experts
+from agentrl.models.routes import warn_of_no_replay, without_experts
 from agentrl.models.tree_logprobs import TreeLogprobs, end_to_end, logprobs_by_tree
 from agentrl.trainers.backend import Batch, Loss, Needs
 from agentrl.trainers.torch import layers
@@ -108,6 +108,8 @@ class TorchBackend:
     def update(self, batch: Batch, loss: Loss) -> dict[str, float]:
         self.reload()
         self.optimizer.zero_grad()
+        if not self.policy.routers and any(any(segment.sampled("experts")) for segment in batch.segments[:1]):
+            warn_of_no_replay(self.policy.model.config)  # vLLM reports the experts of any mixture
         metrics = self._accumulate(batch, loss)
         if not metrics["computed_tokens"]:
             return {"loss": 0.0, "grad_norm": 0.0, "computed_tokens": 0}

@@ -73,6 +73,19 @@ class PublishedCheckpoint:
                 logger.warning("The export lacks %s, which is quantized and which training did not load", name)
 
 
+def published_buffers(model: Any) -> dict[str, Tensor]:
+    """What the model's files hold beside its parameters, such as a router's bias. Training never changes these."""
+    buffers = dict(model.named_buffers()).keys() & model.state_dict().keys()
+    if not buffers:
+        return {}
+    try:
+        tensors = published_tensors(model.name_or_path)
+    except OSError as error:  # as when only the ranks' nodes have downloaded them
+        logger.warning("Weight updates lack %s and its like, since the files are not here: %s", min(buffers), error)
+        return {}
+    return {name: tensors[name].clone() for name, (own, _) in loaded_names(model, tensors).items() if own in buffers}
+
+
 def _is_packed(tensor: Tensor) -> bool:
     return tensor.element_size() == 1 and tensor.dtype != torch.bool and tensor.ndim > 1
 

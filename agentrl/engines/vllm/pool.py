@@ -8,11 +8,12 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import accumulate
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import TypeVar
 
 from safetensors import SafetensorError
+from torch import Tensor
 
 from agentrl.concurrency import gather_or_cancel, uninterrupted
 from agentrl.engines.pool import EnginePool, Replicas
@@ -21,7 +22,7 @@ from agentrl.engines.vllm import ipc, nccl
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.weight_updates import Adapter, Broadcast, Checkpoint, HandedOver, NcclGroup, WeightUpdate
 from agentrl.errors import AgentRLError, EngineError
-from agentrl.models.checkpoint import write_checkpoint
+from agentrl.models.checkpoint import published_buffers, write_checkpoint
 from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import NamedTensors, Weights
 from agentrl.private_apis.transformers import as_in_checkpoint
@@ -125,7 +126,12 @@ class VllmPool(EnginePool):
 
     def _pass_to(self, weights: Weights, function: Callable[[NamedTensors], T]) -> T:
         """Run `function` where the weights are, on every name that vLLM must be sent."""
-        return weights.send(partial(_with_tied, function, self._tied))
+        return weights.send(partial(_completed, function, self._tied, self._buffers))
+
+    @cached_property
+    def _buffers(self) -> dict[str, Tensor]:
+        """vLLM holds some as parameters, and reloading empties those."""
+        return published_buffers(model_skeleton(self.model))
 
     @cached_property
     def _tied(self) -> dict[str, list[str]]:
@@ -140,6 +146,9 @@ class VllmPool(EnginePool):
         return {name: [other for other in group if other != name] for group in groups for name in group}
 
 
-def _with_tied(function: Callable[[NamedTensors], T], tied: dict[str, list[str]], tensors: NamedTensors) -> T:
+def _completed(
+    function: Callable[[NamedTensors], T], tied: dict[str, list[str]], buffers: dict[str, Tensor], tensors: NamedTensors
+) -> T:
     """On a CPU, vLLM keeps a packed copy of a tied output projection, and renews it only if it is sent by name."""
-    return function((each, tensor) for name, tensor in tensors for each in (name, *tied.get(name, ())))
+    parameters = ((each, tensor) for name, tensor in tensors for each in (name, *tied.get(name, ())))
+    return function(chain(parameters, buffers.items()))

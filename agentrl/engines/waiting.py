@@ -29,6 +29,9 @@ class OpenRequests:
         self._listeners: dict[object, Callable[[], None]] = {}
         self._served: set[object] = set()
 
+    def count(self) -> int:
+        return len(self._listeners)
+
     @contextmanager
     def add(self) -> Iterator[Callable[[], None]]:
         """The block makes a request. Call what this gives for each token."""

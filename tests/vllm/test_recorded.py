@@ -355,7 +355,7 @@ async def test_a_busy_server_is_asked_for_several_tokens_in_each_event(server, e
     alone = await engine.generate(ASKED)
     assert "stream_interval" not in server.bodies("reply")[-1]["sampling_params"]
     together = await asyncio.gather(*(engine.generate(ASKED) for _ in range(16)))
-    assert max(body["sampling_params"].get("stream_interval", 1) for body in server.bodies("reply")) > 2
+    assert [body["sampling_params"].get("stream_interval") for body in server.bodies("reply")[-16:]] == [8] * 16
     assert all(each == alone for each in together)
 
 

@@ -59,6 +59,8 @@ class AllowedTokens:
 
     def record(self, token: Token) -> Token:
         """The token with the set that it was drawn from."""
+        if not (self.logprobs or self._matcher):  # the usual case, with nothing to add or to trim
+            return token
         token = self._among_kept(token) if self._lists_kept else token._replace(allowed=self._by_grammar)
         finite = (pair for pair in token.alternatives[: self._request.top_logprobs] if pair[1] > NOT_FINITE)
         token = token._replace(alternatives=tuple(finite))

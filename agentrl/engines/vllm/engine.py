@@ -221,7 +221,7 @@ class VllmEngine:
         reading = Reading(request, self._model, experts, version=self.version, trains=self._trains)
         build = partial(request_body, request, self._model, self._name)
         body = await asyncio.to_thread(build) if request.images else build()
-        if (interval := min(len(self._streams) // 2, MOST_TOKENS_AN_EVENT)) > 1:
+        if (interval := min(self._open.count() // 2, MOST_TOKENS_AN_EVENT)) > 1:
             body["sampling_params"]["stream_interval"] = interval
         body["sampling_params"] |= reading.sampling_params()
         async with aclosing(self._client.events(GENERATE, body)) as events:

@@ -64,7 +64,11 @@ def read_tokens(choice: dict[str, Any], alternatives: int, version: int) -> list
     for entry in entries:
         if entry["logprob"] is None or not entry["logprob"] > NOT_FINITE:
             raise EngineError("the model's logits are not finite")
-        best = sorted(entry["top_logprobs"], key=lambda each: -each["logprob"])[:alternatives]
-        others = tuple((each["token_id"], each["logprob"]) for each in best)
+        others = _likeliest(entry["top_logprobs"], alternatives) if alternatives else ()
         tokens.append(Token(entry["token_id"], entry["logprob"], version, others))
     return tokens
+
+
+def _likeliest(entries: list[dict[str, Any]], count: int) -> tuple[tuple[int, float], ...]:
+    best = sorted(entries, key=lambda each: -each["logprob"])[:count]
+    return tuple((each["token_id"], each["logprob"]) for each in best)

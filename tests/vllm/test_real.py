@@ -22,8 +22,7 @@ from agentrl.commands.check import check
 from agentrl.commands.serve import serving
 from agentrl.engines.pool import LocalReplica
 from agentrl.engines.protocol import EngineUnavailable
-from agentrl.engines.vllm import engine as engine_module
-from agentrl.engines.vllm import ipc, nccl, packing
+from agentrl.engines.vllm import ipc, nccl, packing, reading
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.pool import VllmPool
@@ -230,7 +229,7 @@ async def test_vllms_own_receivers_unpack_what_is_sent(monkeypatch, tmp_path):
 
 async def test_many_replies_at_once_come_in_few_events_and_are_exact(subject, monkeypatch):
     events = []
-    monkeypatch.setattr(engine_module, "read_tokens", lambda *given: events.append(1) or read_tokens(*given))
+    monkeypatch.setattr(reading, "read_tokens", lambda *given: events.append(1) or read_tokens(*given))
     asked = [request([3 + number % 8, 3 + number // 8], tokens=70) for number in range(64)]
     replies = await asyncio.gather(*map(subject.engine.generate, asked))
     for each, reply in zip(asked, replies, strict=True):

@@ -68,8 +68,7 @@ class AgentLoop:
         self._sources = [each for each in self.tools if isinstance(each, ToolSource)]
         self._functions = as_tools(each for each in self.tools if not isinstance(each, ToolSource))
         as_tools([*self._functions, *declared_tools(env)])  # refuses a name that both use
-        # Those of a loop that is made within an episode may close over that episode's state.
-        self._closures = [each.name for each in self._functions] if Holdings.current() else []
+        self._is_episodes_own = Holdings.current() is not None
         self.env = env
         self.max_turns = max_turns
         self.system = system
@@ -143,10 +142,12 @@ class AgentLoop:
         messages += _with_system(self.system, opening)
         shared_tools = await self._all_tools()
         task_tools = await self._tools_of_task(context, shared_tools)
+        # The functions and servers of a loop that is made within an episode may hold that episode's state.
+        repeated = [each.name for each in shared_tools] if self._is_episodes_own else []
 
         for _ in range(self.max_turns):
             env_tools = env.tools() if env else []  # a step or a call may have changed them
-            toolbox = Toolbox(shared_tools, context, session.counters, task_tools + env_tools, log, self._closures)
+            toolbox = Toolbox(shared_tools, context, session.counters, task_tools + env_tools, log, repeated)
             reply = await session.complete(messages, tools=toolbox.schemas or None)
             messages.append(reply.message)
             cut = reply.finish == "length"

@@ -12,6 +12,7 @@ import json
 import logging
 from collections import Counter
 from collections.abc import Awaitable, Callable, Iterable
+from contextvars import ContextVar
 from typing import Any
 
 import PIL.Image
@@ -22,6 +23,8 @@ from agentrl.store.journal import EpisodeJournal
 from agentrl.store.json_codec import Encoder
 
 logger = logging.getLogger(__name__)
+_previous: ContextVar[str] = ContextVar("previous", default="")
+"""The key of the last reply or result that this asyncio task asked for. It tells an agent's branches apart."""
 
 
 class EpisodeLog:
@@ -50,6 +53,7 @@ class EpisodeLog:
 
     def logged_reply(self, key: str) -> Any:
         """The reply that this request had before the episode was resumed, or None."""
+        _previous.set(key)
         return self._replies.pop(key, None)
 
     async def add_reply(self, key: str, reply: Any, version: int | None = None) -> None:
@@ -65,7 +69,8 @@ class EpisodeLog:
         """Do some work and log its result, unless the log has that."""
         if not self.journal:
             return await work()
-        key = self.key("once", what)
+        key = self.key("once", _previous.get(), what)  # `what` alone is the same for all calls of one lambda
+        _previous.set(key)
         if key in self._results:
             await asyncio.sleep(0)
             return self._results.pop(key)

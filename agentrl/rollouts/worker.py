@@ -122,8 +122,6 @@ class AgentLoopWorker:
         for retry, pause in enumerate(pauses(self.config.retries), 1):
             if not attempt.outage:
                 break
-            if not isinstance(attempt.error, EngineError):  # What its tools gave may be gone with them.
-                await self.episodes.journals.delete([job.keys[index]])
             await asyncio.sleep(pause)
             attempt = await self.run_episode(job, index)
             attempt.trajectory.counters["retries"] = attempt.summaries[0]["counters"]["retries"] = retry
@@ -141,11 +139,17 @@ class AgentLoopWorker:
             journal.tags["group"] = job.group
             session.log = EpisodeLog(journal, journal.earlier)
         has_rewards = not self.programs[job.program].rewards.is_empty
-        async with holding(job.task, for_rewards=has_rewards) as holdings:
-            returned, error = await self._run_agent(job, session)
+        try:
+            async with holding(job.task, for_rewards=has_rewards) as holdings:
+                returned, error = await self._run_agent(job, session)
+        finally:
+            if session.log.journal:
+                session.log.journal.release()
         if session.log.has_diverged:
             session.counters["unrepeatable"] = 1
         attempt = Attempt.of(job, session, returned, error)
+        if attempt.outage and not isinstance(attempt.error, EngineError):  # What its tools gave may be gone with them.
+            await self.episodes.journals.delete([job.keys[index]])
         holdings.trajectories += attempt.trajectories
         if has_rewards and holdings.items:
             for summary in attempt.summaries:

@@ -39,6 +39,7 @@ class EpisodeJournal:
         self._blobs = set(blobs)
         self._unsaved: Cells = {}
         self._has_warned = False
+        self._is_released = False
 
     def note(self, entry: Any) -> None:
         """Add an entry, which the next `save` stores."""
@@ -52,7 +53,7 @@ class EpisodeJournal:
     async def save(self) -> None:
         """Store what was noted. What a full disk or a cancellation keeps out goes with the next save."""
         cells = dict(self._unsaved)
-        if not cells:
+        if not cells or self._is_released:
             return
         try:
             await self._store.put_cells([self.key], [cells], partition=JOURNALS, tags=[self.tags])
@@ -63,6 +64,10 @@ class EpisodeJournal:
             return
         for name in cells:
             self._unsaved.pop(name, None)
+
+    def release(self) -> None:
+        """Store no more. A call that outlives its episode would bring back a deleted row, or write into a retry's."""
+        self._is_released = True
 
 
 class Journals:

@@ -11,7 +11,7 @@ import pydantic
 
 from agentrl.calling import DeadlineExceeded, call
 from agentrl.concurrency import gather_or_cancel
-from agentrl.errors import AgentRLError
+from agentrl.errors import AgentRLError, TaskError
 from agentrl.images import data_url
 from agentrl.messages import Message
 from agentrl.tools.context import ToolContext
@@ -128,7 +128,12 @@ class Toolbox:
 
 def _with_files(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Content with its images as data URLs. By the time of a resume, a path may hold another image."""
-    urls = (data_url(part["image"], allow_paths=True, allow_urls=False) if "image" in part else None for part in parts)
-    return [
-        {"type": "image_url", "image_url": {"url": url}} if url else part for url, part in zip(urls, parts, strict=True)
-    ]
+    return [_with_file(part) if "image" in part else part for part in parts]
+
+
+def _with_file(part: dict[str, Any]) -> dict[str, Any]:
+    try:
+        url = data_url(part["image"], allow_paths=True, allow_urls=False)
+    except TaskError:  # The session reports it, if the model is ever to see it.
+        return part
+    return {"type": "image_url", "image_url": {"url": url}}

@@ -11,7 +11,7 @@ import numpy as np
 import PIL.Image
 import pytest
 
-from agentrl import AgentLoop, Session, Step, ToolContext
+from agentrl import AgentLoop, Session, Step, ToolContext, tool
 from agentrl.engines.protocol import Generation
 from agentrl.errors import ConfigError
 from agentrl.rewards import Rewards
@@ -57,13 +57,17 @@ class World:
         return 2 * x
 
 
+def worker_of(world, agent, episodes):
+    programs = {"": Program(agent=agent, rewards=Rewards.of(None), needs_reward=False)}
+    return AgentLoopWorker(partial(Session, world, chat_format()), episodes, programs, Settings(max_tokens=4000))
+
+
 async def play(world, agent, folder, budget=10**6, size=1):
     """Run a group on the store in a folder. Returns its trajectories, or None if it was stopped."""
     world.budget, world.stuck = budget, asyncio.Event()
     async with await LocalStore.open(folder) as store:
         episodes = Episodes(store)
-        programs = {"": Program(agent=agent, rewards=Rewards.of(None), needs_reward=False)}
-        worker = AgentLoopWorker(partial(Session, world, chat_format()), episodes, programs, Settings(max_tokens=4000))
+        worker = worker_of(world, agent, episodes)
         running = asyncio.create_task(worker.run_group(job(size, await stored_summaries(episodes), prompt="Go.")))
         stuck = asyncio.create_task(world.stuck.wait())
         await asyncio.wait([running, stuck], return_when=asyncio.FIRST_COMPLETED)
@@ -240,3 +244,91 @@ def test_a_logged_reply_keeps_every_field_of_its_tokens():
         Token(6, -1 / 3, 4, routes=Routes(6, (b"ab",))),
     ]
     assert unpacked(packed(Generation(tokens=tokens, finish="length"))) == Generation(tokens=tokens, finish="length")
+
+
+async def test_overlapping_branches_get_their_own_results_when_they_resume_in_another_order(tmp_path):
+    lives = []
+
+    async def agent(session, task):
+        found = {}
+        lives.append(found)
+        first_is_done = asyncio.Event()
+
+        async def branch(name):
+            await session.chat([{"role": "user", "content": name}])
+            if name == "ab"[len(lives) - 1]:
+                await first_is_done.wait()
+            found[name] = await session.once(lambda: f"{name} in life {len(lives)}")
+            first_is_done.set()
+
+        await asyncio.gather(branch("a"), branch("b"))
+        await world.work("waited")
+
+    world = World()
+    assert await play(world, agent, tmp_path, budget=2) is None
+    await play(world, agent, tmp_path)
+    assert lives[1] == lives[0] == {"a": "a in life 1", "b": "b in life 1"}
+
+
+async def test_a_source_of_tools_that_an_episode_has_started_is_rebuilt(tmp_path):
+    class Tally:
+        total = 0
+
+        def add(self, x: int) -> int:
+            """Add to a total."""
+            self.total += x
+            return self.total
+
+        async def list_tools(self):
+            return [tool(self.add)]
+
+        async def aclose(self):
+            pass
+
+    async def agent(session, task):
+        return await AgentLoop(tools=[Tally()], max_turns=TURNS)(session, task)
+
+    [expected] = await play(World("add"), agent, tmp_path / "whole")
+    assert await play(World("add"), agent, tmp_path / "broken", budget=3) is None
+    [found] = await play(World("add"), agent, tmp_path / "broken")
+    assert contents(found) == contents(expected)
+
+
+async def test_a_call_that_outlives_its_episode_leaves_no_journal(tmp_path):
+    has_ended = asyncio.Event()
+    stragglers = []
+
+    async def agent(session, task):
+        async def straggle():
+            await has_ended.wait()
+            await session.chat([{"role": "user", "content": "Late."}])
+
+        stragglers.append(asyncio.create_task(straggle()))
+        await session.chat([{"role": "user", "content": "Go."}])
+
+    async with await LocalStore.open(tmp_path) as store:
+        episodes = Episodes(store)
+        await worker_of(World(), agent, episodes).run_group(job(1, {}, prompt="Go."))
+        has_ended.set()
+        await asyncio.gather(*stragglers)
+        assert await episodes.journals.tags() == {}
+
+
+async def test_the_last_try_before_a_stop_leaves_no_results_of_a_service_that_went_down(tmp_path):
+    async def agent(session, task):
+        await session.once(lambda: "a handle")
+        raise ConnectionRefusedError("the service is down")
+
+    async with await LocalStore.open(tmp_path) as store:
+        episodes = Episodes(store)
+        attempt = await worker_of(World(), agent, episodes).run_episode(job(1, {}, prompt="Go."), 0)
+        assert attempt.outage and await episodes.journals.tags() == {}
+
+
+async def test_a_lost_image_that_the_model_is_never_shown_does_not_fail_the_episode(tmp_path):
+    def draw(x: int):
+        """Draw."""
+        return tmp_path / "missing.png"
+
+    [trajectory] = await play(World("draw"), AgentLoop(tools=[draw], max_turns=1), tmp_path)
+    assert (trajectory.stop_reason, trajectory.error) == ("max_turns", None)

@@ -170,6 +170,7 @@ async def test_the_stand_in_speaks_as_vllms_own_classes_do():
 def test_a_mixture_trains_on_the_real_vllm_with_matching_logprobs_after_each_update(tmp_path):
     folder = toy.save_model(tmp_path / "toy")
     sizes = {"hidden_size": 64, "head_dim": 64, "moe_intermediate_size": 64, "max_position_embeddings": 2048}
+    sizes["shared_expert_intermediate_size"] = 0  # transformers ignores this key here, but vLLM would add the expert
     mixture(vocab_size=len(toy.WORDS), eos_token_id=0, **sizes).save_pretrained(folder)
     recipe = toy.toy_recipe(folder, steps=3, top_p=0.95, eval_tasks=None, eval_samples=1, cache_gb=0.5)
     recipe = recipe.override(reward=lambda trajectory, task: sum(trajectory.final_answer.encode()) % 2)

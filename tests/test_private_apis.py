@@ -44,7 +44,7 @@ OF_PYTHON = {"_asdict", "_replace", "_exit", "_current_frames", "_base_executabl
 
 
 def modules():
-    return {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if path.parent.name != "private_apis"}
+    return {path: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py") if "private_apis" not in path.parts}
 
 
 def own_names(tree):

@@ -1,8 +1,13 @@
-"""The trainer's end of vLLM's weight transfer."""
+"""The trainer's end of vLLM's weight transfer, and what a server needs to take a mixture's weights on a CPU."""
 
+from pathlib import Path
 from typing import Any
 
 from agentrl.errors import import_extra
+
+REPACKING_FOLDER = str(Path(__file__).with_name("in_vllm"))
+"""It goes on the server's path, since its environment may not have agentrl."""
+REPACKING_CLASS = "agentrl_repacking.Repacking"
 
 
 def nccl_communicator(rendezvous: dict[str, Any]) -> Any:

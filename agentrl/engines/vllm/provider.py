@@ -94,7 +94,9 @@ class VllmProvider(EngineProvider):
         between_nodes = self.transfer == "nccl" and nccl.own_address() != LOOPBACK
         launch = replace(self.launch, transfer=self.transfer, nccl_between_nodes=between_nodes)
         if not places.on_gpus:
-            launch = replace(launch, threads=threads, pass_seconds=self._cpu_pass_seconds(threads))
+            repacks = self.spec.trains and expert_count(load_config(self.spec.model)) > 1
+            seconds = self._cpu_pass_seconds(threads)
+            launch = replace(launch, threads=threads, pass_seconds=seconds, repacks_experts=repacks)
         return [
             partial(start_replica, replace(launch, gpus=ids, log=folder and folder / f"vllm-{number}.log"), self.model)
             for number, ids in enumerate(places.engine_gpus)

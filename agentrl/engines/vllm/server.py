@@ -23,6 +23,7 @@ from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.errors import ConfigError, EngineError
+from agentrl.private_apis.vllm import REPACKING_CLASS, REPACKING_FOLDER
 
 LOOPBACK = "127.0.0.1"
 START_SECONDS = 3600
@@ -62,6 +63,8 @@ class Launch:
     lora_rank: int = 0
     colocated: bool = False
     reports_experts: bool = False
+    repacks_experts: bool = False
+    """For a mixture that is trained on a CPU."""
     processor_kwargs: Mapping[str, Any] = field(default_factory=dict)
     args: str = ""
     log: Path | None = None
@@ -101,6 +104,7 @@ class Launch:
             "--mm-processor-kwargs": self.processor_kwargs and json.dumps(self.processor_kwargs),
             "--enable-lora": self.transfer == "lora",
             "--enable-mixed-moe-lora-format": self.transfer == "lora",
+            "--worker-extension-cls": self.repacks_experts and REPACKING_CLASS,
             "--enable-return-routed-experts": self.reports_experts and not on_cpu,  # it needs a runner that CPUs lack
             "--max-lora-rank": self.transfer == "lora" and min(r for r in LORA_RANKS if r >= self.lora_rank),
             "--weight-transfer-config": self.transfer in ("nccl", "ipc") and json.dumps({"backend": self.transfer}),
@@ -136,6 +140,8 @@ class Launch:
             variables["VLLM_ALLOW_RUNTIME_LORA_UPDATING"] = "1"
         if self.transfer == "ipc":
             variables["VLLM_ALLOW_INSECURE_SERIALIZATION"] = "1"  # it takes IPC handles only as pickles
+        if self.repacks_experts:
+            variables["PYTHONPATH"] = os.pathsep.join(filter(None, [variables.get("PYTHONPATH"), REPACKING_FOLDER]))
         if not self.nccl_between_nodes:
             variables["NCCL_SOCKET_IFNAME"] = "lo"
         if self.gpus is not None:

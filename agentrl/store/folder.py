@@ -15,7 +15,8 @@ from agentrl.store.log import MAGIC, Record, forget_synced, records, write_log, 
 from agentrl.store.repair import repair, warn_of
 from agentrl.store.table import Table
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1 is the same without rows that hold a tree of segments, or an image as its file."""
 _MANIFEST = "store.json"
 _SHARD_EXIT_SECONDS = 60  # the shards of a killed driver live on for a moment
 
@@ -48,8 +49,8 @@ def shard_count(folder: Path) -> int:
     manifest = {}
     with suppress(OSError, ValueError, TypeError):
         manifest = dict(json.loads(path.read_bytes()))
-    if (version := manifest.get("format", FORMAT)) != FORMAT:
-        raise ConfigError(f"{path} has store format {version}; this agentrl reads format {FORMAT}")
+    if (version := manifest.get("format", FORMAT)) not in (1, FORMAT):
+        raise ConfigError(f"{path} has store format {version}; this agentrl reads up to format {FORMAT}")
     endings = {log.stem.rpartition("-")[2] for log in folder.glob("live-*-of-*.log")}
     counts = {int(ending) for ending in endings if ending.isdecimal()}
     if len(counts) == 1:

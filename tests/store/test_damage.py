@@ -96,7 +96,7 @@ async def test_damage_to_a_file_without_records_costs_nothing(stored, tmp_path, 
             continue
         async with await LocalStore.open(folder) as store:
             assert len(await store.tags("episodes")) == 10
-        assert json.loads((folder / "store.json").read_text()) == {"format": 1, "shards": 1}
+        assert json.loads((folder / "store.json").read_text()) == {"format": 2, "shards": 1}
     assert not caplog.text
 
 

@@ -141,8 +141,8 @@ async def test_other_formats_are_refused_untouched(tmp_path):
     (tmp_path / LOG).write_bytes(b"agentrl store 2\nnews")
     with pytest.raises(StoreError, match="not a log that this version"):
         await LocalStore.open(tmp_path)
-    (tmp_path / "store.json").write_text(json.dumps({"format": 2}))
-    with pytest.raises(ConfigError, match="format 2"):
+    (tmp_path / "store.json").write_text(json.dumps({"format": 3}))
+    with pytest.raises(ConfigError, match="format 3"):
         await LocalStore.open(tmp_path)
     assert (tmp_path / LOG).read_bytes().endswith(b"news")
 

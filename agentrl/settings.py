@@ -23,6 +23,8 @@ class Settings(EngineConfig, OutputConfig, EvalConfig, TorchConfig, AlgorithmCon
                 raise ConfigError(f"{name} is {size}, which does not divide the {self.ranks} ranks")
         if self.colocate and self.max_lag:
             raise ConfigError("with colocate, generation and training take turns, so max_lag must be 0")
+        if self.colocate and self.overlap:
+            raise ConfigError("with colocate, generation and training take turns, so they cannot overlap")
         if self.max_staleness is not None and self.max_staleness < self.max_lag:
             raise ConfigError(f"max_staleness must be at least max_lag, which is {self.max_lag}")
         if self.weight_transfer == "lora" and (not self.lora_rank or self.train_vision):

@@ -93,6 +93,16 @@ def plan_layout(demand: Demand, nodes: Sequence[int], *, driver_has_gpu: bool) -
     return GpuLayout(driver=driver, ranks=demand.ranks, replicas=replicas, per_replica=engines.gpus_each, frozen=frozen)
 
 
+def trains_apart(demand: Demand, layout: GpuLayout) -> bool:
+    """Whether the trainer shares no GPU with an engine, and no process."""
+    engines = demand.engines
+    if engines.colocated or (demand.trains_in_driver and engines.in_driver):
+        return False
+    driver_computes = demand.trains_in_driver or engines.in_driver
+    actors_have_gpus = layout.ranks or layout.engine_gpus
+    return not (driver_computes and actors_have_gpus and not layout.driver)
+
+
 def _arithmetic(engines: EngineDemand, trainer: int, replicas: int, frozen: int) -> str:
     parts = [f"{trainer} for training"] if trainer else []
     if replicas:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from agentrl.cluster import ray_cluster
-from agentrl.cluster.placement import EngineDemand, Places
+from agentrl.cluster.placement import EngineDemand, GpuLayout, Places, trains_apart
 from agentrl.cluster.shipped_code import ShippedCode
 from agentrl.commands.setup import Setup
 from agentrl.engines.pool import EnginePool, LocalReplica, Replica, Replicas
@@ -28,6 +28,7 @@ from agentrl.trainers.backend import check_backend
 from agentrl.trainers.frozen.host import FrozenHost
 from agentrl.trainers.frozen.reward_model import RewardModel, RewardModelRunner, Score
 from agentrl.trainers.learner import Learner, LocalLearner
+from agentrl.trainers.overlap import overlap_obstacle
 from agentrl.trainers.torch.backend import TorchBackend, load_policy
 from agentrl.trainers.torch.local_learner import TorchLearner
 
@@ -45,6 +46,8 @@ class TrainingRuntime(Runtime):
     engines: EnginePool
     learner: Learner
     frozen: FrozenHost
+    may_overlap: bool
+    """Whether a synchronous step's passes may run while its episodes do."""
 
 
 @asynccontextmanager
@@ -83,7 +86,14 @@ async def start_training(setup: Setup, folder: RunFolder | None) -> AsyncIterato
         episodes = await run.open_store()
         engines, runner = await build.engines(provider, replica, episodes, learner)
         runner = build.with_reward_model(runner, episodes, score)
-        yield TrainingRuntime(episodes=episodes, runner=runner, engines=engines, learner=learner, frozen=build.frozen)
+        yield TrainingRuntime(
+            episodes=episodes,
+            runner=runner,
+            engines=engines,
+            learner=learner,
+            frozen=build.frozen,
+            may_overlap=build.may_overlap,
+        )
 
 
 @dataclass(frozen=True)
@@ -124,19 +134,21 @@ class _Startup:
         host = SessionHost()
         code = ShippedCode.of((setup.chat_format, setup.programs, host)) if settings.workers else None
         demand = demand_of(settings, engines, trains=self.trains)
+        layout = GpuLayout()
         places = Places()
         if settings.workers or settings.shards or settings.ranks or engines.actors:
             self.stack.enter_context(ray_cluster(settings.ray_address))
             from agentrl.cluster.reservation import cluster_layout, reserve
 
-            places = self.stack.enter_context(reserve(demand, cluster_layout(demand)))
+            layout = cluster_layout(demand)
+            places = self.stack.enter_context(reserve(demand, layout))
         elif settings.ray_address:
             raise ConfigError("ray_address needs workers or shards, or ranks or vLLM: nothing else runs on Ray")
         if self.trains or engines.in_driver or settings.reward_model:
             self.stack.enter_context(tuned_for(pick_device(settings.device)))
         cores = self.stack.enter_context(serial_loop())
-        # Only asynchronous training has the trainer and the engines at work together, each on half.
-        trainer_cores = max(1, cores // 2) if self.trains and settings.max_lag else 0
+        # A trainer and engines that are asked to work together each get half.
+        trainer_cores = max(1, cores // 2) if self.trains and (settings.max_lag or settings.overlap) else 0
         compute = self.stack.enter_context(closing(ComputeThread(trainer_cores or cores)))
         self.stack.push_async_callback(host.aclose)
         return _Builder(
@@ -148,7 +160,14 @@ class _Startup:
             frozen=FrozenHost(settings, compute, places.frozen_gpus),
             host=host,
             code=code,
+            may_overlap=self.trains and self._may_overlap(apart=trains_apart(demand, layout)),
         )
+
+    def _may_overlap(self, *, apart: bool) -> bool:
+        if self.settings.overlap is not None:
+            return self.settings.overlap
+        own_backend = bool(self.setup.recipe.backend)
+        return apart and not overlap_obstacle(self.settings, type(self.setup.algorithm), own_backend=own_backend)
 
     async def open_store(self) -> Episodes:
         """This ties the folder to the recipe. So it comes after every model has loaded, or a typo would be kept."""
@@ -179,13 +198,14 @@ class _Builder:
     host: SessionHost
     code: ShippedCode | None
     """What the workers run, if there are any."""
+    may_overlap: bool
 
     async def local_replica(self, provider: EngineProvider, like: Policy | None) -> Replica | None:
         """Load the engine, unless it lives in actors."""
         if self.engine_demand.actors:
             return None
         compute = self.compute
-        if self.run.settings.max_lag:  # it then samples while the trainer works
+        if self.run.settings.max_lag or self.may_overlap:  # it then samples while the trainer works
             compute = self.run.stack.enter_context(closing(ComputeThread(self.engine_threads)))
         return await provider.local_replica(compute, like)
 

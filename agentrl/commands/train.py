@@ -34,6 +34,7 @@ from agentrl.trainers.evaluation import Evaluator
 from agentrl.trainers.guards import Guards, gap_limit
 from agentrl.trainers.learner import Learner
 from agentrl.trainers.loop import Trainer
+from agentrl.trainers.overlap import Overlap
 from agentrl.trainers.replay import Replay, informative
 from agentrl.trajectory import Trajectory
 
@@ -118,6 +119,7 @@ async def restored_trainer(
             guards=Guards(
                 algorithm, engines, learner, episodes, gap_limit(settings.dtype), settings.pass_reward, settings.steps
             ),
+            overlap=Overlap(algorithm, engines, enabled=settings.overlap if runtime.may_overlap else False),
             report=report,
         )
         await trainer.restore()

@@ -5,6 +5,7 @@ from agentrl.models.pretrained import model_skeleton
 from agentrl.recipe import Recipe
 from agentrl.trainers.algorithm import Algorithm, algorithm_named
 from agentrl.trainers.config import ALGORITHMS, AlgorithmConfig, TeacherConfig
+from agentrl.trainers.overlap import overlap_obstacle
 from agentrl.trainers.torch.splits import Splits
 
 
@@ -51,6 +52,8 @@ def _refuse_contradictions(recipe: Recipe, algorithm: type[Algorithm]) -> None:
     batch = "groups_per_step" if algorithm.samples else "data_per_step"
     if recipe.updates_per_step > vars(recipe)[batch]:
         raise ConfigError(f"updates_per_step cannot exceed {batch}")
+    if recipe.overlap and (obstacle := overlap_obstacle(recipe, algorithm, own_backend=bool(recipe.backend))):
+        raise ConfigError(f"overlap cannot be used: {obstacle}")
     if TeacherConfig in algorithm.reads and not recipe.teacher:
         raise ConfigError(f"{recipe.algorithm} needs a teacher")
     if recipe.eval_samples > 1 and recipe.eval_temperature == 0:

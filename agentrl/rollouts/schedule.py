@@ -15,6 +15,9 @@ from agentrl.rollouts.window import as_finished
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.tasks import Draw, TaskSet
 
+Meanwhile = Callable[[list[Group]], None]
+"""Gets finished groups whenever a feed has to wait for more. Without a lag, the step is sure to take them all."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Plan:
@@ -79,7 +82,7 @@ class Feed:
     def open(self, slots: int) -> None:
         """Allow this many more groups to be sampled."""
 
-    async def take(self, count: int) -> list[Group]:
+    async def take(self, count: int, meanwhile: Meanwhile | None = None) -> list[Group]:
         """`count` groups that have rewards, and any that were passed over on the way."""
         return []
 

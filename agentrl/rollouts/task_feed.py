@@ -12,7 +12,7 @@ from agentrl.errors import ConfigError, TaskError
 from agentrl.rollouts.failure_watch import FailureWatch
 from agentrl.rollouts.group import Group, GroupRunner
 from agentrl.rollouts.outcomes import Outcome
-from agentrl.rollouts.schedule import Feed, Plan, by_group
+from agentrl.rollouts.schedule import Feed, Meanwhile, Plan, by_group
 from agentrl.rollouts.summary import Summary
 from agentrl.rollouts.task_rests import TaskRests
 
@@ -45,6 +45,16 @@ class _Launch:
     version: int
     """The oldest weights that it can have sampled with."""
     group: asyncio.Task[Group]
+
+    @property
+    def finished(self) -> Group | None:
+        """Its group, unless that is still running or has raised."""
+        return self.group.result() if self.group.done() and not self.group.exception() else None
+
+    @property
+    def has_succeeded(self) -> bool:
+        group = self.finished
+        return bool(group and group.rewards and group.has_run)
 
 
 class TaskFeed(Feed):
@@ -96,7 +106,7 @@ class TaskFeed(Feed):
             group = asyncio.create_task(self._run(position, stored))
             self._launched.append(_Launch(position, min([live, *versions]), group))
 
-    async def take(self, count: int) -> list[Group]:
+    async def take(self, count: int, meanwhile: Meanwhile | None = None) -> list[Group]:
         """`count` groups that have rewards, along with any that were met on the way and have none.
 
         A run's first step takes more if every episode has raised, until one shows that the recipe is not broken.
@@ -104,7 +114,11 @@ class TaskFeed(Feed):
         groups: list[Group] = []
         failures = 0
         while count:
-            launch = await self._next_ready(failures)
+            while not (launch := self._next_ready(failures)):
+                if meanwhile:
+                    meanwhile([*groups, *(each.finished for each in self._launched if each.finished)])
+                running = [each.group for each in self._launched if not each.group.done()]
+                await asyncio.wait(running, return_when=asyncio.FIRST_COMPLETED)
             group = launch.group.result()
             self._watch.see(group)
             if self._rests and group.rewards:
@@ -145,19 +159,16 @@ class TaskFeed(Feed):
         draw = tasks.draw(position)
         return f"{[source.name for source in tasks.sources].index(draw.source)}/{draw.id}"
 
-    async def _next_ready(self, failures: int) -> _Launch:
-        waiting = self._launched
-        overtaking = self._overtaking
-        if (
-            not overtaking
-            or not self._watch.has_run
-            or failures >= MOST_FAILURES_AHEAD
-            or overtaking.must_take_oldest([each.version for each in waiting])
-        ):
-            waiting = waiting[:1]
-        if not any(each.group.done() for each in waiting):
-            await asyncio.wait([each.group for each in waiting], return_when=asyncio.FIRST_COMPLETED)
-        return next(each for each in waiting if each.group.done())
+    def _next_ready(self, failures: int) -> _Launch | None:
+        """The oldest group that has ended and may be taken now."""
+        oldest, *younger = self._launched
+        if oldest.group.done():
+            return oldest
+        if not self._overtaking or self._overtaking.must_take_oldest([each.version for each in self._launched]):
+            return None
+        if not self._watch.has_run or failures >= MOST_FAILURES_AHEAD:
+            return next((each for each in younger if each.has_succeeded), None)
+        return next((each for each in younger if each.group.done()), None)
 
     async def _run(self, position: int, stored: Mapping[str, Summary]) -> Group:
         try:

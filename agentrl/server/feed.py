@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 from agentrl.rollouts.group import Group
 from agentrl.rollouts.outcomes import Outcome
-from agentrl.rollouts.schedule import Feed
+from agentrl.rollouts.schedule import Feed, Meanwhile
 from agentrl.rollouts.summary import Summary, stored_outcome
 from agentrl.server.conversation import Conversation
 from agentrl.server.gate import Gate, GroupName
@@ -121,15 +121,16 @@ class SessionFeed(Feed):
         self._gate.places += slots
         self._gate.let_in()
 
-    async def take(self, count: int) -> list[Group]:
+    async def take(self, count: int, meanwhile: Meanwhile | None = None) -> list[Group]:
         """At least `count` groups: more if more are due."""
         while len(self._complete) < count or self._awaits_due_sessions() or self._would_crowd_a_step(count):
+            if meanwhile:
+                meanwhile(self._due_groups())
             self._changed.clear()
             await self._changed.wait()
         for key in [key for key, running in self._running.items() if self._is_due(running.version)]:
             self._give_up(key)
-        due = sum(self._is_due(_version_of(group.episodes)) for group in self._complete)
-        taken = self._complete[: max(count, due)]
+        taken = self._complete[: max(count, len(self._due_groups()))]
         del self._complete[: len(taken)]
         self._gate.complete_groups = len(self._complete)
         self._gate.is_overbooking = False
@@ -145,6 +146,9 @@ class SessionFeed(Feed):
 
     def _is_due(self, version: float) -> bool:
         return version + self._max_staleness <= self._version()
+
+    def _due_groups(self) -> list[Group]:
+        return [group for group in self._complete if self._is_due(_version_of(group.episodes))]
 
     def _active(self) -> list[_Running]:
         timeout = self._limits.straggler_timeout

@@ -45,6 +45,8 @@ class Algorithm:
     learns_from_rewards: ClassVar[bool] = False
     compares_episodes: ClassVar[bool] = False
     """Whether an episode's advantage comes from the others of its group."""
+    judges_groups_alone: ClassVar[bool] = False
+    """Whether a group's columns depend on no other group. `prepare` may then get a step's groups a few at a time."""
     clip: ClassVar[float] = 0.2
     clip_high: ClassVar[float | None] = None
 
@@ -88,7 +90,10 @@ class Algorithm:
         )
 
     def token_weight(self, length: int, episodes: int, tokens: int) -> float:
-        """The weight of each token of an episode of this length, in an update of so many episodes and tokens."""
+        """The weight of each token of an episode of this length, in an update of so many episodes and tokens.
+
+        The update's size must scale every length's weight alike, since it may be known only after some passes.
+        """
         return 1 / tokens
 
     async def held_out_loss(self, segments: Sequence[Segment]) -> float | None:

@@ -85,6 +85,18 @@ class OffloadingBackend(Backend, Protocol):
         ...
 
 
+class AccumulatingBackend(Backend, Protocol):
+    """What `overlap` needs besides. It is asked only of the built-in backend."""
+
+    def accumulate(self, batch: Batch, loss: Loss) -> None:
+        """Add a batch's gradient and metrics to those of the next `update`, and change no weight."""
+        ...
+
+    def scale_accumulated(self, factor: float) -> None:
+        """As if the weights of the batches since the last `update` had been multiplied by this."""
+        ...
+
+
 def check_backend(backend: object, needs: Needs, algorithm: str, *, colocate: bool) -> None:
     """Refuse a user's backend that lacks a method which the run will call."""
     protocol = CriticBackend if needs.critic else Backend

@@ -110,6 +110,9 @@ class LoopConfig(OptimizerConfig, SeedConfig):
     max_staleness: int | None = setting(
         None, "steps by which a slow group may be late; by default 16 x max_lag", at_least=0, free=True, needs="max_lag"
     )
+    overlap: bool | None = setting(
+        None, "learn from finished groups while a step's others run; by default on separate devices", free=True
+    )
     epochs: int = setting(1, "passes over each step's groups", at_least=1)
     updates_per_step: int = setting(1, "optimizer steps that each pass is split into", at_least=1)
     data_per_step: int = setting(8, "supplied rows in each step", at_least=1)

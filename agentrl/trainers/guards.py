@@ -72,7 +72,7 @@ class Guards:
     async def measure_gap(self, experience: Experience) -> None:
         """Give a step that had nothing to learn a `logprob_gap` too, from one of its episodes."""
         if "logprob_gap" not in experience.metrics:
-            keys = [row.key for row in episode_rows(experience.groups) if row.tokens]
+            keys = [row.key for row in episode_rows([*experience.accumulated, *experience.groups]) if row.tokens]
             gaps = [await Gap.measure(self.learner, segments) for segments in await self.episodes.segments(keys[:1])]
             experience.metrics["logprob_gap"] = gaps[0].mean if gaps else None
 

@@ -10,7 +10,14 @@ from torch import Tensor
 from agentrl.models.hardware import ComputeThread
 from agentrl.models.pretrained import model_skeleton
 from agentrl.models.weights import PlainWeights, Weights
-from agentrl.trainers.backend import Backend, CriticBackend, Loss, OffloadingBackend, check_reads_allowed
+from agentrl.trainers.backend import (
+    AccumulatingBackend,
+    Backend,
+    CriticBackend,
+    Loss,
+    OffloadingBackend,
+    check_reads_allowed,
+)
 from agentrl.trainers.stored_batch import StoredBatch
 
 
@@ -22,6 +29,8 @@ class Learner(Protocol):
 
     async def logprobs(self, batch: StoredBatch, reference: bool = False) -> Tensor: ...
     async def logprobs_and_values(self, batch: StoredBatch) -> tuple[Tensor, Tensor]: ...
+    async def accumulate(self, batch: StoredBatch, loss: Loss) -> None: ...
+    async def scale_accumulated(self, factor: float) -> None: ...
     async def update(self, batch: StoredBatch, loss: Loss) -> dict[str, float]: ...
     async def weights(self) -> Weights: ...
     async def load(self, folder: Path) -> None: ...
@@ -51,6 +60,12 @@ class LocalLearner:
 
     async def logprobs_and_values(self, batch: StoredBatch) -> tuple[Tensor, Tensor]:
         return await self.compute.run(cast(CriticBackend, self.backend).logprobs_and_values, await batch.segments())
+
+    async def accumulate(self, batch: StoredBatch, loss: Loss) -> None:
+        await self.compute.run(cast(AccumulatingBackend, self.backend).accumulate, await batch.read(), loss)
+
+    async def scale_accumulated(self, factor: float) -> None:
+        await self.compute.run(cast(AccumulatingBackend, self.backend).scale_accumulated, factor)
 
     async def update(self, batch: StoredBatch, loss: Loss) -> dict[str, float]:
         read = await batch.read()

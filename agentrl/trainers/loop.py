@@ -5,7 +5,10 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
+
+from cachetools import cached
 
 from agentrl.concurrency import uninterrupted
 from agentrl.engines.pool import EnginePool
@@ -24,6 +27,7 @@ from agentrl.trainers.evaluation import Evaluator
 from agentrl.trainers.experience import Experience
 from agentrl.trainers.guards import Guards
 from agentrl.trainers.learner import Learner
+from agentrl.trainers.overlap import Offer, Overlap
 from agentrl.trainers.replay import Replay
 from agentrl.trainers.update import update
 from agentrl.trajectory import Trajectory
@@ -41,6 +45,7 @@ class Trainer:
     evaluator: Evaluator
     checkpoints: Checkpoints
     guards: Guards
+    overlap: Overlap
     report: Callable[[dict[str, Any], Trajectory | None], None]
     """Gets each row of metrics, and one of its step's episodes."""
     state: TrainerState = field(default_factory=TrainerState, init=False)
@@ -55,8 +60,13 @@ class Trainer:
         feed.open(min(config.max_lag + 1, config.steps - self.state.step) * config.groups_per_step)
         while self.state.step < config.steps:
             start = time.perf_counter()
-            taken, kept = await self._take_groups(feed)
-            await uninterrupted(self._step(taken, kept, feed, start))
+            experience = self._new_experience()
+            replayed = await self._replayed_groups(experience)
+            async with self.overlap.early_passes(experience) as offer:
+                with experience.timed("rollout"):
+                    taken, kept = await self._take_groups(feed, offer, replayed)
+            experience.turn_to([*kept, *replayed])
+            await uninterrupted(self._step(experience, taken, kept, feed, start))
             await self._evaluate_and_log()
             await self.guards.after_step(self.state.step, taken, self.state.metrics["logprob_gap"])
             if self.state.step + config.max_lag < config.steps:
@@ -66,16 +76,18 @@ class Trainer:
                 await uninterrupted(self.checkpoints.start(self.state))
         await uninterrupted(self.checkpoints.save(self.state))
 
-    async def _step(self, taken: list[Group], kept: list[Group], feed: Feed, start: float) -> None:
+    async def _step(
+        self, experience: Experience, taken: list[Group], kept: list[Group], feed: Feed, start: float
+    ) -> None:
         step = self.state.step + 1
-        row = self._rollout_metrics(step, taken, kept) | {"seconds/rollout": time.perf_counter() - start}
-        experience = await self._experience(step, kept)
+        row = self._rollout_metrics(step, taken, kept)
         self._mid_update = True
         async with self.engines.trainer_turn():
             await self.algorithm.prepare(experience)
             with experience.timed("update"):
                 await update(step, experience, self.algorithm, self.demonstrations, self.config)
             await self.guards.measure_gap(experience)
+        self.overlap.note_update(experience)
         await self._mark_as_taken(step, taken, kept)
         self._advance(step, feed, experience, row)
         self._mid_update = False
@@ -111,19 +123,24 @@ class Trainer:
         if not self._mid_update:  # the weights would be those of no step
             await self.checkpoints.save(self.state)
 
-    async def _take_groups(self, feed: Feed) -> tuple[list[Group], list[Group]]:
+    async def _take_groups(self, feed: Feed, offer: Offer, replayed: list[Group]) -> tuple[list[Group], list[Group]]:
         """The groups taken, and those of them to train on. If refills run out, the step is smaller."""
         taken: list[Group] = []
         kept: list[Group] = []
+
+        @cached(cache={}, key=id)  # A recipe's keep_group might answer otherwise the second time.
+        def keeps(group: Group) -> bool:
+            return bool(group.rewards) and self.algorithm.keeps(group)
+
         for refill in range(self.algorithm.config.refill_rounds + 1):
             missing = self.config.groups_per_step - len(kept)
             if missing <= 0:
                 break
             if refill:
                 feed.open(missing)
-            groups = await feed.take(missing)
+            groups = await feed.take(missing, lambda finished: offer(chain(replayed, kept, filter(keeps, finished))))
             taken += groups
-            kept += [group for group in groups if group.rewards and self.algorithm.keeps(group)]
+            kept.extend(filter(keeps, groups))
         return taken, kept
 
     def _rollout_metrics(self, step: int, taken: list[Group], kept: list[Group]) -> dict[str, Any]:
@@ -134,16 +151,17 @@ class Trainer:
         oldest = min((version for version in versions if version is not None), default=step)
         return row | {"lag": max(0, step - 1 - oldest), "seconds/reward": sum(group.reward_seconds for group in taken)}
 
-    async def _experience(self, step: int, kept: list[Group]) -> Experience:
-        replayed: list[Group] = []
-        metrics: dict[str, float] = {}
-        if self.replay.config.replay_steps:
-            replayed, metrics = self.replay.choose(await stored_summaries(self.episodes), step)
+    def _new_experience(self) -> Experience:
         kl_coef = self.algorithm.next_kl_coef(self.state.kl_coef or self.algorithm.config.kl_coef, self.state.kl)
         updates = self.config.epochs * self.config.updates_per_step
-        experience = Experience([*kept, *replayed], self.episodes, self.learner, kl_coef=kl_coef, updates=updates)
+        return Experience([], self.episodes, self.learner, kl_coef=kl_coef, updates=updates)
+
+    async def _replayed_groups(self, experience: Experience) -> list[Group]:
+        if not self.replay.config.replay_steps:
+            return []
+        replayed, metrics = self.replay.choose(await stored_summaries(self.episodes), self.state.step + 1)
         experience.metrics |= metrics
-        return experience
+        return replayed
 
     async def _mark_as_taken(self, step: int, taken: list[Group], kept: list[Group]) -> None:
         trained = dict.fromkeys([key for group in kept for key in group.rewards], step)

@@ -6,6 +6,7 @@ import statistics
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from agentrl.rollouts.group import Group
 from agentrl.sampling import derive_seed
@@ -16,6 +17,15 @@ from agentrl.trainers.experience import Experience
 from agentrl.trainers.stored_batch import BatchRow, StoredBatch, episode_rows, segment_rows
 from agentrl.trajectory import Segment
 
+
+class UpdateSize(NamedTuple):
+    """What an update's loss is averaged over."""
+
+    episodes: int
+    tokens: int
+
+
+UNKNOWN_SIZE = UpdateSize(episodes=1, tokens=1)
 SUMMED_METRICS = ("computed_tokens", "skipped_updates")
 
 
@@ -46,7 +56,11 @@ async def update(
         groups = rng.sample(groups, len(groups))
         demonstrations = rng.sample(demonstrations, len(demonstrations))
         for part in range(parts):
-            rows = [row for row in _weighted_rows(groups[part::parts], algorithm) if row.key in experience.lengths]
+            size = _size([*experience.accumulated, *groups[part::parts]])
+            if experience.accumulated and size.tokens:
+                scale = algorithm.token_weight(1, *size) / algorithm.token_weight(1, *UNKNOWN_SIZE)
+                await experience.learner.scale_accumulated(scale)
+            rows = _weighted_rows(groups[part::parts], size, experience, algorithm)
             rows += _demonstration_rows(demonstrations[part::parts], config.data_coef)
             batch = StoredBatch(rows=rows, episodes=experience.episodes, columns=experience.columns, schedule=share)
             for name, value in (await experience.learner.update(batch, objective)).items():
@@ -56,10 +70,24 @@ async def update(
     experience.metrics["learning_rate"] = share * config.learning_rate
 
 
-def _weighted_rows(groups: Sequence[Group], algorithm: Algorithm) -> list[BatchRow]:
+async def accumulate(experience: Experience, algorithm: Algorithm) -> None:
+    """Add the gradient of some groups that finished early. `update` scales it, once the step's size is known."""
+    if rows := _weighted_rows(experience.groups, UNKNOWN_SIZE, experience, algorithm):
+        batch = StoredBatch(rows=rows, episodes=experience.episodes, columns=experience.columns)
+        await experience.learner.accumulate(batch, algorithm.objective(experience.kl_coef))
+    experience.accumulated += experience.groups
+
+
+def _size(groups: Sequence[Group]) -> UpdateSize:
     rows = [row for row in episode_rows(groups) if row.tokens]
-    tokens = sum(row.tokens for row in rows)
-    return [replace(row, weight=algorithm.token_weight(row.tokens, len(rows), tokens)) for row in rows]
+    return UpdateSize(episodes=len(rows), tokens=sum(row.tokens for row in rows))
+
+
+def _weighted_rows(
+    groups: Sequence[Group], size: UpdateSize, experience: Experience, algorithm: Algorithm
+) -> list[BatchRow]:
+    rows = [row for row in episode_rows(groups) if row.key in experience.lengths]
+    return [replace(row, weight=algorithm.token_weight(row.tokens, *size)) for row in rows]
 
 
 def _demonstration_rows(segments: Sequence[Segment], coef: float) -> list[BatchRow]:

@@ -15,6 +15,8 @@ from agentrl.store import read_episodes
 from agentrl.tasks import TaskSet
 
 PER_STEP, LAG, STEPS = 2, 2, 30
+PLAN = Plan(name="train", tasks=TaskSet.load([{"prompt": "?"}]), size=1, sampling=Sampling(), episodes_at_once=1)
+DONE = {"reward": 1.0, "outcome": "finished", "stop_reason": "done", "counters": {}}
 
 
 class Runner:
@@ -33,20 +35,18 @@ class Runner:
             return Group(skipped="no such task")
         for _ in range(draws.choice([1, 2, 3, 400])):
             await asyncio.sleep(0)
-        summary = {"reward": 1.0, "outcome": "finished", "stop_reason": "done", "counters": {}}
-        return Group(episodes={str(position): summary})
+        return Group(episodes={str(position): DONE})
 
 
 @pytest.mark.parametrize("seed", range(20))
 async def test_across_restarts_each_task_is_taken_once_and_in_time(seed):
-    plan = Plan(name="train", tasks=TaskSet.load([{"prompt": "?"}]), size=1, sampling=Sampling(), episodes_at_once=1)
     rng = random.Random(seed)
     runner = Runner(seed)
     bound = rng.choice([LAG + 1, 6, 20])
     overtaking = Overtaking(max_staleness=bound, groups_per_step=PER_STEP, version=lambda: runner.version)
     state, taken, skipped = {}, [], 0
     for stop in (rng.randrange(1, STEPS), STEPS):
-        feed = TaskFeed(plan, runner, {}, overtaking=overtaking, **state)
+        feed = TaskFeed(PLAN, runner, {}, overtaking=overtaking, **state)
         feed.open(min(LAG + 1, STEPS - runner.version) * PER_STEP)
         while runner.version < stop:
             await asyncio.sleep(0)
@@ -62,6 +62,41 @@ async def test_across_restarts_each_task_is_taken_once_and_in_time(seed):
         await feed.aclose()
     assert len(set(taken)) == len(taken) == feed.cursor - skipped and not feed.overtaken
     assert taken != sorted(taken)
+
+
+class Scripted:
+    """By position, a group never ends, cannot start or succeeds."""
+
+    def __init__(self, stuck, failing=()):
+        self.stuck, self.failing = stuck, failing
+
+    async def run_group(self, job):
+        position = int(job.group.rpartition("-")[2])
+        if position in self.stuck:
+            await asyncio.Event().wait()
+        return Group(skipped="no such task") if position in self.failing else Group(episodes={str(position): DONE})
+
+
+@pytest.mark.parametrize(("cursor", "failing"), [(0, ()), (1, range(2, 12))], ids=["first", "after failures"])
+async def test_a_slow_group_holds_up_neither_the_first_step_nor_one_that_meets_failures(cursor, failing):
+    overtaking = Overtaking(max_staleness=99, groups_per_step=2, version=lambda: 0)
+    feed = TaskFeed(PLAN, Scripted({cursor}, failing), {}, cursor=cursor, overtaking=overtaking)
+    feed.open(16)
+    groups = await asyncio.wait_for(feed.take(2), 5)
+    assert sum(bool(group.rewards) for group in groups) == 2 and cursor in feed.overtaken
+    await feed.aclose()
+
+
+async def test_while_it_waits_for_the_first_group_it_shows_the_later_ones():
+    feed = TaskFeed(PLAN, Scripted({0}), {})
+    feed.open(3)
+    shown = asyncio.Queue()
+    taking = asyncio.create_task(feed.take(3, shown.put_nowait))
+    while len(groups := await asyncio.wait_for(shown.get(), 5)) < 2:
+        pass
+    assert [list(group.episodes) for group in groups] == [["1"], ["2"]]
+    taking.cancel()
+    await feed.aclose()
 
 
 def test_a_run_goes_on_without_a_slow_group_and_trains_it_after_resuming(tiny_model, tmp_path):

@@ -38,6 +38,23 @@ async def test_a_client_that_starts_everything_at_once_has_all_trained_within_th
     assert training.step_sizes == [2] * 6
 
 
+async def test_a_waiting_step_shows_only_the_groups_that_it_will_take():
+    """After a resume, a group may come from the weights of a later step, and it is not due yet."""
+    training, shown = Training(places=3), []
+    async with serve(training.engine, feed=training.feed) as server:
+        training.version = 1
+        for _ in range(2):
+            await play(server, "later")
+        training.version = 0
+        slow = await begin(server, "slow")
+        taking = asyncio.create_task(training.feed.take(1, shown.append))
+        for group in ("quick", "quick", "slow"):
+            await play(server, group)
+        await server.finish(slow, reward=0)
+        taken = await taking
+    assert len(taken) == 2 and shown[-1] and all(group in taken for groups in shown for group in groups)
+
+
 async def test_a_step_waits_for_a_slow_session_that_would_be_too_stale_for_the_next():
     training = Training(max_lag=1)
     async with serve(training.engine, feed=training.feed) as server:

@@ -45,7 +45,16 @@ class RankBackend:
     def logprobs_and_values(self, segments):
         return asyncio.run(self.learner.logprobs_and_values(StoredBatch.of(segments)))
 
+    def accumulate(self, batch, loss):
+        self._on_shares(batch, lambda backend, part: backend.accumulate(part, loss))
+
+    def scale_accumulated(self, factor):
+        asyncio.run(self.learner.scale_accumulated(factor))
+
     def update(self, batch, loss):
+        return self._on_shares(batch, lambda backend, part: backend.update(part, loss))
+
+    def _on_shares(self, batch, job):
         """The batch is in no store, so its shares go to the ranks by value."""
         from agentrl.trainers.torch.rank_learner import token_places
 
@@ -55,7 +64,7 @@ class RankBackend:
             columns = {name: column[places] for name, column in batch.columns.items()}
             segments = [batch.segments[index] for index in share]
             parts.append(replace(batch, segments=segments, columns=columns, weights=batch.weights[places]))
-        return self.ranks.run_on_batch(lambda backend, part: backend.update(part, loss), parts)[0]
+        return self.ranks.run_on_batch(job, parts)[0]
 
     def weights(self):
         return asyncio.run(self.learner.weights())

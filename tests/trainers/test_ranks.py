@@ -110,13 +110,17 @@ def gradients(group):
 
 def assert_same_step(group, alone, segments, tolerance=1e-4):
     found, expected = (backend.update(batch_of(segments), loss) for backend in (group, alone))
+    assert_same_update(group, found, alone, expected, tolerance)
+    return found
+
+
+def assert_same_update(group, found, alone, expected, tolerance=1e-4):
     uneven = {"computed_tokens": 0, "router_mismatch": 0}  # ranks compute some tokens more than once
     assert found | uneven == pytest.approx(expected | uneven, rel=tolerance, abs=1e-6) and found["grad_norm"] > 0
     ours, theirs = gradients(group), whole_gradients(alone)
     scale = max(each.abs().max() for each in theirs.values())
     for name in ours.keys() | theirs.keys():
         torch.testing.assert_close(ours[name], theirs.get(name, 0 * ours[name]), rtol=0, atol=tolerance * scale)
-    return found
 
 
 def assert_same_logprobs(first, second, atol=2e-4, **options):
@@ -132,6 +136,23 @@ def test_two_ranks_give_the_plain_models_gradient_whatever_tokens_each_has(both,
     group.update(batch, loss)
     (-expected * batch.columns["advantages"] * batch.weights).sum().backward()
     assert_same_gradients(gradients(group), model)
+
+
+@pytest.mark.parametrize("options", [{}, {"lora_rank": 2}, {"train_tensor_parallel": 2}], ids=str)
+def test_ranks_add_up_batches_with_reference_passes_between_them(both, llama, options):
+    group, alone = both(llama, kl_coef=0.1, **options)
+    parts = [batch_of(segments) for segments in ([LONG], UNEQUAL[:3], UNEQUAL[3:5])]
+    for part in parts[:2]:
+        group.accumulate(replace(part, weights=8 * part.weights), loss)
+        group.logprobs(UNEQUAL, reference=True)
+    group.scale_accumulated(1 / 8)
+    found = group.update(parts[2], loss)
+    whole = Batch(
+        segments=[each for part in parts for each in part.segments],
+        columns={"advantages": torch.cat([part.columns["advantages"] for part in parts])},
+        weights=torch.cat([part.weights for part in parts]),
+    )
+    assert_same_update(group, found, alone, alone.update(whole, loss))
 
 
 def test_split_experts_and_matrices_step_and_resume_as_in_one_process(both, tmp_path):

@@ -18,6 +18,7 @@ from agentrl.trajectory import Segment
 
 class Distill(Algorithm):
     reads = (PolicyLossConfig, TeacherConfig)
+    judges_groups_alone = True
 
     @asynccontextmanager
     async def started(self, host: FrozenHost, tokenizer: Any) -> AsyncIterator[None]:
@@ -29,7 +30,7 @@ class Distill(Algorithm):
         with experience.timed("teacher"):
             gains = await self._gains(await experience.batch().segments())
             await experience.put("advantages", gains)
-        experience.metrics["teacher_kl"] = -gains.mean().item()
+        experience.add_to_mean("teacher_kl", -gains)
 
     async def held_out_loss(self, segments: Sequence[Segment]) -> float | None:
         return -statistics.fmean((await self._gains(segments)).tolist()) if segments else None

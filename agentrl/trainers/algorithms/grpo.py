@@ -14,6 +14,7 @@ from agentrl.trainers.experience import Experience
 
 class Grpo(RewardAlgorithm):
     compares_episodes = True
+    judges_groups_alone = True
 
     def advantages(self, rewards: Sequence[float]) -> list[float]:
         """From the rewards of one group, or of one role in it."""

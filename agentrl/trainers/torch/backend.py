@@ -5,7 +5,6 @@ It is the same on one process and on each of several ranks. Its `Sharding` knows
 
 import copy
 import math
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
@@ -28,6 +27,7 @@ from agentrl.trainers.torch.lora import Lora
 from agentrl.trainers.torch.offload import Offload
 from agentrl.trainers.torch.optimizer import MasterOptimizer
 from agentrl.trainers.torch.sharding import Sharding
+from agentrl.trainers.torch.tally import Tally
 from agentrl.trajectory import Segment
 
 CRITIC = "critic:"
@@ -48,6 +48,8 @@ class TorchBackend:
     """The value head's own trunk, unless it sits on the policy's."""
     optimizer: MasterOptimizer = field(init=False)
     _offload: Offload = field(default_factory=Offload)
+    _tally: Tally | None = None
+    """Of the batches that were accumulated since the last update."""
 
     @classmethod
     def of(cls, policy: Policy, config: TorchConfig, needs: Needs, sharding: Sharding | None = None) -> Self:
@@ -105,12 +107,16 @@ class TorchBackend:
         trees = list(self._trees_with_values(segments))
         return end_to_end(trees, "logprobs"), end_to_end(trees, "values")
 
+    def accumulate(self, batch: Batch, loss: Loss) -> None:
+        self._tally = self._backward(batch, loss)
+
+    def scale_accumulated(self, factor: float) -> None:
+        if self._tally:
+            self._tally.scale_loss(factor)
+            self.optimizer.scale_gradients(factor)
+
     def update(self, batch: Batch, loss: Loss) -> dict[str, float]:
-        self.reload()
-        self.optimizer.zero_grad()
-        if not self.policy.routers and any(any(segment.sampled("experts")) for segment in batch.segments[:1]):
-            warn_of_no_replay(self.policy.model.config)  # vLLM reports the experts of any mixture
-        metrics = self._accumulate(batch, loss)
+        metrics = self._backward(batch, loss).totals()
         if not metrics["computed_tokens"]:
             return {"loss": 0.0, "grad_norm": 0.0, "computed_tokens": 0}
         norms = self.optimizer.clip()
@@ -157,30 +163,26 @@ class TorchBackend:
     def reload(self) -> None:
         self._offload.restore()
 
-    def _accumulate(self, batch: Batch, loss: Loss) -> dict[str, float]:
-        """The backward passes. Returns metrics over all ranks: the loss is a sum, and the loss's own are means."""
+    def _backward(self, batch: Batch, loss: Loss) -> Tally:
+        """The backward passes. They add to what has been accumulated, whose tally they take over."""
+        self.reload()
+        if not self._tally:
+            self.optimizer.zero_grad()
+        tally = self._tally or Tally(self.sharding)
+        self._tally = None
+        if not self.policy.routers and any(any(segment.sampled("experts")) for segment in batch.segments[:1]):
+            warn_of_no_replay(self.policy.model.config)  # vLLM reports the experts of any mixture
         device = self.sharding.device
         weights = upload(batch.weights, device)
         columns = {name: upload(column, device) for name, column in batch.columns.items()}
-        sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=device))
-        counts: dict[str, int] = defaultdict(int, computed_tokens=0)
         for tree in self._trees_with_values(batch.segments):
             known = {name: column[tree.places] for name, column in columns.items()} | {"entropy": tree.entropy}
             losses, metrics = loss(tree.logprobs, known | ({} if tree.values is None else {"values": tree.values}))
             total = (losses * weights[tree.places]).sum()
             total.backward()
-            sums["loss"] += total.detach()
-            for name, values in metrics.items():
-                sums[name] += values.detach().sum()
-                counts[name] += len(values)
-            counts["computed_tokens"] += tree.computed_tokens
-        overruled, counts["router_mismatch"] = self.policy.take_route_counts()
-        sums["router_mismatch"] += overruled
-        own = dict(zip(sums, torch.stack(list(sums.values())).tolist(), strict=True))
-        totals = self.sharding.total_over_batches(own)
-        sizes = self.sharding.total_over_batches(counts) | {"loss": 1}
-        means = {name: total / sizes[name] for name, total in totals.items() if sizes[name]}
-        return means | {"computed_tokens": sizes["computed_tokens"]}
+            tally.add(total, metrics, tree.computed_tokens)
+        tally.add_routes(*self.policy.take_route_counts())
+        return tally
 
     def _trunks(self) -> list[Policy]:
         return [trunk for trunk in (self.policy, self.critic, self.reference) if trunk]

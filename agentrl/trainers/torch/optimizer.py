@@ -46,6 +46,12 @@ class MasterOptimizer:
         for total in self.sums.values():
             total.grad = None
 
+    def scale_gradients(self, factor: float) -> None:
+        """Scale what has added up since `zero_grad`. Until `clip`, FSDP keeps its share on the working parameters."""
+        for holder in (*self.sums.values(), *self.working.values()):
+            if holder.grad is not None:
+                self._sharding.part(holder.grad).mul_(factor)
+
     def clip(self) -> list[float]:
         """Sum the gradients over the ranks, and clip them. Returns each group's norm before that."""
         sharding = self._sharding

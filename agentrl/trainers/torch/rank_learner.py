@@ -42,9 +42,14 @@ class RankLearner:
         logprobs, values = (torch.cat(parts)[order] for parts in zip(*results, strict=True))
         return logprobs, values
 
+    async def accumulate(self, batch: StoredBatch, loss: Loss) -> None:
+        await self._on_shares(batch, partial(TorchBackend.accumulate, loss=loss))
+
+    async def scale_accumulated(self, factor: float) -> None:
+        await self.compute.run(self.ranks.run, partial(TorchBackend.scale_accumulated, factor=factor))
+
     async def update(self, batch: StoredBatch, loss: Loss) -> dict[str, float]:
-        parts = [batch.select(share) for share in await self.compute.run(self.shares, batch)]
-        return (await self.compute.run(self.ranks.run_on_batch, partial(rank_process.update, loss), parts))[0]
+        return await self._on_shares(batch, partial(TorchBackend.update, loss=loss))
 
     async def weights(self) -> TorchWeights:
         return TorchWeights(lambda job: self.ranks.run(lambda backend: job(backend.trained_model))[0])
@@ -86,6 +91,11 @@ class RankLearner:
         costs = dict(zip(chain(*chain(*turns)), chain(*measured), strict=True))
         shares = balance.balanced(groups, costs, count)
         return [sorted(share, key=lambda row: not batch.rows[row].key) for share in shares]  # as a batch has them
+
+    async def _on_shares(self, batch: StoredBatch, job: Callable[..., Any]) -> Any:
+        """The first rank's result of `job(backend, batch)`, which each runs on its own share."""
+        parts = [batch.select(share) for share in await self.compute.run(self.shares, batch)]
+        return (await self.compute.run(self.ranks.run_on_batch, partial(rank_process.on_batch, job), parts))[0]
 
     def _scatter(self, batch: StoredBatch, job: Callable[..., Any]) -> tuple[list[Any], Tensor]:
         """Each rank's result of `job(backend, segments)`, and the order that puts their tokens back as the batch's."""

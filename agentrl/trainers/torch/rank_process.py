@@ -18,7 +18,7 @@ from transformers.utils import logging
 from agentrl.cluster.shipped_code import ShippedCode
 from agentrl.models.layerwise_loading import load_large
 from agentrl.models.process import tune_actor
-from agentrl.trainers.backend import Loss, Needs
+from agentrl.trainers.backend import Needs
 from agentrl.trainers.stored_batch import StoredBatch
 from agentrl.trainers.torch.backend import TorchBackend
 from agentrl.trainers.torch.balance import RowCost, TokenCost
@@ -96,5 +96,5 @@ def on_segments(job: Callable[..., Any], backend: TorchBackend, share: StoredBat
     return job(backend, asyncio.run(share.segments()))
 
 
-def update(loss: Loss, backend: TorchBackend, share: StoredBatch) -> dict[str, float]:
-    return backend.update(asyncio.run(share.read()), loss)
+def on_batch(job: Callable[..., Any], backend: TorchBackend, share: StoredBatch) -> Any:
+    return job(backend, asyncio.run(share.read()))

@@ -9,7 +9,7 @@ from itertools import chain, compress, count
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, Self
 
 from agentrl.errors import ConfigError
-from agentrl.messages import Message, text_of
+from agentrl.messages import Exchange, Message, text_of
 
 if TYPE_CHECKING:
     import numpy as np
@@ -275,6 +275,8 @@ class Trajectory:
     """The seat that this is the record of, if the agent took it with `session.role`."""
     untrained: dict[str, list[Message]] = field(default_factory=dict)
     """The conversations of the episode's untrained seats, such as a simulated user's, by role."""
+    transcript: list[Exchange] = field(default_factory=list, repr=False)
+    """The messages of each turn. It is filled only if `messages` lacks some, as when the agent compacts its history."""
 
     def read_by(self, tokenizer: Any) -> Self:
         """Let a notebook show the tokens as text. The tokenizer is no field: it is not stored, copied or pickled."""

@@ -173,7 +173,7 @@ class _Startup:
         """This ties the folder to the recipe. So it comes after every model has loaded, or a typo would be kept."""
         settings = self.settings
         if self.folder:
-            self.folder.begin()
+            self.folder.begin(vars(settings))
         is_sharded = settings.workers or settings.shards or settings.ranks
         open_store = partial(ShardedStore.open, shards=settings.shards or 1) if is_sharded else LocalStore.open
         retention = int(settings.retention_gb * 1e9) if self.trains else None  # otherwise the episodes are the output

@@ -69,7 +69,10 @@ async def _pass(
         generators = GeneratorRecord(folder.path, tasks.tasks) if folder else None
         if generators:
             generators.check()
-        display = stack.enter_context(Display(tasks.tasks.size, "task", stderr=True))  # stdout is for the metrics
+        warnings = folder.warnings if folder else None
+        display = stack.enter_context(
+            Display(tasks.tasks.size, "task", warnings, stderr=True)
+        )  # stdout is for the metrics
         runtime = await stack.enter_async_context(start_sampling(setup, folder))
         episodes = runtime.episodes
         done = await _finished_groups(folder.store, episodes, tasks.size, found) if folder else {}

@@ -194,7 +194,7 @@ async def _learn(
     restored: asyncio.Future[None],
 ) -> None:
     async with aclosing(feed):
-        with Display(setup.settings.steps, "step") as display:
+        with Display(setup.settings.steps, "step", folder.warnings) as display:
             async with restored_trainer(setup, runtime, folder, display, inputs) as trainer:
                 restored.set_result(None)
                 await trainer.run(feed)

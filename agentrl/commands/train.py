@@ -60,7 +60,7 @@ async def atrain(recipe: Recipe, out: str | PathLike[str] | None = None, **overr
         )
         tasks = inputs.tasks.tasks if inputs.tasks else None
         folder = stack.enter_context(setup.claim("train", path, tasks, inputs.data))
-        display = stack.enter_context(Display(recipe.steps, "step"))
+        display = stack.enter_context(Display(recipe.steps, "step", folder.warnings))
         done = folder.state().step
         display.say(f"resuming after step {done} in {folder.path}" if done else f"training in {folder.path}")
         runtime = await stack.enter_async_context(start_training(setup, folder))

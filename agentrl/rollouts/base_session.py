@@ -20,6 +20,7 @@ from agentrl.rollouts.engine_watch import EngineWatch
 from agentrl.rollouts.episode_log import EpisodeLog
 from agentrl.rollouts.outcomes import FAILURES
 from agentrl.rollouts.roles import checked_role
+from agentrl.rollouts.transcript import transcript_of
 from agentrl.sampling import Sampling, derive_seed
 from agentrl.trajectory import Segment, StopReason, Token, Trajectory, Turn
 
@@ -287,8 +288,9 @@ class BaseSession(ABC):
         untrained = {name: seat for name, seat in list(self.seats.items()) if not seat.trained and seat is not self}
         rewards = [turn.reward for turn in turns if turn.reward is not None]
         was_cut = bool(kept) and kept[-1].was_cut
+        messages = self._messages()
         return Trajectory(
-            messages=self._messages(),
+            messages=messages,
             segments=segments,
             turns=turns,
             stop_reason=self._ending.stop_reason or (StopReason.MAX_NEW_TOKENS if was_cut else StopReason.DONE),
@@ -297,6 +299,7 @@ class BaseSession(ABC):
             error=self._ending.error,
             role=self.role_name,
             untrained={name: seat._messages() for name, seat in untrained.items()},
+            transcript=transcript_of([turn.reply for turn in kept], messages),
         )
 
     def _messages(self) -> list[Message]:

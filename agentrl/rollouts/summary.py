@@ -59,6 +59,8 @@ class Summary(TypedDict):
     """The step that took its group."""
     step: NotRequired[int | None]
     """The same, if that step trained on it."""
+    taken_with: NotRequired[str]
+    """The first key of its group. A server's clients may use one group id for many groups."""
 
 
 def summary_of(trajectory: Trajectory, group: str, source: str) -> Summary:

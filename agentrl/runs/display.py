@@ -6,6 +6,7 @@ import math
 import statistics
 import sys
 import time
+from contextlib import suppress
 from datetime import timedelta
 from typing import Any, Self
 
@@ -19,8 +20,10 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TimeElapsedCo
 from rich.text import Text
 
 from agentrl import render
+from agentrl.errors import AgentRLError
 from agentrl.messages import Message, text_of
 from agentrl.rollouts.group import Group
+from agentrl.runs.files import Journal
 from agentrl.terminal import printable
 from agentrl.trajectory import Trajectory
 
@@ -66,8 +69,10 @@ def curve(values: list[float], width: int) -> str:
 class Display(logging.Handler):
     """Shows a run's progress, and agentrl's warnings while it is open."""
 
-    def __init__(self, total: int | None, unit: str, *, stderr: bool = False) -> None:
+    def __init__(self, total: int | None, unit: str, warnings: Journal | None = None, *, stderr: bool = False) -> None:
+        """`warnings` keeps them too, for the viewer."""
         super().__init__(logging.WARNING)
+        self._warnings = warnings
         self._total = total
         self._unit = unit
         self._console = Console(highlight=False, force_jupyter=False, stderr=stderr)
@@ -103,6 +108,10 @@ class Display(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         self.say(f"warning: {record.getMessage()}")
+        if self._warnings:
+            step = int(self._progress.tasks[0].completed) if self._unit == "step" else 0
+            with suppress(AgentRLError):  # the warning may be that the disk is full
+                self._warnings.append([{"step": step, "message": record.getMessage()}])
 
     def say(self, line: str) -> None:
         self._console.print(Text(printable(line)), soft_wrap=True)

@@ -26,6 +26,7 @@ OUTPUTS = ("metrics.jsonl", "completions.jsonl", "checkpoints", "model", "best",
 RUN_COPY = "run.copy.json"
 MODEL_RECORD = "agentrl-checksums.json"
 
+_MAY_HOLD_A_SECRET = ("_url", "_urls", "_address", "_args")
 _PROGRESS_SHAPE = {"progress": {"step": int, "cursor": int, "metrics": {"step": int}}}
 _BEST_SHAPE = {"step": int, "merit": int | float, "measure": str}
 
@@ -59,6 +60,8 @@ class RunFolder:
         """Opening the store makes its folder anew, so only this tells afterwards that it was missing."""
         self.metrics = Journal(path / "metrics.jsonl")
         self.completions = Journal(path / "completions.jsonl")
+        self.warnings = Journal(path / "warnings.jsonl")
+        self._settings = path / "run-settings.json"
         self._checkpoints = path / "checkpoints"
         self._best = path / "best" / "best.json"
         self._state: TrainerState | None = None
@@ -103,11 +106,26 @@ class RunFolder:
                 f"{self.path} holds a different run: {'; '.join(changed)}. Undo that, or choose another folder"
             )
 
-    def begin(self) -> None:
+    def begin(self, settings: Mapping[str, Any] | None = None) -> None:
         """Write run.json. Call it once everything has loaded, so that a mistyped recipe is not recorded."""
+        free = {
+            name: value
+            for name, value in (settings or {}).items()
+            if name not in self.identity and not name.endswith(_MAY_HOLD_A_SECRET)
+        }
+        if free and free != self.free_settings():
+            with publishing(self._settings) as draft:
+                write_record(draft, {"settings": free})
         if not (self.path / "run.json").exists():
             with publishing(self.path / "run.json") as draft:
                 write_record(draft, {"recipe": self.identity})
+
+    def free_settings(self) -> dict[str, Any]:
+        """The settings that may differ on resuming, as of the last start. They are only for showing."""
+        try:
+            return read_record(self._settings, {"settings": dict})["settings"]
+        except ConfigError:
+            return {}
 
     def checkpoint(self, step: int) -> Path:
         return self._checkpoints / f"step-{step}"

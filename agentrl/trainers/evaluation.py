@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from agentrl.engines.pool import EnginePool
+from agentrl.messages import abridged
 from agentrl.rollouts.group import Group, GroupRunner
 from agentrl.rollouts.report import held_out_summary, ranked_across_tasks, require_a_result
 from agentrl.rollouts.schedule import Plan, launch_order, one_pass
@@ -105,6 +106,10 @@ class Evaluator:
 
 def _completion(episode: Episode, step: int) -> dict[str, Any]:
     row = episode.exported()
-    kept = {name: row[name] for name in ("id", "reward", "stop_reason", "counters", "messages")}
-    kept |= {name: row[name] for name in ("role", "untrained") if name in row}
+    kept = {name: row[name] for name in ("id", "task_id", "reward", "stop_reason", "counters", "messages")}
+    kept |= {name: row[name] for name in ("role", "untrained", "rewards") if name in row}
+    kept |= {"outcome": episode.tags.get("outcome"), "error": episode.tags.get("error") or row["error"]}
+    kept["task"] = {name: abridged(value) for name, value in row["task"].items()}
+    if episode.trajectory.transcript:
+        kept["transcript"] = episode.trajectory.transcript
     return {"step": step, "answer": episode.trajectory.final_answer, "turns": episode.trajectory.num_turns} | kept

@@ -165,11 +165,12 @@ class Trainer:
 
     async def _mark_as_taken(self, step: int, taken: list[Group], kept: list[Group]) -> None:
         trained = dict.fromkeys([key for group in kept for key in group.rewards], step)
-        # The reward is stored again, since a server's sessions get their final one only when their group is complete.
+        # The reward and the outcome are stored again, since they are final only when the group is complete.
         marks = {
-            key: {"taken": step, "step": trained.get(key), "reward": summary["reward"]}
+            key: {"taken": step, "step": trained.get(key), "taken_with": next(iter(group.episodes))}
+            | {"reward": group.episodes[key]["reward"], "outcome": outcome.value}
             for group in taken
-            for key, summary in group.episodes.items()
+            for key, outcome in group.outcomes.items()
         }
         await self.episodes.tag(marks, marks.values())
         self._sample = next((episode.trajectory for episode in await self.episodes.get(list(trained)[:1])), None)

@@ -81,6 +81,7 @@ def test_nothing_is_left_after_a_normal_end_or_a_sigkill():
 import os, signal, threading
 import ray  # before the block, when Ray has already read its settings
 
+os.register_at_fork(after_in_child=lambda: os._exit(1))  # Python in a forked child can hang on another thread's objects
 signal.signal(signal.SIGTERM, lambda *_: None)
 before = dict(os.environ), signal.getsignal(signal.SIGTERM)
 while True:

@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from itertools import groupby
 from pathlib import Path
 
+import pytest
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -16,6 +17,10 @@ from agentrl.testing import ScriptedEngine
 
 FOLDER = Path(find_spec("trl").origin).parent / "chat_templates"
 TEMPLATES = {path.stem: path.read_text() for path in sorted(FOLDER.glob("*.jinja")) if "_training" not in path.stem}
+_QUICK = {"qwen3_6", "qwen3_5_nothink", "gptoss", "gemma4_v7", "lfm2_2_5", "lfm2_2_5_v4", "mistral_nemo", "smollm2"}
+_QUICK |= {"deepseekv4_1_flash", "olmo3_think", "glm4_7"}
+SWEEP = [name if name in _QUICK else pytest.param(name, marks=pytest.mark.slow) for name in TEMPLATES]
+"""Every template, as a test's parameters. The default tests take one of each kind."""
 SPECIAL = (
     r"<\|[^<>\s]+>|<[\w]+\|>|<\uff5c[^<>\s]+\uff5c>|\[/?[A-Z_]{4,}\]|</?s>|</?assistant>"
     r"|<(?:start|end)_of_\w+>|<image>"

@@ -8,7 +8,7 @@ import pytest
 
 from agentrl.chat.parsing import ReplyReader
 from agentrl.chat.reply import ReplyBuilder
-from tests.chat.kit import TEMPLATES, call, chat_format, user
+from tests.chat.kit import SWEEP, call, chat_format, user
 from tests.chat.test_sweep import Reference
 
 WORDS = ["Paris", "é", "😀", "2024", "true", "null", "1,000", "[1]", '{"a": 1}', "a < b", "<b>", "</b>", "&amp;", "x=1"]
@@ -121,10 +121,7 @@ def assert_damage_shows(chat, spell, rng, rounds):
         assert_streams_alike(parser, damaged, rng)
 
 
-QUICK = ("qwen3_6", "gptoss", "gemma4_v7", "lfm2_2_5", "mistral_nemo", "deepseekv4_1_flash", "smollm2")
-
-
-@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in TEMPLATES])
+@pytest.mark.parametrize("name", SWEEP)
 def test_random_replies_are_read_back_and_damaged_ones_are_not(name):
     chat, reference, rng = chat_format(name), Reference(name), random.Random(name)
     reference.tools = TOOLS if reference.has_tools else None

@@ -9,6 +9,7 @@ import pytest
 from agentrl.chat import plain_messages
 from agentrl.sampling import Sampling
 from tests.chat.kit import (
+    SWEEP,
     TEMPLATES,
     WEATHER,
     assert_exact,
@@ -134,7 +135,7 @@ def comparable(text):
     return re.sub(r"<\|(?:return|end|im_end)\|>|</s>", "<END>", text)
 
 
-@pytest.mark.parametrize("name", TEMPLATES)
+@pytest.mark.parametrize("name", SWEEP)
 async def test_template(name):
     reference = Reference(name)
     assert reference.has_tools == (chat_format(name).tool_format != "built-in text")
@@ -162,10 +163,7 @@ async def test_template(name):
     assert forked <= bool(chat_format(name).forks())
 
 
-QUICK = ("gptoss", "olmo3_think", "gemma4_v7", "qwen3_5_nothink", "lfm2_2_5_v4", "glm4_7")
-
-
-@pytest.mark.parametrize("name", [n if n in QUICK else pytest.param(n, marks=pytest.mark.slow) for n in TEMPLATES])
+@pytest.mark.parametrize("name", SWEEP)
 def test_a_supplied_reply_is_spelled_as_the_model_would(name):
     reference, chat = Reference(name), chat_format(name)
     for thinking in (False, True):

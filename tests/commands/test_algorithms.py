@@ -47,7 +47,10 @@ def trained(toy, tmp_path_factory):
     return agentrl.train(toy_recipe(toy, agent=agent), tmp_path_factory.mktemp("trained"))
 
 
-@pytest.mark.parametrize("name", LEARNERS)
+VARIANTS = {"dr_grpo", "gspo", "cispo", "rloo", "ppo with a separate critic", "frozen layers on a schedule"}
+
+
+@pytest.mark.parametrize("name", [pytest.param(n, marks=pytest.mark.slow) if n in VARIANTS else n for n in LEARNERS])
 def test_it_learns(name, toy, tmp_path):
     run = agentrl.train(toy_recipe(toy, **LEARNERS[name]), tmp_path)
     assert run.metrics[-1]["eval_reward"] > run.metrics[0]["eval_reward"] + 0.5

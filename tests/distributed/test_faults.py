@@ -38,6 +38,7 @@ def stop(driver, number):
     return steps
 
 
+@pytest.mark.slow
 def test_a_run_survives_a_kill_of_each_part_and_ctrl_c(driver):
     kill_in_turn(driver, ["driver", *TITLES], ["--workers", 1], random.Random(0), overlapping=0)
     steps = stop(driver, signal.SIGINT) + 3

@@ -199,6 +199,7 @@ async def test_a_trained_tower_encodes_afresh_after_an_update(family):
     assert token.logprob == pytest.approx(own_logprobs(model, [*ids, token.id], images)[-1].item(), abs=2e-4)
 
 
+@pytest.mark.slow
 async def test_smolvlm_from_messages_to_gradients():
     name = "HuggingFaceTB/SmolVLM-256M-Instruct"
     model, processor = load_model(name).eval(), load_processor(name, {"do_image_splitting": False})

@@ -1,5 +1,8 @@
 """torch's oneDNN and ATen kernels, and its helpers for nested containers and jagged tensors."""
 
+import ctypes
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.multiprocessing.reductions import reduce_tensor
@@ -13,6 +16,14 @@ from torch.utils._pytree import tree_map as tree_map
 def cuda_ipc_handle(tensor: Tensor) -> tuple[object, ...]:
     """What another process on this GPU needs to map the tensor's memory."""
     return reduce_tensor(tensor)[1]
+
+
+def openmp_parallel() -> Callable[[int, int, int, int], None]:
+    """`GOMP_parallel(function, argument, threads, flags)`, from the OpenMP library that torch itself is linked to."""
+    parallel = ctypes.CDLL(torch._C.__file__).GOMP_parallel
+    parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+    parallel.restype = None
+    return parallel
 
 
 def onednn_takes_bfloat16() -> bool:

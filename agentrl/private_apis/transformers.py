@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable
+from types import FunctionType, MethodType
 from typing import Any
 
 from transformers.utils import cached_file as cached_file
@@ -55,6 +56,25 @@ def swap_attention(config: Any, implementation: str) -> str:
     previous = config._attn_implementation
     config._attn_implementation = implementation
     return previous
+
+
+def rotary_function(module: Any) -> Callable[..., Any] | None:
+    """The function with which this module's forward pass rotates queries and keys together, if it calls one."""
+    forward = inspect.unwrap(type(module).forward)
+    if "apply_rotary_pos_emb" not in forward.__code__.co_names:
+        return None
+    function = forward.__globals__.get("apply_rotary_pos_emb")
+    takes_both = inspect.isfunction(function) and list(inspect.signature(function).parameters)[:2] == ["q", "k"]
+    return function if takes_both else None
+
+
+def forward_with_rotary(module: Any, function: Callable[..., Any]) -> Callable[..., Any]:
+    """The module's forward pass, calling `function` in place of its `rotary_function`. Its class stays as it is."""
+    stock = inspect.unwrap(type(module).forward)
+    names = stock.__globals__ | {"apply_rotary_pos_emb": function}
+    forward = FunctionType(stock.__code__, names, stock.__name__, stock.__defaults__, stock.__closure__)
+    forward.__kwdefaults__ = stock.__kwdefaults__
+    return MethodType(forward, module)
 
 
 def recurrent_cache_layer() -> Any:

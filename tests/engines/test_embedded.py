@@ -8,8 +8,8 @@ import pytest
 import torch
 import transformers as tf
 
-from agentrl.engines.embedded.cpu_layers import FusedLayer
 from agentrl.engines.embedded.engine import EmbeddedEngine
+from agentrl.engines.embedded.packed_linear import Sibling
 from agentrl.engines.embedded.tree_decoder import TreeDecoder
 from agentrl.engines.protocol import Request
 from agentrl.errors import EngineError
@@ -127,7 +127,7 @@ async def test_a_reply_that_outgrows_the_original_context_takes_the_long_frequen
 @pytest.mark.parametrize("name", ["llama", "qwen2, biases", "qwen3", "mistral, all sliding"])
 async def test_fused_layers_take_new_weights_biases_and_norms(name):
     engine, newer = engine_of(stock_model(name)), stock_model(name)
-    assert all(isinstance(layer.forward, FusedLayer) for layer in engine.policy.model.model.layers)
+    assert all(isinstance(layer.self_attn.k_proj, Sibling) for layer in engine.policy.model.model.layers)
     for parameter in newer.parameters():
         parameter.data += 0.1 * torch.randn_like(parameter)
     await engine.update_weights(dict(newer.named_parameters()), 1)
@@ -148,12 +148,16 @@ def test_a_state_that_is_ignored_is_noticed_under_a_large_offset_in_the_logits(u
 @pytest.mark.skipif(not torch.cpu.get_capabilities().get("avx512_bf16"), reason="needs native bfloat16")
 def test_rounding_does_not_keep_a_real_model_from_being_fused():
     engine = EmbeddedEngine.load(SMOLLM2, device="cpu", dtype="bfloat16")
-    assert isinstance(engine.policy.model.model.layers[0].forward, FusedLayer)
+    assert isinstance(engine.policy.model.model.layers[0].self_attn.k_proj, Sibling)
 
 
-async def test_a_layer_that_does_more_than_its_name_says_is_not_fused():
+async def test_layers_whose_outputs_must_be_contiguous_are_not_fused():
+    def forward(mlp, inputs):
+        return mlp.down_proj(mlp.gate_proj(inputs).view(-1).view(1, -1, 48) * mlp.up_proj(inputs))
+
     model = stock_model()
-    model.model.layers[1].mlp.register_forward_hook(lambda _, __, output: output * 2)
+    mlp = model.model.layers[1].mlp
+    mlp.__class__ = type("Flattening", (type(mlp),), {"forward": forward})
     await play_episodes(model, engine_of(model), seed=0, episodes=2)
 
 

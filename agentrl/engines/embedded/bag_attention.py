@@ -34,14 +34,18 @@ class Paged:
     """One layer's keys or values."""
 
     stored: Tensor
-    by_token: Tensor
-    """The same memory as `[page, token, head, dim]`."""
+    axes: tuple[int, int, int, int]
+    """Those of its page, token, head and dim."""
+
+    @property
+    def by_token(self) -> Tensor:
+        return self.stored.permute(self.axes)
 
     def __getitem__(self, slots: Tensor) -> Tensor:
         return self.by_token[self.places(slots)]
 
     def places(self, slots: Tensor) -> tuple[Tensor, Tensor]:
-        page_size = self.by_token.shape[1]
+        page_size = self.stored.shape[self.axes[1]]
         return slots // page_size, slots % page_size
 
 
@@ -50,12 +54,15 @@ class BagStore(PageStore):
 
     def write(self, layer: int, slots: Tensor, key: Tensor, value: Tensor) -> tuple[Paged, Paged]:
         stored_keys, stored_values = self._layer(layer, key, value)
-        keys = Paged(stored_keys, stored_keys.permute(0, 3, 1, 2))
-        values = Paged(stored_values, stored_values.transpose(1, 2))
+        keys = Paged(stored_keys, (0, 3, 1, 2))
+        values = Paged(stored_values, (0, 2, 1, 3))
+        self._put(keys, values, slots, key, value)
+        return keys, values
+
+    def _put(self, keys: Paged, values: Paged, slots: Tensor, key: Tensor, value: Tensor) -> None:
         places = keys.places(slots)
         keys.by_token.index_put_(places, key)
         values.by_token.index_put_(places, value)
-        return keys, values
 
     def _page_shapes(self, heads: int, key_dim: int, value_dim: int) -> list[tuple[int, ...]]:
         return [(heads, key_dim, self.page_size), (heads, self.page_size, value_dim)]

@@ -40,12 +40,23 @@ class EmbeddedEngine:
     """Requests join and leave between steps. Callers live on the event loop; the decoder, on the compute thread."""
 
     @torch.no_grad()
-    def __init__(self, policy: Policy, *, cache_gb: float | None = None, compute: ComputeThread | None = None) -> None:
-        """The engine takes `policy` over. The cache may grow to 2 GB on a CPU, and to a quarter of a GPU's memory."""
+    def __init__(
+        self,
+        policy: Policy,
+        *,
+        cache_gb: float | None = None,
+        compute: ComputeThread | None = None,
+        expected_tokens: int = 0,
+    ) -> None:
+        """The engine takes `policy` over. The cache may grow to 2 GB on a CPU, and to a quarter of a GPU's memory.
+
+        `expected_tokens` is how many it is sure to be asked for, which may be worth compiling for at once.
+        """
         self.policy = policy
         self.version = 0
         self._compute = compute or ComputeThread()
         self._end_ids = end_ids(policy.model.generation_config)
+        parameters = policy.model.num_parameters()  # before packing hides some
         self._loader = WeightLoader(policy)
         self._callers: dict[Decoding, _Caller] = {}
         self._open = OpenRequests()
@@ -54,7 +65,12 @@ class EmbeddedEngine:
         on_gpu = policy.device.type == "cuda"
         default_bytes = torch.cuda.get_device_properties(policy.device).total_memory // 4 if on_gpu else 2 * 10**9
         cache_bytes = default_bytes if cache_gb is None else int(cache_gb * 1e9)
-        self.decoder: Decoder = (TreeDecoder if policy.shares_prefixes else RowDecoder)(policy, cache_bytes)
+        self.decoder: Decoder
+        if policy.shares_prefixes:
+            self.decoder = TreeDecoder(policy, cache_bytes, parameters)
+            self.decoder.expect(expected_tokens)
+        else:
+            self.decoder = RowDecoder(policy, cache_bytes)
 
     @classmethod
     def load(cls, model: str, *, device: str = "auto", dtype: str = "auto", cache_gb: float | None = None) -> Self:

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
 from functools import partial
 
 import numpy as np
@@ -25,6 +26,7 @@ from agentrl.models.routes import Recording
 from agentrl.sampling import Sampling
 
 TRIAL_IDS = list(range(11, 16 + SIGHTINGS))
+TRIAL_PROMPT = 3
 
 
 class ModelPasses:
@@ -80,13 +82,34 @@ def flex_works(policy: Policy, sample: PageStore) -> bool:
     if not sample.layers or min(part[0, 0].numel() for layer in sample.layers for part in layer) < SMALLEST_HEAD:
         return False
     try:
-        exact = _is_exact(ModelPasses(policy, FlexStore(1, PAGE_SIZE, policy.device), 4))
+        exact = _is_exact(ModelPasses(policy, FlexStore(1, PAGE_SIZE, policy.device), 4), _plain_logits(policy))
         problem = None if exact else "its results differ"
     except RuntimeError as error:  # as all of the compiler's errors are
         problem = f"{error!s:.300}"
     if problem:
         warnings.warn(f"generation is slower, since it cannot use FlexAttention: {problem}", stacklevel=1)
     return problem is None
+
+
+def with_cpu_kernels(policy: Policy, page_size: int) -> type[BagStore]:
+    """Put compiled kernels into the model, unless it then gives other logits. Returns the kind of store to use."""
+    sample = measured(policy).store
+    expected = _plain_logits(policy)
+    with ExitStack() as undo:
+        try:
+            from agentrl.engines.embedded.kernels.install import install_kernels
+            from agentrl.engines.embedded.kernels.store import KernelStore
+
+            install_kernels(policy.model, undo)
+            store = KernelStore if KernelStore.suits(sample, page_size) else BagStore
+            if _is_exact(ModelPasses(policy, store(len(TRIAL_IDS), page_size, policy.device), 4), expected):
+                undo.pop_all()
+                return store
+            problem = "their results differ"
+        except Exception as error:  # Numba may be missing, or fail to compile or to write its cache
+            problem = f"{type(error).__name__}: {error!s:.300}"
+    warnings.warn(f"generation is slower, since it cannot use its compiled kernels: {problem}", stacklevel=1)
+    return BagStore
 
 
 def exact_recorder(policy: Policy) -> NewRecorder | None:
@@ -96,12 +119,12 @@ def exact_recorder(policy: Policy) -> NewRecorder | None:
     recorder = partial(CudaRecorder, policy.device)
     passes = ModelPasses(policy, FlexStore(1, PAGE_SIZE, policy.device), 4, recorder)
     try:
-        return recorder if _is_exact(passes) else None
+        return recorder if _is_exact(passes, _plain_logits(policy)) else None
     except RuntimeError:
         return None
 
 
-def _is_exact(passes: ModelPasses) -> bool:
+def _is_exact(passes: ModelPasses, expected: Tensor) -> bool:
     """Whether a prompt and a few decoding steps give the logits of one plain pass."""
     policy = passes.policy
     prompt, *steps = _trial_pieces(policy, passes.store.page_size)
@@ -109,8 +132,11 @@ def _is_exact(passes: ModelPasses) -> bool:
     if passes.graphs:
         passes.graphs.check_recordable(steps[:1])
     found = [passes.logits([piece], [piece.last]) for piece in steps]
-    expected = policy.logits([policy.probe(TRIAL_IDS)], range(len(prompt), len(TRIAL_IDS)))
     return agree(torch.cat(found), expected, 30 if any(policy.large_scores.values()) else 1)
+
+
+def _plain_logits(policy: Policy) -> Tensor:
+    return policy.logits([policy.probe(TRIAL_IDS)], range(TRIAL_PROMPT, len(TRIAL_IDS)))
 
 
 def _trial_pieces(policy: Policy, page_size: int) -> list[PathPiece]:
@@ -118,6 +144,6 @@ def _trial_pieces(policy: Policy, page_size: int) -> list[PathPiece]:
     path = Path(sequence.longest)
     PrefixCache(len(TRIAL_IDS), page_size, lambda slots: None).grow(path, sequence.keys)
     return [
-        PathPiece(sequence, path, 0, 3),
-        *(PathPiece(sequence, path, depth, depth + 1) for depth in range(3, len(path))),
+        PathPiece(sequence, path, 0, TRIAL_PROMPT),
+        *(PathPiece(sequence, path, depth, depth + 1) for depth in range(TRIAL_PROMPT, len(path))),
     ]

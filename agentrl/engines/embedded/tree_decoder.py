@@ -1,5 +1,6 @@
 """Decoding on a prefix tree, for attention, sliding, recurrent and convolution layers alike."""
 
+import math
 from dataclasses import dataclass
 from itertools import islice
 
@@ -10,7 +11,7 @@ from agentrl.engines.embedded.admission import MAX_BATCH
 from agentrl.engines.embedded.bag_attention import BagStore
 from agentrl.engines.embedded.decoding import Decoding
 from agentrl.engines.embedded.flex_attention import PAGE_SIZE, FlexStore
-from agentrl.engines.embedded.model_passes import ModelPasses, exact_recorder, flex_works, measured
+from agentrl.engines.embedded.model_passes import ModelPasses, exact_recorder, flex_works, measured, with_cpu_kernels
 from agentrl.engines.embedded.prefix_cache import PrefixCache
 from agentrl.engines.embedded.scheduler import STATES_PER_EPISODE, Scheduler
 from agentrl.models.attention_blocks import power_of_two
@@ -24,6 +25,8 @@ FEWEST_PAGES = 512
 FEWEST_FLEX_PAGES = 16
 LEAST_TOKEN_BYTES = 64
 """A model without attention stores no keys, but the tree still lists its tokens."""
+WORTH_COMPILING = 10**12
+"""Parameters times tokens. With less work than this on a CPU, loading or compiling kernels costs more than it saves."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,10 +57,11 @@ class Room:
 class TreeDecoder:
     """A sequence's state is its episode, which holds a path in the cache."""
 
-    def __init__(self, policy: Policy, cache_bytes: int) -> None:
+    def __init__(self, policy: Policy, cache_bytes: int, parameters: int) -> None:
         on_gpu = policy.device.type == "cuda"
         self.prefill_tokens = 8192 if on_gpu else 1024
         self.computed_tokens = 0
+        self._tokens_before_compiling = math.inf if on_gpu else WORTH_COMPILING / parameters
         sample = measured(policy)
         route_bytes = policy.routers.bytes_per_token if policy.routers else 0
         self._room = Room(
@@ -79,7 +83,18 @@ class TreeDecoder:
         self.cache = PrefixCache(pages, page_size, pool.forget if pool else lambda slots: None)
         self.scheduler = Scheduler(self.cache, pool, context_length(policy.model.config) or self.capacity)
 
+    def expect(self, tokens: int) -> None:
+        """So many more tokens are to come. Once they are worth it, passes on a CPU use compiled kernels."""
+        if tokens < self._tokens_before_compiling:
+            self._tokens_before_compiling -= tokens
+            return
+        self._tokens_before_compiling = math.inf
+        store = with_cpu_kernels(self.passes.policy, self.cache.page_size)
+        self.passes.store = store(self.cache.pages, self.cache.page_size, self.passes.policy.device)
+        self.scheduler.clear()
+
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
+        self.expect(sum(sequence.longest for sequence in sequences if sequence.state is None))
         schedule = self.scheduler.schedule(sequences, self.prefill_tokens)
         if not schedule.pieces:
             return None, {}

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 import torch
 from torch import Size, Tensor
 
-from agentrl.engines.embedded.cpu_layers import pack_layers
+from agentrl.engines.embedded.packed_linear import pack_linears
 from agentrl.errors import EngineError
 from agentrl.models.adapters import adapted_weights, add_adapter, factor_names, factor_shapes, weight_adapted_by
 from agentrl.models.policy import Policy
@@ -22,7 +22,7 @@ class WeightLoader:
         """Packs the model's layers, after noting the weights that they had."""
         self._policy = policy
         self._shapes = {name: parameter.shape for name, parameter in policy.trained_parameters().items()}
-        self._packed = pack_layers(policy)
+        self._packed = pack_linears(policy)
         self._factors: dict[str, Size] = {}
         """The shapes of the adapter's factors, once there has been one."""
 

@@ -1,0 +1,1 @@
+"""CPU kernels, compiled by Numba. Importing any of these modules imports Numba."""

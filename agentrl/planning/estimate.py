@@ -7,11 +7,11 @@ import torch
 
 from agentrl.cluster.placement import GpuLayout, plan_layout
 from agentrl.engines.provider import provider_named
+from agentrl.engines.vllm.gpu_share import COLOCATED_SHARE, SHARE_FLAG, given_share, taken_share
 from agentrl.models.hardware import pick_dtype
 from agentrl.planning.demand import demand_of
 from agentrl.planning.hardware import Hardware
 from agentrl.planning.memory import Footprint
-from agentrl.planning.served import SHARE, SHARE_FLAG, given_share
 from agentrl.planning.sizes import ModelSizes
 from agentrl.settings import Settings
 from agentrl.trainers.backend import Needs
@@ -108,7 +108,7 @@ def estimate(settings: Settings, work: Workload, hardware: Hardware) -> Estimate
     engine_limit = limit
     if engines.fills_gpus:
         weights, episode = _on_vllm(footprint, engines.gpus_each)
-        engine_limit = (given_share(settings.vllm_args) or SHARE[engines.colocated]) * hardware.gpu_bytes
+        engine_limit = taken_share(settings.vllm_args, colocated=engines.colocated) * hardware.gpu_bytes
     generation = {"engine's weights": weights}
     if hardware.gpus:
         generation["engine's work"] = ENGINE_WORK_BYTES
@@ -146,7 +146,7 @@ def _leaving_room(settings: Settings, share: float) -> Settings:
     """Have a colocated vLLM take less of its GPU, for the models that stay there while it works."""
     if given_share(settings.vllm_args):
         return settings
-    percent = max(1, math.floor(100 * (SHARE[True] - share)))
+    percent = max(1, math.floor(100 * (COLOCATED_SHARE - share)))
     return replace(settings, vllm_args=f"{SHARE_FLAG} {percent / 100} {settings.vllm_args or ''}".strip())
 
 

@@ -1,7 +1,6 @@
 """What a vLLM server holds. Unlike agentrl's own engine, it keeps weights packed, and only the keys that it needs."""
 
 import math
-import re
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -11,9 +10,6 @@ SCALE_BITS = 0.25
 """What the scales of packed weights add to each."""
 TOKENS_IN_FLIGHT = 16384
 """A sliding layer holds these besides its window, while a long prompt is read."""
-SHARE = {False: 0.9, True: 0.8}
-"""What vLLM takes of a GPU, by whether it is colocated."""
-SHARE_FLAG = "--gpu-memory-utilization"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -52,12 +48,6 @@ class ServedSizes:
         if self.latent:  # every GPU holds all of them
             return itemsize * self.latent * held
         return whole * held / (tokens * len(self.windows)) / min(gpus, self.key_heads)
-
-
-def given_share(vllm_args: str | None) -> float | None:
-    """The share of a GPU that these flags give vLLM. The last one counts."""
-    found = re.findall(rf"{SHARE_FLAG}[= ]+(\d*\.?\d+)", (vllm_args or "").replace("_", "-"))
-    return float(found[-1]) or None if found else None
 
 
 def _packed_bits(quantization: dict[str, Any]) -> int:

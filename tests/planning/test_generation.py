@@ -4,11 +4,12 @@ import pytest
 import transformers as tf
 
 from agentrl import Recipe
+from agentrl.engines.vllm.gpu_share import SHARE_FLAG
 from agentrl.engines.vllm.server import Launch
 from agentrl.errors import ConfigError
 from agentrl.planning.hardware import Hardware
 from agentrl.planning.search import Planner
-from agentrl.planning.served import SHARE_FLAG, ServedSizes
+from agentrl.planning.served import ServedSizes
 from agentrl.trainers.backend import Needs
 from tests.real_configs import REAL_CONFIGS, config_folder
 

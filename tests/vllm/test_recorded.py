@@ -22,7 +22,7 @@ from agentrl.engines.pool import LocalReplica
 from agentrl.engines.protocol import EngineUnavailable
 from agentrl.engines.provider import EngineSpec
 from agentrl.engines.vllm import engine as engine_module
-from agentrl.engines.vllm import hangs, ipc, nccl, pool
+from agentrl.engines.vllm import hangs, health, ipc, nccl, pool
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
 from agentrl.engines.vllm.model_facts import ModelFacts
@@ -213,7 +213,7 @@ async def test_a_server_that_was_down_gets_the_newest_weights_before_it_serves(s
     server.down = False
     with pytest.raises(EngineUnavailable):  # at once, so that the work can move
         await engine.generate(ASKED)
-    monkeypatch.setattr(engine_module, "OUTAGE_SECONDS", 0)
+    monkeypatch.setattr(health, "OUTAGE_SECONDS", 0)
     server.down = True
     await engine.update_weights(weights, 2)
     server.down, server.label = False, "default"

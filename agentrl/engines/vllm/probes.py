@@ -1,18 +1,57 @@
 """What is checked on connecting. A server that fails here would otherwise spoil training without an error."""
 
+import asyncio
+import logging
 import math
 from collections.abc import Awaitable
-from typing import Any
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 from agentrl.engines.protocol import Request, Token
 from agentrl.engines.vllm.client import Client, Refused
+from agentrl.engines.vllm.experts import NO_EXPERTS
 from agentrl.engines.vllm.model_facts import ModelFacts
+from agentrl.engines.vllm.served_weights import REPLACED
 from agentrl.engines.vllm.token_api import GENERATE, read_tokens, request_body
-from agentrl.errors import ConfigError
+from agentrl.errors import ConfigError, EngineError
 from agentrl.sampling import Sampling
 
+logger = logging.getLogger(__name__)
+
+PROBE_SECONDS = 120
 PROBED_LOGPROBS = 8
 """More than top-k, which keeps tokens that tie."""
+
+
+class CheckedServer(NamedTuple):
+    model: ModelFacts
+    """As this server has it: it may not report experts."""
+    name: str
+    label: str | None
+
+
+async def check_server(client: Client, model: ModelFacts, transfer: str | None) -> CheckedServer:
+    """Make every check. `transfer` is how weights will come, if the run trains."""
+    try:
+        async with asyncio.timeout(PROBE_SECONDS):
+            name = await served_name(client, model)
+            label = await weights_label(client)
+            if transfer and label is None:
+                raise ConfigError(f"vLLM at {client.url} takes no weights: start it with VLLM_SERVER_DEV_MODE=1")
+            if (label or "").startswith(REPLACED) and transfer in (None, "lora"):
+                raise ConfigError(f"vLLM at {client.url} holds the weights of a training run: restart it")
+            if transfer:
+                await client.post("/resume")  # a run that was killed may have left it paused
+            await check_tokenizer(client, model, name)
+            await check_logprobs(client, model, name)
+            if model.reports_experts and not await reports_experts(client, model, name):
+                logger.warning(NO_EXPERTS, client.url)
+                model = replace(model, reports_experts=False)
+    except TimeoutError as error:
+        raise ConfigError(f"vLLM at {client.url} generated nothing within {PROBE_SECONDS} s") from error
+    except EngineError as error:
+        raise ConfigError(str(error)) from error
+    return CheckedServer(model, name, label)
 
 
 async def served_name(client: Client, model: ModelFacts) -> str:
@@ -66,8 +105,16 @@ async def reports_experts(client: Client, model: ModelFacts, name: str) -> bool:
     return bool(reply["choices"][0].get("routed_experts"))
 
 
+async def generates(client: Client, model: ModelFacts, name: str) -> bool:
+    """Whether the server lives. /health can say 200 when its engine is dead."""
+    try:
+        await asyncio.wait_for(first_token(client, model, name), PROBE_SECONDS)
+    except (EngineError, TimeoutError):
+        return False
+    return True
+
+
 async def first_token(client: Client, model: ModelFacts, name: str, temperature: float = 1.0) -> Token:
-    """Generate one token. This also shows that a server lives: /health can say 200 when its engine is dead."""
     reply = await client.post(GENERATE, probe_body(model, name, temperature))
     return read_tokens(reply["choices"][0], PROBED_LOGPROBS, 0)[0]
 

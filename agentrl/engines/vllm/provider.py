@@ -20,7 +20,8 @@ from agentrl.engines.provider import EngineProvider, EngineSpec, Loader, WeightS
 from agentrl.engines.vllm import nccl
 from agentrl.engines.vllm.allowed_tokens import MOST_KEPT
 from agentrl.engines.vllm.client import Client
-from agentrl.engines.vllm.engine import OUTAGE_SECONDS, VllmEngine
+from agentrl.engines.vllm.engine import VllmEngine
+from agentrl.engines.vllm.health import OUTAGE_SECONDS
 from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.engines.vllm.pool import VllmPool
 from agentrl.engines.vllm.probes import probe_prompt
@@ -80,17 +81,7 @@ class VllmProvider(EngineProvider):
     def loaders(self, places: Places, threads: int, folder: Path | None) -> list[Loader]:
         if self.launch is None:
             return [partial(VllmEngine.connect, client, self.model, self.transfer) for client in self._clients]
-        on_one_gpu = bool(self.spec.config.colocate) and len(places.engines) * self.launch.tensor_parallel == 1
-        on_one_gpu &= len(places.ranks) <= 1
-        if self.transfer == "disk" and self.spec.config.weight_transfer == "auto" and places.on_gpus:
-            if on_one_gpu:
-                self.transfer = "ipc"
-            elif not self.spec.config.colocate and not self.launch.python:  # the trainer's end is vLLM's code too
-                self.transfer = "nccl"
-        if self.transfer in ("nccl", "ipc") and not places.on_gpus:
-            raise ConfigError(f"weight_transfer={self.transfer!r} needs GPUs; use disk")
-        if self.transfer == "ipc" and not on_one_gpu:
-            raise ConfigError("weight_transfer='ipc' needs colocate, with the trainer and one server on one GPU")
+        self.transfer = self._transfer_between(places, self.launch)
         between_nodes = self.transfer == "nccl" and nccl.own_address() != LOOPBACK
         launch = replace(self.launch, transfer=self.transfer, nccl_between_nodes=between_nodes)
         if not places.on_gpus:
@@ -130,6 +121,22 @@ class VllmProvider(EngineProvider):
     async def aclose(self) -> None:
         for engine in self._connected:
             await engine.aclose()
+
+    def _transfer_between(self, places: Places, launch: Launch) -> str | None:
+        """How weights will travel, now that it is known where the trainer and the servers are."""
+        config = self.spec.config
+        engine_gpus = len(places.engines) * launch.tensor_parallel
+        on_one_gpu = bool(config.colocate) and engine_gpus == 1 and len(places.ranks) <= 1
+        if self.transfer in ("nccl", "ipc") and not places.on_gpus:
+            raise ConfigError(f"weight_transfer={self.transfer!r} needs GPUs; use disk")
+        if self.transfer == "ipc" and not on_one_gpu:
+            raise ConfigError("weight_transfer='ipc' needs colocate, with the trainer and one server on one GPU")
+        if self.transfer == "disk" and config.weight_transfer == "auto" and places.on_gpus:
+            if on_one_gpu:
+                return "ipc"
+            if not config.colocate and not launch.python:  # the trainer's end is vLLM's code too
+                return "nccl"
+        return self.transfer
 
     def _cpu_pass_seconds(self, threads: int) -> float:
         """On a CPU, a server takes a whole context in one pass."""

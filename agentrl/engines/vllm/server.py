@@ -21,6 +21,7 @@ from typing import IO, Any, Self
 from agentrl.engines.vllm.allowed_tokens import GUIDANCE, MAX_LOGPROBS
 from agentrl.engines.vllm.client import Client
 from agentrl.engines.vllm.engine import VllmEngine
+from agentrl.engines.vllm.gpu_share import COLOCATED_SHARE, SHARE_FLAG
 from agentrl.engines.vllm.model_facts import ModelFacts
 from agentrl.errors import ConfigError, EngineError
 from agentrl.private_apis.vllm import REPACKING_CLASS, REPACKING_FOLDER
@@ -31,7 +32,17 @@ START_SECONDS = 3600
 STOP_SECONDS = 3
 LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)
 """What --max-lora-rank accepts."""
-OURS = ("--host", "--port", "--uds", "--api-key", "--model", "--config", "--logprobs-mode", "--tensor-parallel-size")
+RESERVED_FLAGS = (
+    "--host",
+    "--port",
+    "--uds",
+    "--api-key",
+    "--model",
+    "--config",
+    "--logprobs-mode",
+    "--tensor-parallel-size",
+    "-tp",
+)
 
 # The guard waits on a pipe, which closes when the server's owner dies, however that happens. It then ends the server's
 # process group. SIGTERM comes first, so that shared memory is given back. $0 is the folder of its sockets.
@@ -83,7 +94,7 @@ class Launch:
             flags = [word.split("=")[0].replace("_", "-") for word in shlex.split(self.args)]
         except ValueError as error:
             raise ConfigError(f"cannot split vllm_args into words: {error}") from error
-        if taken := [flag for flag in flags if flag in (*OURS, "-tp")]:
+        if taken := [flag for flag in flags if flag in RESERVED_FLAGS]:
             raise ConfigError(f"vllm_args cannot hold {taken[0]}, which agentrl decides")
 
     def command(self, socket: str) -> list[str]:
@@ -109,8 +120,7 @@ class Launch:
             "--max-lora-rank": self.transfer == "lora" and min(r for r in LORA_RANKS if r >= self.lora_rank),
             "--weight-transfer-config": self.transfer in ("nccl", "ipc") and json.dumps({"backend": self.transfer}),
             "--enable-sleep-mode": self.colocated and not on_cpu,
-            # An offloaded trainer keeps its CUDA context, and gathers a layer at a time to send it.
-            "--gpu-memory-utilization": self.colocated and not on_cpu and 0.8,
+            SHARE_FLAG: self.colocated and not on_cpu and COLOCATED_SHARE,
             "--disable-uvicorn-access-log": True,
         }
         fixed = {

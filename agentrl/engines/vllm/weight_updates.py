@@ -93,6 +93,16 @@ def reaches(update: WeightUpdate, engine: str) -> bool:
     return update.engine == engine if isinstance(update, HandedOver) else True
 
 
+def advice_on_failure(update: WeightUpdate) -> str:
+    if isinstance(update, Broadcast | HandedOver):
+        return "Try --weight-transfer disk"
+    advice = f"The server must see {update.folder} at that path"
+    if isinstance(update, Adapter):
+        advice += ", and needs --enable-lora, a --max-lora-rank that fits and VLLM_ALLOW_RUNTIME_LORA_UPDATING=1"
+        advice += ". --weight-transfer disk needs none of those three"
+    return advice
+
+
 def _visible(folder: Path) -> str:
     """The folder's path, if this machine sees weights there. vLLM dies when told to load a path that is missing."""
     if not any(folder.glob("*.safetensors")):

@@ -6,6 +6,7 @@ from dataclasses import replace
 from agentrl.commands.run_as_model import described_by
 from agentrl.commands.setup import algorithm_of, check_context
 from agentrl.commands.trainable import check_trainable
+from agentrl.engines.provider import provider_named
 from agentrl.errors import ConfigError
 from agentrl.models.tree_logprobs import TREE_TOKENS
 from agentrl.planning.estimate import estimate
@@ -36,6 +37,7 @@ def show_plan(recipe: Recipe, gpus: int | None = None, gpu_gb: float | None = No
             cache_gb=recipe.cache_gb or CPU_CACHE_GB,
         )
         found = estimate(settings, planner.work, hardware)
+    provider_named(found.settings.engine).check_training(recipe.model, recipe.episode_sampling())
     sizes = planner.work.model
     print(f"{printable(recipe.model)}: {sizes.parameters / 1e9:.2f}B parameters, {sizes.trained / 1e9:.3f}B trained\n")
     print(*plan_lines(found, recipe.settings, hardware), sep="\n")

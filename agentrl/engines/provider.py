@@ -52,6 +52,10 @@ class EngineProvider:
         self.spec = spec
 
     @classmethod
+    def check_training(cls, model: str, sampling: Sampling) -> None:
+        """Refuse what this engine cannot train with. Call it from `__init__`; `agentrl plan` calls it too."""
+
+    @classmethod
     def demand(cls, config: EngineConfig) -> EngineDemand:
         """The actors and GPUs that it needs. By default an actor for each replica, if there are workers."""
         return EngineDemand(actors=config.engines, gpus_each=1) if config.workers else EngineDemand(in_driver=True)

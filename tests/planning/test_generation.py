@@ -4,6 +4,7 @@ import pytest
 import transformers as tf
 
 from agentrl import Recipe
+from agentrl.commands.plan import show_plan
 from agentrl.engines.vllm.gpu_share import SHARE_FLAG
 from agentrl.engines.vllm.server import Launch
 from agentrl.errors import ConfigError
@@ -11,6 +12,7 @@ from agentrl.planning.hardware import Hardware
 from agentrl.planning.search import Planner
 from agentrl.planning.served import ServedSizes
 from agentrl.trainers.backend import Needs
+from tests.commands.toy import SIZES
 from tests.real_configs import REAL_CONFIGS, config_folder
 
 GPU = 80e9
@@ -46,6 +48,25 @@ def test_a_quantized_model_is_served_packed_and_is_not_planned_for_a_trainer_tha
     assert found.settings.engine == "vllm" and 18e9 < found.usages[0].parts["engine's weights"] < 21e9
     with pytest.raises(ConfigError, match="quantized with awq"):
         plan(tmp_path, lora_rank=16)
+
+
+def test_the_command_refuses_what_training_on_vllm_would(tmp_path, capsys):
+    config = tf.LlamaConfig(**SIZES)
+    config.save_pretrained(tmp_path / "whole")
+    config.quantization_config = {"quant_method": "fp8"}
+    config.save_pretrained(tmp_path / "fp8")
+
+    def printed(model, **settings):
+        show_plan(Recipe(model=tmp_path / model, **settings), gpus=1, gpu_gb=80)
+        return capsys.readouterr().out
+
+    assert "engine=vllm" in printed("whole")
+    assert "engine=embedded" in printed("fp8")
+    for settings in ({"engine": "vllm"}, {"colocate": True}, {"engine": "vllm", "device": "cpu"}):
+        with pytest.raises(ConfigError, match="vLLM would expect packed weights"):
+            printed("fp8", **settings)
+    with pytest.raises(ConfigError, match="top_k of at most 64"):
+        printed("whole", top_k=100)
 
 
 def test_vllm_keeps_only_a_sliding_layers_window(tmp_path):

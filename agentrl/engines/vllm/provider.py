@@ -31,6 +31,7 @@ from agentrl.models.hardware import ComputeThread
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import load_config, model_skeleton, portable_name, quantization_of
 from agentrl.models.routers import expert_count
+from agentrl.sampling import Sampling
 
 logger = logging.getLogger(__name__)
 
@@ -40,22 +41,27 @@ SLOW_CORE_FLOPS = 1e10
 class VllmProvider(EngineProvider):
     def __init__(self, spec: EngineSpec) -> None:
         super().__init__(spec)
-        if spec.trains and spec.sampling.top_k > MOST_KEPT:
-            raise ConfigError(f"training on vLLM takes a top_k of at most {MOST_KEPT}, not {spec.sampling.top_k}")
+        if spec.trains:
+            self.check_training(spec.model, spec.sampling)
         self.model = ModelFacts.load(portable_name(spec.model), spec.processor, spec.max_tokens)
         if spec.trains and spec.config.router_replay and expert_count(load_config(spec.model)) > 1:
             self.model = replace(self.model, reports_experts=True)
-        if spec.trains and (method := quantization_of(load_config(spec.model))):
-            raise ConfigError(
-                f"{spec.model!r} is quantized with {method}, so vLLM would expect packed weights from the trainer. "
-                "Train an unquantized copy (see docs/models.md), or use engine='embedded'"
-            )
         self.transfer = spec.config.weight_transfer if spec.trains else None
         if self.transfer == "auto":
             self.transfer = "lora" if spec.adapter_suffices and _takes_adapter(spec.model) else "disk"
         self._clients = [Client(url, os.environ.get("AGENTRL_VLLM_KEY")) for url in spec.config.vllm_servers]
         self._connected: list[VllmEngine] = []
         self.launch = None if self._clients else self._checked_launch()
+
+    @classmethod
+    def check_training(cls, model: str, sampling: Sampling) -> None:
+        if sampling.top_k > MOST_KEPT:
+            raise ConfigError(f"training on vLLM takes a top_k of at most {MOST_KEPT}, not {sampling.top_k}")
+        if method := quantization_of(load_config(model)):
+            raise ConfigError(
+                f"{model!r} is quantized with {method}, so vLLM would expect packed weights from the trainer. "
+                "Train an unquantized copy (see docs/models.md), or use engine='embedded'"
+            )
 
     @classmethod
     def demand(cls, config: EngineConfig) -> EngineDemand:

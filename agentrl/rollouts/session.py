@@ -22,6 +22,7 @@ from agentrl.messages import Message
 from agentrl.rollouts.base_session import BaseSession, Reply, TurnRequest
 from agentrl.rollouts.constraints import grammar_for
 from agentrl.rollouts.cut_reply import with_deferred_routes
+from agentrl.rollouts.episode_log import digest_of
 from agentrl.rollouts.logged_reply import LoggedEngine, packed
 from agentrl.sampling import Sampling
 from agentrl.trajectory import Token, Trajectory
@@ -170,6 +171,11 @@ class Session(BaseSession):
                 return Generation(tokens=await with_deferred_routes(engine, request, stream.tokens), finish="stop")
             except RequestTooLong as error:
                 raise self.context_limit.error(str(error)) from None
+
+    def prompt_digest(self, turn: TurnRecord) -> str:
+        """A hash of the tokens and images that a reply was sampled after."""
+        prompt = spelled_out(self._tokens[turn].prompt, self._tokens)
+        return digest_of([array("i", prompt.ids).tobytes(), [placed.image.digest for placed in prompt.images]])
 
     def trajectory(self) -> Trajectory:
         segments, turns = lay_out(self._kept_turns(), self._tokens)

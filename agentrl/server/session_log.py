@@ -7,7 +7,7 @@ from agentrl.chat.history import Node
 from agentrl.engines.protocol import Generation
 from agentrl.errors import EngineError
 from agentrl.messages import Message, ToolSchema
-from agentrl.rollouts.base_session import Reply
+from agentrl.rollouts.base_session import BaseSession, Reply
 from agentrl.rollouts.context_limit import ContextFull, PromptTooLong
 from agentrl.rollouts.logged_reply import LoggedEngine, packed
 from agentrl.rollouts.session import Session
@@ -25,17 +25,19 @@ _FAILURES: dict[str, type[Exception]] = {"context": ContextFull, "prompt": Promp
 class SessionLog:
     """Logs each message and each list of tools once. Later entries name them by their place."""
 
-    def __init__(self, journal: EpisodeJournal) -> None:
-        self.journal = journal
+    def __init__(self, journal: EpisodeJournal, session: BaseSession) -> None:
+        assert isinstance(session, Session)  # a server takes no endpoint
+        self._journal = journal
+        self._session = session
         self._nodes: list[Node] = []
         self._places: dict[Node, int] = {}
         self._tools: list[list[ToolSchema]] = []
 
     def note(self, kind: str, **fields: Any) -> None:
-        self.journal.note({"kind": kind} | fields)
+        self._journal.note({"kind": kind} | fields)
 
     async def save(self) -> None:
-        await self.journal.save()
+        await self._journal.save()
 
     def note_reply(self, call: Call, sampling: Sampling, reply: Reply, dropped: list[str]) -> None:
         record = reply.record
@@ -53,7 +55,7 @@ class SessionLog:
             stop=list(call.stop),
             thinking=call.thinking,
             dropped=dropped,
-            prompt_tokens=reply.prompt_tokens,
+            prompt=self._session.prompt_digest(record),
             reply=packed(Generation(tokens=reply.tokens, finish=reply.finish)),
         )
         self._register(reply, len(known))
@@ -74,8 +76,11 @@ class SessionLog:
         )
 
     async def replay(self, conversation: Conversation, entries: list[Json]) -> None:
-        """Bring a new conversation to where the logged one was. Nothing is sampled."""
-        session = conversation.session
+        """Bring a new conversation to where the logged one was. Nothing is sampled.
+
+        Raises StoreError if a prompt is not the very one that its reply was sampled after.
+        """
+        session = self._session
         for entry in entries:
             match entry["kind"]:
                 case "reply":
@@ -99,8 +104,7 @@ class SessionLog:
         session.number_calls_from(1 + max((entry.get("number", -1) for entry in entries), default=-1))
 
     async def _replay_reply(self, conversation: Conversation, entry: Json) -> None:
-        session = conversation.session
-        assert isinstance(session, Session)
+        session = self._session
         known = self._conversation(entry["after"])
         tools = self._tools[entry["tools"]] if isinstance(entry["tools"], int) else entry["tools"]
         engine = session.engine
@@ -116,8 +120,8 @@ class SessionLog:
             )
         finally:
             session.engine = engine
-        if reply.prompt_tokens != entry["prompt_tokens"]:
-            raise StoreError("its prompts now have other tokens")
+        if session.prompt_digest(reply.record) != entry["prompt"]:
+            raise StoreError("its messages now give other tokens, as when the chat template writes today's date")
         conversation.add_reply(entry["call"], reply, entry["dropped"])
         self._register(reply, len(known))
 

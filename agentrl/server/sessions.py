@@ -123,7 +123,7 @@ class Sessions:
             feed = None
         seed = secrets.randbits(63)
         conversation = self._open(secrets.token_hex(16), start, seed, trained=feed is not None)
-        conversation.log = SessionLog(self._worker.episodes.journals.new(conversation.id))
+        conversation.log = SessionLog(self._worker.episodes.journals.new(conversation.id), conversation.session)
         conversation.log.note("start", start=start.model_dump(), seed=seed, trained=conversation.trained)
         self.directory.add(conversation)
         self._starts[conversation.id] = start
@@ -219,7 +219,7 @@ class Sessions:
         first, *entries = journal.earlier
         start = SessionStart(**first["start"])
         conversation = self._open(key, start, first["seed"], first["trained"])
-        log = SessionLog(journal)
+        log = SessionLog(journal, conversation.session)
         try:
             await log.replay(conversation, entries)
         except AgentRLError as error:

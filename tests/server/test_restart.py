@@ -2,7 +2,11 @@
 
 import asyncio
 
+import pytest
+
+from agentrl.chat import ChatFormat
 from agentrl.store import read_episodes
+from tests.chat.kit import chat_format
 from tests.server.kit import ADD, QUESTION, TOOLS, Training, adding, serve
 
 
@@ -45,6 +49,21 @@ async def test_a_reply_that_the_restart_kept_from_its_client_is_not_trained_on(t
     async with serve(adding(), folder=tmp_path) as served:
         row = await served.finish(session, reward=1.0)
     assert (len(row["segments"]), row["counters"]) == (1, {"discarded_replies": 1})
+
+
+@pytest.mark.parametrize(("day", "status"), [(1, 200), (2, 404)])
+async def test_a_session_is_lost_if_its_prompt_would_have_other_tokens_of_the_same_number(tmp_path, day, status):
+    tokenizer = chat_format("qwen3").tokenizer
+
+    def dated(day):
+        return ChatFormat(tokenizer, chat_template=f"Day {day}. {tokenizer.chat_template}")
+
+    assert dated(1).prompt_length(QUESTION) == dated(day).prompt_length(QUESTION)
+    async with serve(adding(), chat=dated(1), folder=tmp_path) as served:
+        session = await served.create()
+        (await served.ask(session)).raise_for_status()
+    async with serve(adding(), chat=dated(day), folder=tmp_path) as served:
+        assert (await served.http.post(f"/sessions/{session['id']}/finish")).status_code == status
 
 
 async def test_a_previous_response_can_be_named_after_a_restart(tmp_path):

@@ -64,7 +64,8 @@ async def arescore(
     if Path(out).resolve().is_relative_to(old.path.resolve()):
         raise ConfigError(f"rescore leaves {old.path} as it is: choose a folder outside it")
     played = _Played.read(old)
-    sources = _sources(recipe, played.sources)
+    is_held_out = played.is_evaluation and recipe.eval_tasks is not None
+    sources = _sources(recipe.eval_tasks if is_held_out else recipe.tasks, played.sources)
     async with AsyncExitStack() as stack:
         stack.enter_context(importing_from(recipe.import_folders))
         setup = Setup(recipe=recipe, settings=recipe.settings, plans=[])
@@ -129,6 +130,7 @@ class _Played:
     sizes: Counter[str]
     """By group."""
     sources: set[str]
+    is_evaluation: bool
     digest: str
 
     @classmethod
@@ -137,7 +139,13 @@ class _Played:
         hashes = {}
         sizes: Counter[str] = Counter()
         sources = set()
+        is_evaluation = False
+        trains = run.identity.get("command") in ("train", "serve --train")
         for episode in read_episodes(run.store):
+            if _is_of_evaluation(episode):
+                if trains:  # They only pass through its store. A copy would let `sft` train on held-out tasks.
+                    continue
+                is_evaluation = True
             rewards[episode.key] = episode.trajectory.reward
             hashes[episode.key] = content_hash([episode.trajectory.messages, episode.trajectory.reward])
             sizes[episode.tags["group"]] += 1
@@ -145,7 +153,9 @@ class _Played:
         if not rewards:
             raise ConfigError(f"{run.path} has no stored episodes")
         digest = content_hash(sorted(hashes.items()))
-        return cls(store=run.store, rewards=rewards, sizes=sizes, sources=sources, digest=digest)
+        return cls(
+            store=run.store, rewards=rewards, sizes=sizes, sources=sources, is_evaluation=is_evaluation, digest=digest
+        )
 
     def groups(self, without: Collection[str]) -> Iterator[list[Episode]]:
         """Each group as soon as it has been read whole, in the order that its episodes were launched."""
@@ -163,9 +173,14 @@ def _key_order(key: str) -> list[tuple[int, str]]:
     return [(len(part), part) for part in key.split("/")]
 
 
-def _sources(recipe: Recipe, stored: set[str]) -> dict[str, Source]:
-    """The recipe's source for each name that stored episodes have. No task is loaded."""
-    own = {str(source.name): source for source in named_sources(recipe.tasks)} if recipe.tasks is not None else {}
+def _is_of_evaluation(episode: Episode) -> bool:
+    is_clients = "to_train" in episode.tags  # a server's clients name their groups as they like
+    return episode.tags["group"].startswith("eval-") and not is_clients
+
+
+def _sources(tasks: Any, stored: set[str]) -> dict[str, Source]:
+    """The source among a recipe's `tasks` for each name that stored episodes have. No task is loaded."""
+    own = {str(source.name): source for source in named_sources(tasks)} if tasks is not None else {}
     if len(own) == len(stored) == 1:
         return dict.fromkeys(stored, *own.values())
     if (unknown := stored - own.keys()) and any(source.reward for source in own.values()):

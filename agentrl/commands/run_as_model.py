@@ -80,7 +80,8 @@ def _built_earlier(name: str, kept: Path) -> str:
     """The model of a run that is being resumed, if `name` still means it."""
     record = read_record(kept / MODEL_RECORD, _BUILT_SHAPE)
     path = Path(name).resolve()
-    if str(path) == record["source"] and not path.exists():  # its run has gone on, and deleted it
+    checkpoint = Path(record["source"])
+    if path in (checkpoint, checkpoint.parent.parent) and not path.exists():  # it, or its whole run, has been deleted
         return str(kept)
     saved = SavedStep.named_by(name)
     if not saved:

@@ -16,7 +16,7 @@ from agentrl.commands.run_as_model import with_whole_models
 from agentrl.errors import ConfigError
 from agentrl.identity.run_identity import chat_options, former_hashes, identity, watching_state
 from agentrl.messages import Task
-from agentrl.models.pretrained import context_length, load_config, load_processor
+from agentrl.models.pretrained import context_length, load_config, load_processor, model_skeleton
 from agentrl.planning.demand import check_ranks
 from agentrl.planning.hardware import Hardware
 from agentrl.planning.report import choices
@@ -32,6 +32,7 @@ from agentrl.tasks import Source, TaskSet
 from agentrl.tasks.demands import DEMANDING_COLUMNS, Offer
 from agentrl.trainers.algorithm import Algorithm, Overrides, algorithm_named
 from agentrl.trainers.demonstrations.encoding import Demonstrations
+from agentrl.trainers.torch.splits import Splits
 from agentrl.trajectory import Trajectory
 
 
@@ -152,6 +153,8 @@ def check_context(recipe: Recipe) -> int | None:
 
 def _planned(recipe: Recipe, trains: bool) -> Settings:
     """On GPUs, fit the run to them, and say how."""
+    if trains and recipe.splits():
+        Splits.of(model_skeleton(recipe.model), recipe)  # refuses a model that cannot be split so
     hardware = Hardware.found(recipe)
     max_tokens = check_context(recipe)
     if recipe.endpoint or not hardware.gpus:

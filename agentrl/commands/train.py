@@ -15,7 +15,6 @@ from agentrl.commands.inputs import TrainingInputs
 from agentrl.commands.setup import Setup
 from agentrl.commands.trainable import check_trainable
 from agentrl.concurrency import run_blocking, uninterrupted
-from agentrl.errors import ConfigError
 from agentrl.identity.generators import GeneratorRecord
 from agentrl.identity.run_identity import with_recorded_defaults
 from agentrl.recipe import Recipe
@@ -50,8 +49,6 @@ async def atrain(recipe: Recipe, out: str | PathLike[str] | None = None, **overr
     recipe = recipe.override(**overrides)
     check_trainable(recipe)
     recipe = with_recorded_defaults(recipe, out)
-    if recipe.max_task_rest and recipe.group_size < 2:
-        raise ConfigError("max_task_rest compares episodes of one task, so group_size must be at least 2")
     inputs = TrainingInputs.load(recipe)
     path = Path(out or _new_folder())
     async with AsyncExitStack() as stack:

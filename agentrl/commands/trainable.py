@@ -1,12 +1,10 @@
 """Refusing a recipe whose settings contradict each other in training, or would silently do nothing."""
 
 from agentrl.errors import ConfigError, import_extra
-from agentrl.models.pretrained import model_skeleton
 from agentrl.recipe import Recipe
 from agentrl.trainers.algorithm import Algorithm, algorithm_named
 from agentrl.trainers.config import ALGORITHMS, AlgorithmConfig, TeacherConfig
 from agentrl.trainers.overlap import overlap_obstacle
-from agentrl.trainers.torch.splits import Splits
 
 
 def check_trainable(recipe: Recipe) -> None:
@@ -19,8 +17,6 @@ def check_trainable(recipe: Recipe) -> None:
     _refuse_unread_settings(recipe, algorithm)
     _refuse_contradictions(recipe, algorithm)
     _refuse_unused_functions(recipe, algorithm)
-    if recipe.splits():
-        Splits.of(model_skeleton(recipe.model), recipe)
     if recipe.tensorboard:
         import_extra("tensorboard", "tensorboard")
     if recipe.wandb:
@@ -49,6 +45,8 @@ def _refuse_contradictions(recipe: Recipe, algorithm: type[Algorithm]) -> None:
         )
     if algorithm.compares_episodes and recipe.group_size < 2:
         raise ConfigError(f"{recipe.algorithm} compares episodes of one task, so group_size must be at least 2")
+    if recipe.max_task_rest and recipe.group_size < 2:
+        raise ConfigError("max_task_rest compares episodes of one task, so group_size must be at least 2")
     batch = "groups_per_step" if algorithm.samples else "data_per_step"
     if recipe.updates_per_step > vars(recipe)[batch]:
         raise ConfigError(f"updates_per_step cannot exceed {batch}")

@@ -1,6 +1,7 @@
 """Stored episodes under another reward."""
 
 import json
+import shutil
 
 import pytest
 import transformers
@@ -141,6 +142,27 @@ def test_each_source_has_its_own_reward(toy, tmp_path):
     agentrl.rollout(small(toy, tasks=sources(last_id, opposite)), tmp_path / "old")
     metrics = agentrl.rescore(small(toy, tasks=sources(opposite, last_id)), tmp_path / "old", tmp_path / "new")
     assert metrics["source/x/reward"] < 0 < metrics["source/y/reward"]
+
+
+def test_an_evaluation_is_scored_as_its_held_out_source_says(toy, tmp_path):
+    recipe = small(toy, tasks=Source(TASKS, reward=last_id), eval_tasks=Source(TASKS[:2], reward=opposite))
+    expected = agentrl.evaluate(recipe, tmp_path / "old")["reward"]
+    for old, new in (("old", "new"), ("new", "again")):
+        assert agentrl.rescore(recipe, tmp_path / old, tmp_path / new)["reward"] == pytest.approx(expected)
+
+
+def test_the_held_out_episodes_of_a_live_run_are_not_copied(toy, tmp_path):
+    old = tmp_path / "old"
+
+    def copying(trajectory, task):
+        if (old / "completions.jsonl").exists() and (old / "completions.jsonl").read_text():
+            shutil.copytree(old, tmp_path / "live", dirs_exist_ok=True)  # within the evaluation after step 1
+        return 0.0
+
+    held_out = Source([{"prompt": "d"}], reward=copying)
+    agentrl.train(small(toy, reward=last_id, eval_tasks=held_out, eval_samples=1, steps=1, groups_per_step=1), old)
+    assert {each.task["prompt"] for each in read_episodes(tmp_path / "live" / "store")} > {"d"}
+    assert agentrl.rescore(small(toy, reward=opposite), tmp_path / "live", tmp_path / "new")["episodes"] == 4
 
 
 @pytest.mark.parametrize("name", ["images", "serve", "killed", "ranks"])

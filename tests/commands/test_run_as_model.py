@@ -11,6 +11,8 @@ import agentrl
 from agentrl import ConfigError
 from agentrl.cli import main
 from agentrl.commands.run_as_model import with_whole_models
+from agentrl.commands.setup import Setup
+from agentrl.commands.trainable import check_trainable
 from tests.commands.toy import SIZES, TEMPLATE, WORDS, save_model, toy_recipe
 from tests.released.recipes import last_tokens
 from tests.released.test_released import runs  # noqa: F401
@@ -100,6 +102,23 @@ def test_a_run_resumes_after_its_source_checkpoint_is_gone_and_never_changes_the
     assert torch.equal(logits(agentrl.train(recipe, tmp_path / "parts").model), logits(whole.model))
     moved = (tmp_path / "parts").rename(tmp_path / "moved")
     assert torch.equal(logits_of(moved / "checkpoints" / "step-2"), logits(whole.model))
+
+
+def test_a_run_resumes_after_the_whole_run_that_it_named_is_gone(run, tmp_path):
+    shutil.rmtree(run / "model")
+    recipe = toy_recipe(run, **SMALL)
+    agentrl.train(recipe, tmp_path / "next", steps=1)
+    shutil.rmtree(run)
+    assert agentrl.train(recipe, tmp_path / "next").metrics[-1]["step"] == 2
+
+
+async def test_a_checkpoint_can_be_split_among_ranks(run):
+    recipe = toy_recipe(run / "checkpoints" / "step-1", ranks=2, train_tensor_parallel=2)
+    check_trainable(recipe)
+    async with Setup.load(recipe, [], needs_reward=True, trains=True) as setup:
+        assert setup.settings.train_tensor_parallel == 2
+    with pytest.raises(ConfigError, match="no plan for expert_parallel"):
+        await Setup.load(recipe.override(expert_parallel=2), [], needs_reward=True, trains=True).__aenter__()
 
 
 def test_a_damaged_or_absent_checkpoint_is_refused(run):

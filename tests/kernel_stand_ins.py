@@ -1,32 +1,58 @@
-"""Stand-ins on a CPU for the trainer's GPU kernels. Each does what its library documents, in the plainest way."""
-
-from types import SimpleNamespace
+"""Stand-ins on a CPU for the GPU kernels. Each does what its library documents, in the plainest way."""
 
 import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import AuxOutput, BlockMask
 from torch.nn.functional import normalize
 
-from agentrl.models import flex_kernel, scans
-
-
-def listed(counts, indices):
-    """`[block, other block]`: whether a block mask's table lists it."""
-    used = torch.arange(indices.shape[-1], device=counts.device) < counts[0, 0, :, None]
-    return torch.zeros_like(indices[0, 0]).scatter_add(1, indices[0, 0].long(), used.int()).bool()
+from agentrl.models import flex_kernel
 
 
 def flex_attention(query, key, value, score_mod, block_mask, scale, *, enable_gqa, return_aux):
-    """A key counts if its block is listed as full, or is listed as partial and `mask_mod` lets it."""
+    """As the trainer calls it."""
     assert block_mask.seq_lengths == (query.shape[2], key.shape[2]) and enable_gqa and return_aux.lse
-    rows, keys = (torch.arange(size, device=query.device) for size in block_mask.seq_lengths)
-    partial = listed(block_mask.kv_num_blocks, block_mask.kv_indices)
-    full = listed(block_mask.full_kv_num_blocks, block_mask.full_kv_indices)
-    at = rows[:, None] // block_mask.BLOCK_SIZE[0], keys // block_mask.BLOCK_SIZE[1]
-    visible = full[at] | (partial[at] & block_mask.mask_mod(None, None, rows[:, None], keys))
-    key, value = (part.repeat_interleave(query.shape[1] // key.shape[1], 1).float() for part in (key, value))
-    scores = query.float() @ key.mT * scale
-    scores = (score_mod(scores) if score_mod else scores).masked_fill(~visible, -1e30)
-    output = (scores.softmax(-1) * visible) @ value
-    return output.to(query.dtype), SimpleNamespace(lse=scores.logsumexp(-1))
+    output, totals = attend(block_mask, score_mod, scale, query, key, value)
+    return output, AuxOutput(lse=totals)
+
+
+def attend(mask: BlockMask, score_mod, scale: float, query: Tensor, key: Tensor, value: Tensor):
+    """FlexAttention's output and its log-sum-exp, a block of queries at a time."""
+    heads = torch.arange(query.shape[1])[:, None, None]
+    key_heads = heads[:, 0] // (query.shape[1] // key.shape[1])
+    outputs = []
+    totals = []
+    for row in range(len(query)):
+        batch = torch.tensor(row)
+        for block, queries in enumerate(torch.arange(query.shape[2]).split(mask.BLOCK_SIZE[0])):
+            slots, visible = _visible(mask, row, block, queries)
+            keys, values = (part[row % len(part), key_heads, slots].float() for part in (key, value))
+            scores = query[row, :, queries].float() @ keys.mT * scale
+            if score_mod:
+                scores = score_mod(scores, batch, heads, queries[:, None], slots)
+            sees_any = visible.any(1, keepdim=True)
+            scores = scores.masked_fill(~visible & sees_any, -torch.inf)
+            outputs.append(scores.softmax(2) @ values * sees_any)
+            totals.append(scores.logsumexp(2).masked_fill(~sees_any[:, 0], -torch.inf))
+    output, total = (torch.cat(parts, 1).unflatten(1, (len(query), -1)).transpose(0, 1) for parts in (outputs, totals))
+    return output.to(query.dtype).contiguous(), total.contiguous()
+
+
+def _visible(mask: BlockMask, row: int, block: int, queries: Tensor) -> tuple[Tensor, Tensor]:
+    """The keys that these queries read, and `[query, key]`: which see which. In a full block, all do."""
+
+    def listed(counts: Tensor | None, indices: Tensor) -> Tensor:
+        if counts is None:
+            return torch.arange(0)
+        at = row % len(counts), 0, block
+        width = mask.BLOCK_SIZE[1]
+        slots = (indices[at][: counts[at], None] * width + torch.arange(width)).flatten()
+        return slots[slots < mask.seq_lengths[1]]
+
+    masked = listed(mask.kv_num_blocks, mask.kv_indices)
+    full = listed(mask.full_kv_num_blocks, mask.full_kv_indices)
+    visible = mask.mask_mod(torch.tensor(row), torch.tensor(0), queries[:, None], masked).expand(len(queries), -1)
+    seen = visible.any(0)
+    return torch.cat([masked[seen], full]), torch.cat([visible[:, seen], visible.new_ones(len(queries), len(full))], 1)
 
 
 def _recurrence(query, key, value, g, beta, scale, state):
@@ -66,7 +92,3 @@ def fla(family, name):
 def stand_in_for_flex(monkeypatch):
     monkeypatch.setattr(flex_kernel, "compiled", lambda function: function)
     monkeypatch.setattr(flex_kernel, "flex_attention", flex_attention)
-
-
-def stand_in_for_fla(monkeypatch):
-    monkeypatch.setattr(scans, "_fla", fla)

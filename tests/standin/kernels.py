@@ -1,4 +1,4 @@
-"""The kernels that only a GPU has, as they are documented, in plain differentiable operations."""
+"""The kernels of `tests/kernel_stand_ins.py` on the stand-in device, with the checks that the real ones make."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_flatten
 
 from agentrl.models import flex_kernel, scans
-from tests.kernel_stand_ins import fla
+from tests.kernel_stand_ins import attend, fla
 from tests.standin.state import CUDA, Place, on_device, put, thread
 
 SMALLEST_HEAD = 16
@@ -53,8 +53,8 @@ def plain_flex(
     return_aux=None,
 ):
     _check(query, key, value, block_mask, enable_gqa)
-    attend = partial(_attend, block_mask, score_mod, scale or query.shape[3] ** -0.5)
-    output, totals = _OneKernel.apply(attend, query, key, value)
+    kernel = partial(attend, block_mask, score_mod, scale or query.shape[3] ** -0.5)
+    output, totals = _OneKernel.apply(kernel, query, key, value)
     return (output, AuxOutput(lse=totals)) if return_aux else output
 
 
@@ -70,46 +70,6 @@ def _check(query: Tensor, key: Tensor, value: Tensor, mask: BlockMask, enable_gq
     assert mask.q_indices is not None or not (torch.is_grad_enabled() and query.requires_grad)
     first = torch.zeros(1, dtype=torch.long, device=CUDA)
     mask.mask_mod(first, first, first, first)  # whatever it reads must be on the device too
-
-
-def _attend(mask: BlockMask, score_mod, scale: float, query: Tensor, key: Tensor, value: Tensor):
-    """The output and the log-sum-exp, a block of queries at a time."""
-    heads = torch.arange(query.shape[1])[:, None, None]
-    key_heads = heads[:, 0] // (query.shape[1] // key.shape[1])
-    outputs = []
-    totals = []
-    for row in range(len(query)):
-        batch = torch.tensor(row)
-        for block, queries in enumerate(torch.arange(query.shape[2]).split(mask.BLOCK_SIZE[0])):
-            slots, visible = _visible(mask, row, block, queries)
-            keys, values = (part[row % len(part), key_heads, slots].float() for part in (key, value))
-            scores = query[row, :, queries].float() @ keys.mT * scale
-            if score_mod:
-                scores = score_mod(scores, batch, heads, queries[:, None], slots)
-            sees_any = visible.any(1, keepdim=True)
-            scores = scores.masked_fill(~visible & sees_any, -torch.inf)
-            outputs.append(scores.softmax(2) @ values * sees_any)
-            totals.append(scores.logsumexp(2).masked_fill(~sees_any[:, 0], -torch.inf))
-    output, total = (torch.cat(parts, 1).unflatten(1, (len(query), -1)).transpose(0, 1) for parts in (outputs, totals))
-    return output.to(query.dtype).contiguous(), total.contiguous()
-
-
-def _visible(mask: BlockMask, row: int, block: int, queries: Tensor) -> tuple[Tensor, Tensor]:
-    """The keys that these queries read, and `[query, key]`: which see which. In a full block, all do."""
-
-    def listed(counts: Tensor | None, indices: Tensor) -> Tensor:
-        if counts is None:
-            return torch.arange(0)
-        at = row % len(counts), 0, block
-        width = mask.BLOCK_SIZE[1]
-        slots = (indices[at][: counts[at], None] * width + torch.arange(width)).flatten()
-        return slots[slots < mask.seq_lengths[1]]
-
-    masked = listed(mask.kv_num_blocks, mask.kv_indices)
-    full = listed(mask.full_kv_num_blocks, mask.full_kv_indices)
-    visible = mask.mask_mod(torch.tensor(row), torch.tensor(0), queries[:, None], masked).expand(len(queries), -1)
-    seen = visible.any(0)
-    return torch.cat([masked[seen], full]), torch.cat([visible[:, seen], visible.new_ones(len(queries), len(full))], 1)
 
 
 @contextmanager

@@ -17,6 +17,9 @@ ToolSchema = dict[str, Any]
 """`{"type": "function", "function": {"name", "description", "parameters"}}`."""
 
 ROLES = ("system", "developer", "user", "assistant", "tool")
+INSTRUCTING_ROLES = ("system", "developer")
+ANSWER_COLUMNS = ("answer", "ground_truth", "solution", "answers")
+"""Where the built-in rewards look for a task's reference answer."""
 ABRIDGED_CHARACTERS = 2000
 
 

@@ -10,11 +10,13 @@ TAG = re.compile(r"<[^<>\n]{1,80}>|\[/?[A-Za-z][^\[\](){},\n]{0,60}\]|[◁⟦【
 SPACE = r"\s{0,200}+"
 """Repeats are bounded, so that a pattern which waits for more text never looks far back."""
 NEVER = r"[^\s\S]"
+NAME_PATTERN = r"(?P<name>[\w.:-]{1,128})"
+"""A tool's name."""
 
 _ATOM = re.compile(rf"{TAG.pattern}|\w+|\s+|.", re.DOTALL)
 _WORD = re.compile(rf"[\w{NAME}{CALL_ID}{INDEX}{KEY}]+")
 _HOLES = {
-    NAME: r"(?P<name>[\w.:-]{1,128})",
+    NAME: NAME_PATTERN,
     CALL_ID: r"(?P<id>[\w.:-]{1,64})",
     INDEX: r"(?P<index>\d{1,9})",
 }

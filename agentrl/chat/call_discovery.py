@@ -29,23 +29,17 @@ _NUMBERED = r"(\D{1,3})(\d+)"
 _ARGUMENTS = "\ue00f"
 
 
-class Trials:
+class MarkedCalls:
     """What the template writes for calls, with holes in place of the marked words."""
 
     def __init__(self, template: Template, closers: Closers, reply: ReplySyntax) -> None:
         self._template = template
         self._closers = closers
         self._reply = reply
-        self._counters: dict[str, int] = {}
+        self._before_counters: list[str] = []
+        """The text before each number that counts the calls."""
         if template.capabilities.parallel_calls:
-            one, two = self.write(_ONE), self.write(_ONE, _ONE)
-            numbers = re.findall(_NUMBERED, one)
-            added = Counter(re.findall(_NUMBERED, two)) - Counter(numbers)
-            # A second call adds a counter's next number. Numbered tags, such as [unused11], come again or not at all.
-            self._counters = {
-                ahead: int(n) for ahead, n in numbers if (ahead, str(int(n) + 1)) in added and (ahead, n) not in added
-            }
-        self.first_index = min(self._counters.values(), default=0)
+            self._before_counters = _before_counters(self.write(_ONE), self.write(_ONE, _ONE))
 
     def write(self, *arguments: dict[str, Any], **fields: str) -> str:
         calls = [trials.call(each, call_id=call_id) for each, call_id in zip(arguments, _IDS, strict=False)]
@@ -55,38 +49,44 @@ class Trials:
             text = re.sub(words, hole, text)
         if self._template.capabilities.named_ids:
             text = re.sub(rf"(?<={NAME}:)\d+", INDEX, text)
-        for ahead in self._counters:
+        for ahead in self._before_counters:
             text = re.sub(rf"(?<={re.escape(ahead)})\d+", INDEX, text)
         reply = self._reply
         empty_parts = (reply.thought_open, reply.thought_close, reply.header, reply.answer_open, reply.answer_close)
         return text if fields else without_start(text, *empty_parts, reply.header)
 
 
+def _before_counters(one_call: str, two_calls: str) -> list[str]:
+    """A second call adds a counter's next number. Numbered tags, such as [unused11], come again or not at all."""
+    numbers = re.findall(_NUMBERED, one_call)
+    added = Counter(re.findall(_NUMBERED, two_calls)) - Counter(numbers)
+    return [ahead for ahead, n in numbers if (ahead, str(int(n) + 1)) in added and (ahead, n) not in added]
+
+
 def discover_calls(template: Template, closers: Closers, reply: ReplySyntax) -> CallSyntax | None:
     """A likely syntax. The caller checks that it reads the template's calls back."""
-    tried = Trials(template, closers, reply)
+    marked = MarkedCalls(template, closers, reply)
     with suppress(ValueError):  # A text does not have the parts that it is split into.
-        syntax, mask = _one_call(tried)
+        syntax, mask = _one_call(marked)
         if template.capabilities.parallel_calls:
-            syntax = _split_off_shared(syntax, mask(tried.write(_ONE, _ONE)))
+            syntax = _split_off_shared(syntax, mask(marked.write(_ONE, _ONE)))
         else:
             syntax = replace(syntax, tail=syntax.tail.removesuffix(reply.answer_close))
-        with_text = _lead_in(tried.write(_ONE, content=ANSWER), ANSWER, syntax, mask)
-        with_thought = _lead_in(tried.write(_ONE, reasoning_content=REASONING), REASONING, syntax, mask)
+        with_text = _lead_in(marked.write(_ONE, content=ANSWER), ANSWER, syntax, mask)
+        with_thought = _lead_in(marked.write(_ONE, reasoning_content=REASONING), REASONING, syntax, mask)
         return replace(
             syntax,
-            first_index=tried.first_index,
             named_ids=template.capabilities.named_ids or f"functions.{NAME}:{INDEX}" in syntax.head,
             after_text=with_text,
             after_thought=without_start(with_thought or "", reply.thought_close),
-            without_arguments=_without_arguments(tried.write({}), syntax),
+            without_arguments=_without_arguments(marked.write({}), syntax),
         )
     return None
 
 
-def _one_call(tried: Trials) -> tuple[CallSyntax, Callable[[str], str]]:
+def _one_call(marked: MarkedCalls) -> tuple[CallSyntax, Callable[[str], str]]:
     """The syntax of a reply with one call, and a function that hides the arguments of each marked call in a text."""
-    text = tried.write(_ONE)
+    text = marked.write(_ONE)
     if found := _OBJECT.search(text):
         before, after = _envelope(text[: found.start()], text[found.end() :])
         syntax = CallSyntax(
@@ -97,14 +97,15 @@ def _one_call(tried: Trials) -> tuple[CallSyntax, Callable[[str], str]]:
         )
         return syntax, lambda other: other.replace(before + found[0] + after, _ARGUMENTS)
     lead, trail = text.split(str(NUMBER))
-    _, middle, _ = tried.write(_ONE | {f"{KEY_WORD}b": NUMBER}).split(str(NUMBER))
+    _, middle, _ = marked.write(_ONE | {f"{KEY_WORD}b": NUMBER}).split(str(NUMBER))
     before = shared_end(lead, middle)
     after = shared_start(trail, middle.removesuffix(before))
     if KEY not in before:
         raise ValueError("the template does not name the arguments")
-    head, tail = lead.removesuffix(before), trail.removeprefix(after)
+    head = lead.removesuffix(before)
+    tail = trail.removeprefix(after)
     arguments, notation = discover_forms(
-        lambda value: tried.write({f"{KEY_WORD}a": value}).removeprefix(head).removesuffix(tail)
+        lambda value: marked.write({f"{KEY_WORD}a": value}).removeprefix(head).removesuffix(tail)
     )
     arguments = replace(arguments, between=middle.removesuffix(before).removeprefix(after))
     syntax = CallSyntax(head=head, arguments=arguments, tail=tail, notation=notation)
@@ -129,16 +130,18 @@ def _split_off_shared(syntax: CallSyntax, two_calls: str) -> CallSyntax:
     tail = shared_start(syntax.tail, middle)
     head = shared_end(syntax.head, middle.removeprefix(tail))
     between = middle.removeprefix(tail).removesuffix(head)
-    start, end = syntax.head.removesuffix(head), syntax.tail.removeprefix(tail)
+    start = syntax.head.removesuffix(head)
+    end = syntax.tail.removeprefix(tail)
     return replace(syntax, start=start, head=head, tail=tail, between=between, end=end)
 
 
 def _lead_in(text: str, word: str, syntax: CallSyntax, mask: Callable[[str], str]) -> str | None:
     """What a text has between `word` and its calls. None if the word does not come before them."""
-    _, found, lead = mask(text).partition(_ARGUMENTS)[0].partition(word)
-    return (
-        lead.removesuffix(shared_end(lead, syntax.start + syntax.head)) if found and _ARGUMENTS in mask(text) else None
-    )
+    before_arguments, has_call, _ = mask(text).partition(_ARGUMENTS)
+    _, has_word, lead = before_arguments.partition(word)
+    if not (has_call and has_word):
+        return None
+    return lead.removesuffix(shared_end(lead, syntax.start + syntax.head))
 
 
 def _without_arguments(text: str, syntax: CallSyntax) -> str:

@@ -4,7 +4,7 @@ import re
 from dataclasses import astuple
 
 from agentrl.chat.atoms import SPACE, TAG, atoms, either, is_tag, pattern_of, through_first_tag
-from agentrl.chat.habits import Habits
+from agentrl.chat.habits import ARGUMENT_KEYS, NAME_KEYS, Habits
 from agentrl.chat.keyed_arguments import KeyedPatterns
 from agentrl.chat.syntax import CALL_ID, NAME, CallSyntax, KeyedArguments, ObjectArguments, ReplySyntax
 
@@ -12,12 +12,12 @@ _JSON_KEY = r"""["']([^"']+)["']\s*:\s*"""
 
 
 class Envelope:
-    """The keys of a JSON object that holds a whole call. Models mix up the usual names, so each of those is read."""
+    """The keys of a JSON object that holds a whole call."""
 
     def __init__(self, syntax: ObjectArguments) -> None:
         text = syntax.before + syntax.after
-        self.name_keys = {"name", "tool_name", *re.findall(f"{_JSON_KEY}.{NAME}", text)}
-        self.argument_keys = {"arguments", "parameters", "args", "input", re.findall(_JSON_KEY, syntax.before)[-1]}
+        self.name_keys = {*NAME_KEYS, *re.findall(f"{_JSON_KEY}.{NAME}", text)}
+        self.argument_keys = {*ARGUMENT_KEYS, re.findall(_JSON_KEY, syntax.before)[-1]}
         self.id_keys = set(re.findall(f"{_JSON_KEY}.{CALL_ID}", text))
         self.other_keys = {"type", "id", "function", *re.findall(_JSON_KEY, text)}
 
@@ -38,9 +38,7 @@ class CallPatterns:
         self.next = "" if syntax.between is None else SPACE + pattern_of(syntax.between) + SPACE + head
         self._allow_shared_wrapper()
         self.next = either(self.next)
-        closer = through_first_tag(syntax.end)
-        self.end = SPACE + pattern_of(closer) + f"(?:{SPACE}{pattern_of(syntax.end.removeprefix(closer))})?"
-        self.end = self.end if syntax.end.strip() else ""
+        self.end = _end_pattern(syntax.end)
         self.after_call = "" if self.has_closing_tag or not self.end else either(self.next, self.end)
         """What must follow a call that has no closing tag of its own, for it to count as whole."""
         self.keyed = None
@@ -52,7 +50,8 @@ class CallPatterns:
 
     def _allow_shared_wrapper(self) -> None:
         """Models put two calls within one outer tag, where the template gives each its own."""
-        openers, closers = TAG.findall(self.syntax.head), TAG.findall(self.syntax.tail)
+        openers = TAG.findall(self.syntax.head)
+        closers = TAG.findall(self.syntax.tail)
         self.inner_opener = ""
         if len(openers) > 1 and len(closers) > 1 and NAME in openers[-1] and self.syntax.head.endswith(openers[-1]):
             self.inner_opener = pattern_of(openers[-1])
@@ -90,6 +89,14 @@ class CallPatterns:
             members = pattern_of(syntax.arguments.before.removeprefix("{"))
             return rf'{opening}\{{{SPACE}(?:"type":{SPACE}"function",{SPACE})?{members}'
         return opening + r'["{]'
+
+
+def _end_pattern(end: str) -> str:
+    """For what follows all calls. Only its first tag has to be written."""
+    if not end.strip():
+        return ""
+    closer = through_first_tag(end)
+    return f"{SPACE}{pattern_of(closer)}(?:{SPACE}{pattern_of(end.removeprefix(closer))})?"
 
 
 def _telling_start(text: str, elsewhere: set[str]) -> str:

@@ -78,7 +78,8 @@ class CallReader:
 
     def _check_end(self, call: OpenCall) -> Reading[None]:
         """Without a closing tag, only what follows a call shows that it is whole."""
-        cursor, patterns = self._cursor, self._patterns
+        cursor = self._cursor
+        patterns = self._patterns
         if not (yield from cursor.peek(patterns.after_call)):
             raise Unreadable("it is not closed properly")
         if patterns.end:
@@ -139,7 +140,8 @@ class CallReader:
 
     def _skip_broken(self, start: int) -> Reading[None]:
         """Move to the end of a broken call, or to the next call. Calls within its values are only text."""
-        cursor, patterns = self._cursor, self._patterns
+        cursor = self._cursor
+        patterns = self._patterns
         if cursor.at == start and not (
             yield from cursor.take(either(patterns.opening_at_start, patterns.inner_opener))
         ):

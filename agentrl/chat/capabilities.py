@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from agentrl.chat.normalise import arguments_of, as_shown, joined
-from agentrl.messages import Message, ToolSchema
+from agentrl.messages import INSTRUCTING_ROLES, Message, ToolSchema
 from agentrl.sampling import derive_seed
-
-_INSTRUCTING = ("system", "developer")
 
 
 @dataclass(kw_only=True)
@@ -131,9 +129,9 @@ def _one_system_message(messages: list[Message]) -> list[Message]:
     """Join the instructions at the start. Later ones become user turns, so that what came before stays as it was."""
     shaped: list[Message] = []
     for message in messages:
-        if message["role"] not in _INSTRUCTING or not shaped:
+        if message["role"] not in INSTRUCTING_ROLES or not shaped:
             shaped.append(message)
-        elif shaped[-1]["role"] in _INSTRUCTING:
+        elif shaped[-1]["role"] in INSTRUCTING_ROLES:
             shaped[-1] = {**shaped[-1], "content": joined(shaped[-1]["content"], "\n\n", message["content"])}
         else:
             shaped.append({**message, "role": "user"})
@@ -169,15 +167,24 @@ def _text_listing(tools: list[ToolSchema]) -> str:
     for tool in tools:
         function = tool["function"]
         parameters = function.get("parameters") or {}
-        fields = []
-        for name, schema in (parameters.get("properties") or {}).items():
-            rest = {key: value for key, value in schema.items() if key != "title"} if isinstance(schema, dict) else {}
-            kind = rest.pop("type") if isinstance(rest.get("type"), str) else "value"
-            notes = [] if name in (parameters.get("required") or ()) else ["optional"]
-            notes += [str(rest.pop("description"))] if "description" in rest else []
-            notes += [_json(rest)] if rest else []
-            fields.append(f"{_json(name)}: {kind}" + (f" ({'; '.join(notes)})" if notes else ""))
-        lines += [str(function["description"])] if function.get("description") else []
+        required = parameters.get("required") or ()
+        properties = parameters.get("properties") or {}
+        fields = [_text_parameter(name, schema, name in required) for name, schema in properties.items()]
+        if function.get("description"):
+            lines.append(str(function["description"]))
         lines.append(f"CALL {function['name']} {{{', '.join(fields)}}}")
-        lines += [f"$defs: {_json(parameters['$defs'])}"] if "$defs" in parameters else []
+        if "$defs" in parameters:
+            lines.append(f"$defs: {_json(parameters['$defs'])}")
     return "\n".join(lines)
+
+
+def _text_parameter(name: str, schema: Any, is_required: bool) -> str:
+    """Such as `"unit": string (optional; The unit.)`."""
+    rest = {key: value for key, value in schema.items() if key != "title"} if isinstance(schema, dict) else {}
+    kind = rest.pop("type") if isinstance(rest.get("type"), str) else "value"
+    notes = [] if is_required else ["optional"]
+    if "description" in rest:
+        notes.append(str(rest.pop("description")))
+    if rest:
+        notes.append(_json(rest))
+    return f"{_json(name)}: {kind}" + (f" ({'; '.join(notes)})" if notes else "")

@@ -58,17 +58,19 @@ class ChatFormat:
         response_format: dict[str, Any] | None = None,
     ) -> None:
         self.tokenizer = getattr(tokenizer_or_processor, "tokenizer", tokenizer_or_processor)
-        self._owner = tokenizer_or_processor
+        self._processor = tokenizer_or_processor
+        """For a model without one, the tokenizer again."""
         self._chat_template = chat_template
         self._template_kwargs = template_kwargs
         self._keep_reasoning = keep_reasoning
         self._response_format = response_format
-        sees = self._owner is not self.tokenizer and hasattr(self._owner, "image_token")
-        self.images = ImageCache(self._owner) if sees else None
+        takes_images = self._processor is not self.tokenizer and hasattr(self._processor, "image_token")
+        self.images = ImageCache(self._processor) if takes_images else None
         self._twin: ChatFormat | None = None
+        """This format with thinking switched the other way."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._maker(self._template_kwargs), (self._owner,)
+        return self._maker(self._template_kwargs), (self._processor,)
 
     def _maker(self, template_kwargs: dict[str, Any] | None) -> "partial[ChatFormat]":
         return partial(
@@ -107,7 +109,7 @@ class ChatFormat:
         if not variables:
             return self
         if self._twin is None:
-            self._twin = self._maker((self._template_kwargs or {}) | variables)(self._owner)
+            self._twin = self._maker((self._template_kwargs or {}) | variables)(self._processor)
             self._twin.images = self.images
         return self._twin
 
@@ -207,7 +209,7 @@ class ChatFormat:
     @cached_property
     def codec(self) -> Codec:
         if not hasattr(self.tokenizer, "backend_tokenizer"):
-            raise ConfigError(f"ChatFormat needs a fast tokenizer or a processor, not {type(self._owner).__name__}")
+            raise ConfigError(f"ChatFormat needs a fast tokenizer or a processor, not {type(self._processor).__name__}")
         return Codec(self.tokenizer, "".join(self._sources.values()))
 
     @cached_property
@@ -225,8 +227,9 @@ class ChatFormat:
 
     @cached_property
     def _sources(self) -> dict[str, str]:
-        owners = (self._owner, self.tokenizer)
-        source: Any = self._chat_template or next(filter(None, (getattr(o, "chat_template", None) for o in owners)), {})
+        """The Jinja of each of the model's templates, by name."""
+        shipped = getattr(self._processor, "chat_template", None) or getattr(self.tokenizer, "chat_template", None)
+        source: Any = self._chat_template or shipped or {}
         sources = {"default": source} if isinstance(source, str) else source
         return {name: without_prelude(text) for name, text in sources.items()}
 

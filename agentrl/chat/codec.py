@@ -58,7 +58,8 @@ class Codec:
         encode = cache(self._encode)  # Hostile text repeats itself.
         ids: list[int] = []
         for piece in text.split(SEAM):
-            lead, both = encode(after), encode(after + piece)
+            lead = encode(after)
+            both = encode(after + piece)
             ids += both[len(lead) :] if both[: len(lead)] == lead else encode(piece)
             after = "\n"
         return ids

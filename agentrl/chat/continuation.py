@@ -8,14 +8,13 @@ from agentrl.chat import trials
 from agentrl.chat.codec import common_start
 from agentrl.chat.normalise import image_urls, without_reasoning
 from agentrl.chat.probing import Closers
+from agentrl.chat.recency import SHORT_HISTORY, RecencyTrials, recent
 from agentrl.chat.template import Template
 from agentrl.chat.trials import ARGUMENT, TOOLS
 from agentrl.messages import Message, ToolSchema
 
-_END, _THOUGHT = "Zq7replyend", "Zq7replythought"
-SHORT_HISTORY = 8
-TRIALS = {0: 0, 16: 64, 80: 192}
-"""From which length of history on a template is tried with how many more messages."""
+_END = "Zq7replyend"
+_THOUGHT = "Zq7replythought"
 
 
 class Sampled(NamedTuple):
@@ -38,25 +37,19 @@ class Continuation:
     closers: Closers
     kept_reasoning: re.Pattern[str] | None
     """To keep old reasoning where the template would drop it: the markup around reasoning, which is then ignored."""
-    _local: dict[int, bool] = field(default_factory=dict, init=False)
+    _recency: RecencyTrials = field(default_factory=RecencyTrials, init=False)
 
     def tail(self, messages: list[Message], at: int, sampled: Sampled, tools: list[ToolSchema]) -> Tail | None:
         """What follows the reply `messages[at]`, or None if the template now shows it, or its past, another way."""
-        history, new = messages[:at], messages[at + 1 :]
-        if at > SHORT_HISTORY and not image_urls(new) and self._is_local(at):  # Templates can number images.
+        history = messages[:at]
+        new = messages[at + 1 :]
+        # Templates can number images.
+        if at > SHORT_HISTORY and not image_urls(new) and self._recency.pass_for(at, self._try_recent):
             history = recent(history, new)
         return self._tail(history, messages[at], new, sampled, tools)
 
-    def _is_local(self, at: int) -> bool:
-        """Whether recent messages alone decide the tail. They do not in a template that counts turns, for one.
-
-        One that shows only the last twenty messages, say, passes a short trial, so a long history gets a long one.
-        """
-        paddings = [padding for length, padding in TRIALS.items() if at >= length]
-        self._local.update({padding: self._try_recent(padding) for padding in paddings if padding not in self._local})
-        return all(self._local[padding] for padding in paddings)
-
     def _try_recent(self, padding: int) -> bool:
+        """Whether recent messages alone decide the tail. They do not in a template that counts turns, for one."""
         for reasoning in (False,) if padding else (False, True):
             messages: list[Message] = [{"role": "system", "content": "Be brief."}]
             messages += [trials.user("Earlier"), trials.answer()] * (padding // 2)
@@ -67,7 +60,8 @@ class Continuation:
             messages.append(trials.user())
             for at in range(len(messages) - 4 if padding else SHORT_HISTORY - 2, len(messages)):
                 if messages[at]["role"] == "assistant":
-                    history, new = messages[:at], messages[at + 1 : at + 2]
+                    history = messages[:at]
+                    new = messages[at + 1 : at + 2]
                     rest = (messages[at], new, Sampled(), TOOLS)
                     if self._tail(history, *rest) != self._tail(recent(history, new), *rest):
                         return False
@@ -92,7 +86,8 @@ class Continuation:
         if not found or _END in rest or ("reasoning_content" in reply and _THOUGHT not in head):
             return None
         if self.kept_reasoning:
-            head, before = self.kept_reasoning.sub("", head), self.kept_reasoning.sub("", before)
+            head = self.kept_reasoning.sub("", head)
+            before = self.kept_reasoning.sub("", before)
         if not head.startswith(before):
             return None
         alone = self.template.attempt([*history, stand_in], tools, for_reply=False).partition(_END)[2]
@@ -124,21 +119,3 @@ def _stand_in(reply: Message) -> Message:
             for call in calls
         ]
     return stand_in
-
-
-def recent(history: list[Message], new: list[Message]) -> list[Message]:
-    """The opening instructions, the last user turn, and as much after it as the new messages could change.
-
-    A user turn can change every reply since the one before; a tool result is compared with the last exchange only.
-    So no message is rendered more than a few times, however long the episode.
-    """
-
-    def last(role: str) -> int:
-        return next((at for at in reversed(range(len(history))) if history[at]["role"] == role), 0)
-
-    opening = next((at for at, message in enumerate(history) if message["role"] not in ("system", "developer")), 0)
-    user = max(last("user"), opening)
-    reply = last("assistant")
-    if reply > user and all(message["role"] == "tool" for message in new):
-        return [*history[:opening], history[user], *history[reply:]]
-    return history[:opening] + history[user:]

@@ -34,7 +34,8 @@ def discover_forms(write: Callable[[Any], str]) -> tuple[KeyedArguments, Notatio
     for kind, (value, pattern) in _SAMPLES.items():
         if around := _around(write(value), pattern):
             others.setdefault(around, []).append(kind)
-    number, string = _around(write(NUMBER), f"{NUMBER}"), _around(write(ARGUMENT), ARGUMENT)
+    number = _around(write(NUMBER), f"{NUMBER}")
+    string = _around(write(ARGUMENT), ARGUMENT)
     if not number or not string:
         raise ValueError("the template does not show an argument's value")
     awkward = write(AWKWARD)

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from agentrl.chat.atoms import NAME_PATTERN
 from agentrl.chat.syntax import NAME, CallSyntax
 
 
@@ -19,14 +20,17 @@ class Habits:
     """In place of the template's."""
 
 
-_NAME = r"(?P<name>[\w.:-]{1,128})"
+NAME_KEYS = ("name", "tool_name")
+ARGUMENT_KEYS = ("arguments", "parameters", "args", "input")
+"""In a call that is one JSON object. Models mix up the usual keys, so each of them is read."""
+
 _CONTENT_TYPE = r" ?(?:<\|constrain\|>)? ?\w{0,40}<\|message\|>"
-_RECIPIENT = rf" ?to=functions\.{_NAME}"
+_RECIPIENT = rf" ?to=functions\.{NAME_PATTERN}"
 _CHANNEL = r"<\|channel\|>\w{1,40}"
 
 TEXT_CALLS = CallSyntax(head=f"CALL {NAME} ", between="\n", after_text="\n")
 """The built-in format, for templates that show no calls."""
-TEXT_HABITS = Habits(opening=r"(?<![^\n]) ?CALL [\w.:-]|\bCALL [\w.:-]{1,128} {0,9}\{", head=rf" ?CALL {_NAME}")
+TEXT_HABITS = Habits(opening=r"(?<![^\n]) ?CALL [\w.:-]|\bCALL [\w.:-]{1,128} {0,9}\{", head=rf" ?CALL {NAME_PATTERN}")
 
 # Each is keyed by markup that only a template of that kind writes.
 _HABITS = {
@@ -42,7 +46,7 @@ _HABITS = {
     "<|start_header_id|>": Habits(before_head=r"(?:<\|python_tag\|>)?"),
     "'<answer>'": Habits(markup="</?answer>"),
     "助手\uff1a": Habits(markup="<answer>(?:\\s{0,9}助手\uff1a)?|</answer>"),
-    "[ARGS]": Habits(head=rf"\[TOOL_CALLS\]{_NAME}(?:\[CALL_ID\](?P<id>\w{{1,64}})?)?\[ARGS\]"),
+    "[ARGS]": Habits(head=rf"\[TOOL_CALLS\]{NAME_PATTERN}(?:\[CALL_ID\](?P<id>\w{{1,64}})?)?\[ARGS\]"),
 }
 
 HIDDEN_THOUGHTS = [

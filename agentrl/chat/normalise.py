@@ -51,17 +51,20 @@ def tool_schemas(tools: Iterable[Any] | None) -> list[ToolSchema]:
         function = schema.get("function", schema) if isinstance(schema, dict) else None
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise ConfigError(f"a tool must be an OpenAI function schema, or be made by @tool; got {tool!r:.80}")
-        parameters = function.get("parameters") or {}
-        shapes = {"properties": dict, "required": list}
-        if not isinstance(parameters, dict) or not all(
-            isinstance(parameters.get(k) or t(), t) for k, t in shapes.items()
-        ):
+        if not _is_object_schema(function.get("parameters") or {}):
             raise ConfigError(f"the parameters of the tool {function['name']!r:.80} are not a JSON schema")
         schemas.append({"type": "function", "function": function})
     try:
         return json.loads(_text(json.dumps(schemas, ensure_ascii=False), "JSON")) if schemas else []
     except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"a tool's schema must be JSON: {error}") from error
+
+
+def _is_object_schema(schema: Any) -> bool:
+    """Whether the parts that templates go through have the right types."""
+    if not isinstance(schema, dict):
+        return False
+    return isinstance(schema.get("properties") or {}, dict) and isinstance(schema.get("required") or [], list)
 
 
 def as_shown(tools: list[ToolSchema]) -> list[ToolSchema]:

@@ -114,7 +114,8 @@ class ReplyReader:
 
     def _read(self) -> Reading[None]:
         """Read part after part. A thought can only begin one, so `<think>` within an answer is text."""
-        cursor, patterns = self._cursor, self._patterns
+        cursor = self._cursor
+        patterns = self._patterns
         may_think = True
         while (yield from cursor.until(r"\S", self._reply.content)):
             if may_think and (yield from cursor.take(patterns.thought_open)):
@@ -153,7 +154,8 @@ class ReplyReader:
 
     def _answer(self) -> Reading[None]:
         """Read text, up to the end of the reply or of this part of it."""
-        cursor, calls = self._cursor, self._calls
+        cursor = self._cursor
+        calls = self._calls
         marks = f"(?P<header>{self._patterns.header})|(?P<markup>{self._patterns.markup})"
         if calls:
             marks = f"(?P<call>{calls.opening})|{marks}|{calls.opening_by_name}"

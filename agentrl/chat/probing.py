@@ -67,5 +67,6 @@ def written(template: Template, closers: Closers, reply: Message) -> str:
 def after_prompt(prompt: str, whole: str) -> str:
     """What `whole` has beyond `prompt`, or beyond as much of it as it begins with."""
     if QUESTION in prompt and QUESTION in whole:  # What comes before may change with the reply.
-        prompt, whole = prompt.partition(QUESTION)[2], whole.partition(QUESTION)[2]
+        prompt = prompt.partition(QUESTION)[2]
+        whole = whole.partition(QUESTION)[2]
     return beyond(prompt, whole)

@@ -9,12 +9,12 @@ from typing import Any
 from agentrl.chat import trials
 from agentrl.chat.call_discovery import discover_calls
 from agentrl.chat.call_patterns import CallPatterns
-from agentrl.chat.described import CALLS, Description
 from agentrl.chat.habits import TEXT_CALLS, TEXT_HABITS, habits_of
 from agentrl.chat.normalise import arguments_of
 from agentrl.chat.parsing import CallFormat, ReplyParser, ReplyPatterns
 from agentrl.chat.probing import Closers, written
 from agentrl.chat.reply_discovery import discover_reply
+from agentrl.chat.response_template import CALLS, ResponseTemplate
 from agentrl.chat.syntax import CALL_ID, INDEX, NAME, CallSyntax, ObjectArguments
 from agentrl.chat.template import Template
 from agentrl.chat.trials import ARGUMENT, TOOL_NAME, TOOLS
@@ -30,18 +30,19 @@ class KnownCalls:
     name: str
     format: CallFormat | None = None
     syntax: CallSyntax | None = None
-    description: Description | None = None
+    response_template: ResponseTemplate | None = None
 
 
 class ReplyFormat:
     def __init__(self, template: Template, closers: Closers, response_format: Any, *, strip: bool) -> None:
         self.syntax = discover_reply(template, closers)
-        self.description = None if response_format is None else Description(response_format)
+        self.given = None if response_format is None else ResponseTemplate(response_format)
+        """The user's `response_format`."""
         self._template = template
         self._closers = closers
         self.habits = habits_of("".join(template.sources.values()))
         patterns = ReplyPatterns.of(self.syntax, self.habits, [*closers.stops - template.codec.control_ids.keys()])
-        patterns = self.description.apply_to(patterns) if self.description else patterns
+        patterns = self.given.apply_to(patterns) if self.given else patterns
         self.text_parser = ReplyParser(patterns=patterns, strip=strip)
 
     def written(self, reply: Message) -> str:
@@ -63,20 +64,20 @@ class ReplyFormat:
     def calls(self) -> KnownCalls:
         if self._template.capabilities.calls != "text":
             return next(filter(self._reads_back, self._candidates()), KnownCalls(UNKNOWN_FORMAT))
-        if self.description and CALLS in self.description.fields:
+        if self.given and CALLS in self.given.fields:
             raise ConfigError("response_format has calls, but the chat template shows none; pass `chat_template`")
         return KnownCalls(TEXT_FORMAT, CallFormat.of(CallPatterns(TEXT_CALLS, self.syntax, TEXT_HABITS)), TEXT_CALLS)
 
     def _candidates(self) -> Iterator[KnownCalls]:
-        if self.description and CALLS in self.description.fields:
-            yield KnownCalls("response_format", self.description.call_format(), description=self.description)
+        if self.given and CALLS in self.given.fields:
+            yield KnownCalls("response_format", self.given.call_format(), response_template=self.given)
             return
         if syntax := discover_calls(self._template, self._closers, self.syntax):
             for habits in (self.habits, replace(self.habits, head="", opening="")):
                 yield KnownCalls(_name(syntax), CallFormat.of(CallPatterns(syntax, self.syntax, habits)), syntax)
         if shipped := getattr(self._template.codec.tokenizer, "response_template", None):
-            description = Description(shipped)
-            yield KnownCalls("the tokenizer's response_template", description.call_format(), description=description)
+            template = ResponseTemplate(shipped)
+            yield KnownCalls("the tokenizer's response_template", template.call_format(), response_template=template)
 
     def _reads_back(self, candidate: KnownCalls) -> bool:
         reply = trials.exchange(ARGUMENT, "two words")[0]
@@ -93,4 +94,6 @@ def _name(syntax: CallSyntax) -> str:
         opening = opening.replace(hole, word)
     if not isinstance(syntax.arguments, ObjectArguments):
         return f"named arguments after {opening}"
-    return "Hermes JSON" if opening == "<tool_call>" else f"JSON after {opening}" if opening else "bare JSON"
+    if opening == "<tool_call>":
+        return "Hermes JSON"
+    return f"JSON after {opening}" if opening else "bare JSON"

@@ -6,10 +6,10 @@ from typing import Any
 
 from agentrl.chat import trials
 from agentrl.chat.atoms import SPACE, either, pattern_of
-from agentrl.chat.described import CALLS
 from agentrl.chat.habits import TEXT_CALLS
 from agentrl.chat.normalise import arguments_of
 from agentrl.chat.reply_format import ReplyFormat
+from agentrl.chat.response_template import CALLS
 from agentrl.chat.syntax import CallSyntax, KeyedArguments, ObjectArguments
 from agentrl.chat.trials import TOOL_NAME, TOOLS
 from agentrl.private_apis.transformers import ResponseParser
@@ -29,8 +29,8 @@ def response_fields(replies: ReplyFormat) -> dict[str, Field]:
     }
     if replies.text_parser.reasoning:
         fields["reasoning_content"] = {"open_pattern": patterns.thought_open, "close_pattern": patterns.thought_close}
-    if description := replies.calls.description or replies.description:
-        fields |= description.fields
+    if known := replies.calls.response_template or replies.given:
+        fields |= known.fields
     if syntax := replies.calls.syntax:
         head = replies.habits.head if replies.habits.opening and syntax != TEXT_CALLS else pattern_of(syntax.head)
         with_calls = fields | {CALLS: {"repeats": True} | _calls(syntax, head)}

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from agentrl.chat import trials
 from agentrl.chat.codec import common_start
-from agentrl.chat.continuation import SHORT_HISTORY, TRIALS, recent
 from agentrl.chat.normalise import image_urls
+from agentrl.chat.recency import SHORT_HISTORY, RecencyTrials, recent
 from agentrl.chat.template import Template
 from agentrl.chat.trials import ARGUMENT, TOOLS
 from agentrl.messages import Message, ToolSchema
@@ -22,15 +22,13 @@ class Rewrite(NamedTuple):
 @dataclass(frozen=True)
 class Rewriting:
     template: Template
-    _local: dict[int, bool] = field(default_factory=dict, init=False)
+    _recency: RecencyTrials = field(default_factory=RecencyTrials, init=False)
 
     def rewrite(self, messages: list[Message], at: int, tools: list[ToolSchema]) -> Rewrite | None:
         """From the prompt `messages[:at]` to the prompt `messages`. None if only the whole history can tell."""
-        if at <= SHORT_HISTORY:
-            return None
-        paddings = [padding for length, padding in TRIALS.items() if at >= length]
-        self._local.update({padding: self._try(padding) for padding in paddings if padding not in self._local})
-        return self._of_recent(messages, at, tools) if all(self._local[each] for each in paddings) else None
+        if at > SHORT_HISTORY and self._recency.pass_for(at, self._try_recent):
+            return self._of_recent(messages, at, tools)
+        return None
 
     def _of_recent(self, messages: list[Message], at: int, tools: list[ToolSchema]) -> Rewrite | None:
         added = messages[at:]
@@ -42,7 +40,7 @@ class Rewriting:
         controls = list(self.template.codec.control.finditer(common_start(old, new)))
         return Rewrite(old[controls[-1].start() :], new[controls[-1].start() :]) if controls else None
 
-    def _try(self, padding: int) -> bool:
+    def _try_recent(self, padding: int) -> bool:
         """Whether recent messages alone decide the change, in a conversation with so many more messages."""
         for reasoning in (True,) if padding else (False, True):
             messages: list[Message] = [{"role": "system", "content": "Be brief."}]

@@ -7,11 +7,7 @@ from tokenizers.decoders import DecodeStream
 from agentrl.chat.chat_format import ChatFormat
 from agentrl.chat.continuation import Sampled
 from agentrl.chat.parsing import ReplyParser, ReplyReader
-from agentrl.chat.reply import CallDelta as CallDelta
-from agentrl.chat.reply import DeltaKind as DeltaKind
-from agentrl.chat.reply import OnCall as OnCall
-from agentrl.chat.reply import OnDelta as OnDelta
-from agentrl.chat.reply import Parsed, ReplyBuilder
+from agentrl.chat.reply import OnCall, OnDelta, Parsed, ReplyBuilder
 from agentrl.messages import ToolSchema
 from agentrl.trajectory import Token
 

@@ -76,7 +76,6 @@ class CallSyntax:
     """None if the template shows only one call in a reply."""
     end: str = ""
     notation: Notation = Notation()
-    first_index: int = 0
     named_ids: bool = False
     """Whether `functions.NAME:INDEX` in `head` is the call's id, as in Kimi K2."""
     after_text: str | None = None

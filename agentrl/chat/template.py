@@ -1,6 +1,7 @@
 """Render a model's chat template, and find out by trial what it accepts."""
 
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 from agentrl.chat import trials
@@ -9,7 +10,7 @@ from agentrl.chat.codec import Codec
 from agentrl.chat.normalise import as_shown
 from agentrl.chat.trials import ANSWER, ARGUMENT, QUESTION, REASONING, RESULT, TOOLS
 from agentrl.errors import ConfigError, TaskError
-from agentrl.messages import Message, ToolSchema
+from agentrl.messages import INSTRUCTING_ROLES, Message, ToolSchema
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,24 +25,14 @@ class Template:
         """Set `capabilities` by trial. Each trial is rendered with what the earlier ones have found."""
         can = self.capabilities
         user = trials.user()
-        for can.needs_tools, can.text_content in ((False, True), (False, False), (True, True), (True, False)):
-            if self.shows([user], QUESTION):
-                break
-        else:
-            can.needs_tools, can.text_content = False, True
-        try:
-            if QUESTION not in self.render([user], []):
-                raise ConfigError("the chat template leaves out the user's message")
-        except TaskError as error:
-            advice = "Pass another as `chat_template`, or its variables as `template_kwargs`"
-            raise ConfigError(f"{error}. {advice}") from None
+        self._find_a_form_that_renders()
         can.system_role = self.shows([{"role": "system", "content": ANSWER}, user], ANSWER, QUESTION)
         # A template that never names this role would print it all the same, to a model that does not know it.
         knows_developer = "developer" in "".join(self.sources.values())
         can.developer_role = knows_developer and self.shows([{"role": "developer", "content": ANSWER}, user], ANSWER)
         can.repeated_roles = self.shows([user, trials.user(ANSWER)], QUESTION, ANSWER)
         can.needs_reasoning = not self.shows([user, trials.answer(), user], ANSWER)
-        can.late_system = all(self._shows_late(role) for role in ("system", "developer"))
+        can.late_system = all(self._shows_late(role) for role in INSTRUCTING_ROLES)
 
         exchange = [user, *trials.exchange(ARGUMENT)]
         if not self.shows(exchange, ARGUMENT, RESULT, tools=TOOLS):
@@ -58,6 +49,23 @@ class Template:
         can.lone_results = self.shows([user, trials.answer(), {"role": "tool", "content": RESULT}], RESULT, tools=TOOLS)
         with_image = [*exchange[:-1], {**exchange[-1], "content": [{"type": "image_url"}]}]
         can.result_images = not placeholder or self.shows(with_image, placeholder, tools=TOOLS)
+
+    def _find_a_form_that_renders(self) -> None:
+        """Set `needs_tools` and `text_content` so that the template shows a lone question, or else raise."""
+        can = self.capabilities
+        for needs_tools, text_content in product((False, True), (True, False)):
+            can.needs_tools = needs_tools
+            can.text_content = text_content
+            if self.shows([trials.user()], QUESTION):
+                return
+        can.needs_tools = False  # The error to report is that of the usual form.
+        can.text_content = True
+        try:
+            self.render([trials.user()], [])
+        except TaskError as error:
+            advice = "Pass another as `chat_template`, or its variables as `template_kwargs`"
+            raise ConfigError(f"{error}. {advice}") from None
+        raise ConfigError("the chat template leaves out the user's message")
 
     def _shows_late(self, role: str) -> bool:
         """Whether it shows two instructions at the start, and one in its place in the middle."""

@@ -5,7 +5,11 @@ from typing import Any
 
 from agentrl.messages import Message, ToolSchema
 
-QUESTION, ANSWER, REASONING, ARGUMENT, RESULT = "Zq7question", "Zq7answer", "Zq7thought", "Zq7value", "Zq7result"
+QUESTION = "Zq7question"
+ANSWER = "Zq7answer"
+REASONING = "Zq7thought"
+ARGUMENT = "Zq7value"
+RESULT = "Zq7result"
 AWKWARD = "Zq7 \"a\" 'b' \\ <c> &\nd"
 """A string that shows whether, and how, a template escapes."""
 TOOL_NAME = "zq7tool"

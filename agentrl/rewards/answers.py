@@ -7,10 +7,8 @@ from typing import Any
 from unicodedata import normalize
 
 from agentrl.errors import TaskError
-from agentrl.messages import Task
+from agentrl.messages import ANSWER_COLUMNS, Task
 from agentrl.trajectory import Trajectory
-
-ANSWER_COLUMNS = ("answer", "ground_truth", "solution", "answers")
 
 
 def reference_answer(task: Task, column: str | None = None) -> Any:

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from agentrl.chat.history import History, Node, snapshot
 from agentrl.chat.normalise import off_loop_if_images, plain_message, plain_messages, tool_schemas
 from agentrl.chat.record import TurnRecord, segment_indices
-from agentrl.chat.streaming import OnDelta
+from agentrl.chat.reply import OnDelta
 from agentrl.errors import ConfigError, TaskError
 from agentrl.messages import Message, ToolSchema
 from agentrl.rollouts.context_limit import ContextLimit

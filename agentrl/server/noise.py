@@ -9,10 +9,9 @@ from typing import Any
 from cachetools import LRUCache
 
 from agentrl.chat.normalise import arguments_of
-from agentrl.messages import Message, ToolSchema, text_of
+from agentrl.messages import INSTRUCTING_ROLES, Message, ToolSchema, text_of
 from agentrl.server.toolset import ClientTool, Toolset, text_argument
 
-INSTRUCTING_ROLES = ("system", "developer")
 CHANGES_BEFORE_WARNING = 3
 _HEADER = re.compile(r"^ *x-anthropic-[\w-]+:(?:(?: *\w+=[^;\s]*;?)++|.*)\s*", re.IGNORECASE | re.MULTILINE)
 """Claude Code puts a line for Anthropic's servers into its system prompt, with a checksum of the request."""
@@ -71,7 +70,8 @@ class Steadier:
 
         It may be a clock or the state of a game. Only the user can tell whether the model needs it.
         """
-        earlier, self._messages = self._messages, messages
+        earlier = self._messages
+        self._messages = messages
         if len(earlier) < 2 or messages[0]["role"] not in INSTRUCTING_ROLES or earlier[1:2] != messages[1:2]:
             return None
         lines = zip_longest(text_of(messages[0]).splitlines(), text_of(earlier[0]).splitlines(), fillvalue="")

@@ -3,7 +3,7 @@
 from typing import Any
 
 from agentrl.errors import TaskError
-from agentrl.messages import Message, Task
+from agentrl.messages import ANSWER_COLUMNS, Message, Task
 from agentrl.tasks.values import cell, columns_named, unpacked
 
 NEMO_GYM = "responses_create_params"
@@ -77,7 +77,7 @@ def add_reference(task: Task, reply: Any) -> None:
     """Copy another framework's reference answer to where the built-in rewards look for one."""
     if spec := cell(task, "reward_spec"):  # SkyRL's has the form of verl's
         task.setdefault("reward_model", spec)
-    if columns_named(tuple(task), ("answer", "ground_truth", "solution", "answers")):
+    if columns_named(tuple(task), ANSWER_COLUMNS):
         return
     reference = cell(task, "expected_answer") if reply is None else reply
     if reference is None and cell(task, "completion") is None:  # beside a completion, a label judges that

@@ -9,6 +9,7 @@ from typing import Any
 from agentrl.chat.atoms import either
 from agentrl.chat.call_reader import parameters_of
 from agentrl.chat.cursor import Cursor, Reading, Unreadable
+from agentrl.chat.habits import ARGUMENT_KEYS, NAME_KEYS
 from agentrl.chat.normalise import REASONING_KEYS
 from agentrl.chat.parsing import CallFormat, ReplyPatterns
 from agentrl.chat.reply import OpenCall, ReplyBuilder
@@ -19,7 +20,7 @@ from agentrl.private_apis.transformers import load_response_template, process_fi
 CALLS = "tool_calls"
 
 
-class Description:
+class ResponseTemplate:
     def __init__(self, response_format: Any) -> None:
         try:
             self.fields = response_format["fields"]
@@ -28,7 +29,7 @@ class Description:
             raise ConfigError(f"response_format is not a response template with `fields`: {error}") from error
 
     def apply_to(self, patterns: ReplyPatterns) -> ReplyPatterns:
-        """The discovered markup, with the described thought in place of its own, and other fields left out."""
+        """The discovered markup, with this template's thought in place of its own, and other fields left out."""
         for name, field in self._compiled.items():
             opener, closer = (anchor.pattern if anchor else "" for anchor in (field.open_re, field.close_re))
             if name in REASONING_KEYS:
@@ -44,10 +45,10 @@ class Description:
         if not field or not field.open_re:
             return None
         opening = either(field.open_re.pattern)
-        return CallFormat(opening=opening, opening_at_start=opening, reader=partial(_DescribedCall, field))
+        return CallFormat(opening=opening, opening_at_start=opening, reader=partial(_TemplateCallReader, field))
 
 
-class _DescribedCall:
+class _TemplateCallReader:
     """transformers' own parser gives up on a reply at its first bad call, and accepts one that was never closed."""
 
     def __init__(self, field: Any, cursor: Cursor, reply: ReplyBuilder, tools: list[ToolSchema]) -> None:
@@ -57,7 +58,8 @@ class _DescribedCall:
         self._tools = tools
 
     def read(self) -> Reading[None]:
-        cursor, field = self._cursor, self._field
+        cursor = self._cursor
+        field = self._field
         yield from cursor.to_end()
         opener = field.open_re.match(cursor.text, cursor.at)
         closer = field.close_re and field.close_re.search(cursor.text, opener.end())
@@ -75,20 +77,22 @@ class _DescribedCall:
             call.confirm()
 
     def _call(self, fields: dict[str, Any]) -> OpenCall:
-        name = fields.get("name", fields.get("tool_name"))
+        name = _first_of(fields, NAME_KEYS, None)
         if not isinstance(name, str) or not name:
             raise Unreadable("it names no tool")
         call = OpenCall(self._reply)
         call.name = name
         call.written_id = fields.get("id")
-        arguments: Any = next(
-            (fields[key] for key in ("arguments", "parameters", "args", "input") if key in fields), {}
-        )
+        arguments: Any = _first_of(fields, ARGUMENT_KEYS, {})
         if self._field.content in ("xml-inline", "kv-lines") and not self._field.content_args.get("value_parser"):
             schema = parameters_of(call.name, self._tools)
             arguments = {key: schema.member(key).typed(v) if isinstance(v, str) else v for key, v in arguments.items()}
         call.write(json.dumps(arguments, ensure_ascii=False, allow_nan=False))
         return call
+
+
+def _first_of(fields: dict[str, Any], keys: tuple[str, ...], default: Any) -> Any:
+    return next((fields[key] for key in keys if key in fields), default)
 
 
 def _flattened(value: Any) -> Iterator[dict[str, Any]]:

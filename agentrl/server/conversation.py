@@ -9,8 +9,6 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from cachetools import FIFOCache
-
 from agentrl.chat.reply import CallDelta
 from agentrl.concurrency import gather_or_cancel
 from agentrl.errors import EngineError
@@ -94,7 +92,7 @@ class Conversation:
         self.steadier = Steadier()
         self.last_used = time.monotonic()
         self._running: set[asyncio.Task[list[Reply]]] = set()
-        self._calls = 0
+        self._started_replies = 0
         self._choices: defaultdict[str, list[Reply]] = defaultdict(list)
         """The replies that each call has sampled, by its id."""
 
@@ -107,11 +105,11 @@ class Conversation:
 
     def start(self, call: Call, on_delta: OnChoiceDelta | None) -> "asyncio.Task[list[Reply]]":
         if self.closed:
-            raise ended()
-        if self._calls + call.n > MAX_CALLS_PER_SESSION:
+            raise session_ended()
+        if self._started_replies + call.n > MAX_CALLS_PER_SESSION:
             raise ApiError(400, f"a session takes at most {MAX_CALLS_PER_SESSION} calls; finish it")
         task = asyncio.create_task(self._complete(call, self._sampling(call), on_delta))
-        self._calls += call.n
+        self._started_replies += call.n
         self._running.add(task)
         task.add_done_callback(self._running.discard)
         return task
@@ -226,27 +224,5 @@ class Conversation:
         return sampling if sampling.seed == own.seed else replace(sampling, seed=derive_seed(own.seed, sampling.seed))
 
 
-def ended() -> ApiError:
+def session_ended() -> ApiError:
     return ApiError(409, "this session has ended", code="session_ended")
-
-
-class Directory:
-    """The open conversations by id. The latest ids to end are known too, so that a repeated request gets an answer."""
-
-    def __init__(self) -> None:
-        self.open: dict[str, Conversation] = {}
-        self._ended = FIFOCache[str, str](maxsize=100_000)
-
-    def add(self, conversation: Conversation) -> None:
-        self.open[conversation.id] = conversation
-
-    def remove(self, name: str, fate: str = "ended") -> None:
-        self.open.pop(name, None)
-        self._ended[name] = fate
-
-    def find(self, name: str) -> Conversation:
-        if name in self.open:
-            return self.open[name]
-        if fate := self._ended.get(name):
-            raise ApiError(409, f"this session has {fate}", code=f"session_{fate}")
-        raise ApiError(404, "there is no such session", code="session_not_found")

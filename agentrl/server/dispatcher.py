@@ -1,17 +1,14 @@
 """The one path of a model call: admit it, sample, and pass what comes to an API's writer."""
 
 import asyncio
-import json
 import time
 from collections.abc import AsyncGenerator, Iterator
-from contextlib import aclosing, contextmanager
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
 from agentrl.chat import plain_messages
 from agentrl.errors import AgentRLError
@@ -20,24 +17,13 @@ from agentrl.rollouts.base_session import Reply
 from agentrl.rollouts.session import Session
 from agentrl.server.apis.base import ModelRequest
 from agentrl.server.apis.writers import Writer
-from agentrl.server.conversation import Call, Conversation, Delta, OnChoiceDelta, ended
+from agentrl.server.conversation import Call, Conversation, Delta, OnChoiceDelta, session_ended
 from agentrl.server.errors import ApiError
+from agentrl.server.http_responses import Stream, json_response
 from agentrl.server.limits import Limits
+from agentrl.server.metrics import Metrics
 from agentrl.server.noise import without_headers
 from agentrl.server.notices import Notices
-
-
-class Metrics:
-    def __init__(self) -> None:
-        self.registry = CollectorRegistry()
-        own: dict[str, Any] = {"namespace": "agentrl", "registry": self.registry}
-        self.calls = Counter("calls", "Model calls that were answered.", **own)
-        self.errors = Counter("errors", "Requests that failed or were refused.", ["status"], **own)
-        self.tokens = Counter("tokens", "Tokens of answered calls.", ["kind"], **own)
-        self.seconds = Histogram("call_seconds", "From a call to its last token.", **own)
-        self.queue = Gauge("queue", "Replies that are being sampled or wait for it.", **own)
-        self.open_sessions = Gauge("open_sessions", "Sessions that have not ended.", **own)
-        self.sessions = Counter("sessions", "Sessions that were stored.", ["stop_reason"], **own)
 
 
 class Dispatcher:
@@ -101,7 +87,7 @@ class Dispatcher:
             try:
                 await asyncio.wait([task])
                 if task.cancelled():
-                    raise ended()
+                    raise session_ended()
                 replies = task.result()
             except BaseException:
                 task.cancel()
@@ -138,26 +124,3 @@ class Dispatcher:
             conversation.withdraw(call.id)
             raise
         yield writer.flush()
-
-
-def json_response(value: Any) -> Response:
-    return Response(json.dumps(value), media_type="application/json")
-
-
-class Stream(Response):
-    """Unlike Starlette's, it sends no status before its first piece, and it closes its generator when cancelled."""
-
-    def __init__(self, pieces: AsyncGenerator[str, None], media_type: str) -> None:
-        self.pieces = pieces
-        self.media_type = media_type
-        self.background = None
-        self.init_headers({"cache-control": "no-cache"})
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async with aclosing(self.pieces):
-            piece: str | None = await anext(self.pieces, "")
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            while piece is not None:
-                await send({"type": "http.response.body", "body": piece.encode(), "more_body": True})
-                piece = await anext(self.pieces, None)
-        await send({"type": "http.response.body"})

@@ -20,10 +20,12 @@ from agentrl.server.apis.chat_completions_writer import ChatWriter
 from agentrl.server.apis.responses import ResponsesRequest
 from agentrl.server.apis.responses_writer import ResponsesWriter
 from agentrl.server.apis.writers import Writer
-from agentrl.server.conversation import Conversation, Directory
-from agentrl.server.dispatcher import Dispatcher, json_response
+from agentrl.server.conversation import Conversation
+from agentrl.server.directory import Directory
+from agentrl.server.dispatcher import Dispatcher
 from agentrl.server.errors import ApiError
 from agentrl.server.guard import Guard, refusal
+from agentrl.server.http_responses import json_response
 
 APIS: dict[str, tuple[type[ModelRequest], type[Writer]]] = {
     "/chat/completions": (ChatRequest, ChatWriter),

@@ -16,7 +16,8 @@ from typing import Any
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from agentrl.errors import ConfigError
-from agentrl.server.conversation import PLAYING, Conversation, Directory
+from agentrl.server.conversation import PLAYING, Conversation
+from agentrl.server.directory import Directory
 from agentrl.server.errors import ApiError
 from agentrl.server.guard import refusal
 
@@ -36,7 +37,7 @@ class Relay:
     loop: asyncio.AbstractEventLoop
     thread: int
     """The thread that runs `loop`."""
-    _patient: bool = True
+    _waits: bool = True
     """Only the first blocked request waits: the other agents of a step would each hold the loop as long again."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -52,16 +53,17 @@ class Relay:
         conversation = self.directory.open.get(scope["path"].removeprefix("/sessions/").partition("/")[0])
         while conversation and not (claim.running() or work.done()):
             await asyncio.wait([work], timeout=0.1)
-            if self._hopeless(conversation, time.monotonic() - start) and claim.cancel():
-                self._patient = False
+            if self._is_blocked(conversation, time.monotonic() - start) and claim.cancel():
+                self._waits = False
                 conversation.failure = ConfigError(BLOCKED)
                 return await refusal(ApiError(400, BLOCKED, code="agent_blocks_server"), scope)(scope, receive, send)
         await work
 
-    def _hopeless(self, conversation: Conversation, waited: float) -> bool:
+    def _is_blocked(self, conversation: Conversation, waited: float) -> bool:
+        """Whether to give up on the loop: it has long been held, or the agent that asks is what holds it."""
         if waited > ANY_BLOCK_SECONDS:
             return True
-        if self._patient and waited < OWN_BLOCK_SECONDS:
+        if self._waits and waited < OWN_BLOCK_SECONDS:
             return False
         # Before Python 3.12, only the stack shows another thread's context. Under uvloop, not even that does.
         frames = traceback.walk_stack(sys._current_frames()[self.thread])

@@ -19,8 +19,8 @@ from agentrl.rollouts.window import as_finished
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.sampling import derive_seed
 from agentrl.server.apis.base import Json
-from agentrl.server.dispatcher import Stream
 from agentrl.server.errors import ApiError
+from agentrl.server.http_responses import Stream
 from agentrl.server.limits import MAX_CHOICES
 from agentrl.server.sessions import ROLLOUT, Sessions
 

@@ -10,7 +10,8 @@ from agentrl.calling import DeadlineExceeded
 from agentrl.errors import import_extra
 from agentrl.rollouts.base_session import BaseSession
 from agentrl.rollouts.context_limit import ContextFull
-from agentrl.server.conversation import PLAYING, Conversation, Directory, Play
+from agentrl.server.conversation import PLAYING, Conversation, Play
+from agentrl.server.directory import Directory
 from agentrl.server.limits import Limits
 from agentrl.trajectory import StopReason
 

@@ -22,7 +22,8 @@ from agentrl.rollouts.summary import session_summary, stored_summaries, summary_
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.server.apis.base import Json
 from agentrl.server.apis.chat_completions import ChatMessage
-from agentrl.server.conversation import Conversation, Directory
+from agentrl.server.conversation import Conversation
+from agentrl.server.directory import Directory
 from agentrl.server.dispatcher import Dispatcher
 from agentrl.server.errors import ApiError
 from agentrl.server.feed import SessionFeed
@@ -36,6 +37,8 @@ from agentrl.trajectory import StopReason
 logger = logging.getLogger(__name__)
 
 TIDY_SECONDS = 1.0
+SOURCE = "sessions"
+"""The source that metrics name for the episodes of clients."""
 ROLLOUT = "rollout-"
 """How the keys of episodes from POST /rollouts begin."""
 TOO_STALE = "too_stale"
@@ -80,7 +83,7 @@ class Sessions:
         self._finishing: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
         self._shared_memory = new_memory()
         self._to_archive: list[str] = []
-        self._warned = False
+        self._has_warned_of_no_group = False
         dispatcher.metrics.open_sessions.set_function(lambda: len(self.directory.open))
 
     @property
@@ -101,9 +104,9 @@ class Sessions:
             if "finished" in tags:
                 self._receipts.by_session[key] = tags
                 self.directory.remove(key, "finished")
-            elif "group" in tags:  # an evaluation's
+            elif "group" in tags:  # the journal of an evaluation's episode
                 continue
-            elif key in stored:
+            elif key in stored:  # the server stopped between storing the episode and its receipt
                 await self._receipts.issue(key, None)
                 self.directory.remove(key, "finished")
             else:
@@ -117,9 +120,9 @@ class Sessions:
             raise ApiError(429, f"{limit} sessions are open already; finish some", code="too_many_sessions")
         feed = self.feed if self.training else None
         if feed and feed.compares and start.group is None:
-            if not self._warned:
+            if not self._has_warned_of_no_group:
                 logger.warning('sessions without a "group" have none to be compared with, so they are not trained on')
-            self._warned = True
+            self._has_warned_of_no_group = True
             feed = None
         seed = secrets.randbits(63)
         conversation = self._open(secrets.token_hex(16), start, seed, trained=feed is not None)
@@ -230,7 +233,7 @@ class Sessions:
         self.directory.add(conversation)
         self._starts[key] = start
         session = conversation.session
-        version = summary_of(session.trajectory(), key, "sessions")["version"]
+        version = summary_of(session.trajectory(), key, SOURCE)["version"]
         if self.feed and conversation.trained and version is not None:
             self.feed.readmit(conversation, GroupName(start.group, session.role_name), version)
 
@@ -254,7 +257,7 @@ class Sessions:
             trajectory.counters[TOO_STALE] = 1
         outage = outage or conversation.session.engine_watch.error is not None
         outage = outage or isinstance(conversation.failure, EngineError)  # the watch forgets in a restart
-        summary = session_summary(conversation.session, trajectory, start.group or key, "sessions", outage=outage)
+        summary = session_summary(conversation.session, trajectory, start.group or key, SOURCE, outage=outage)
         if conversation.trained or trajectory.reward is not None:
             # The feed applies the rule again once it has the whole group.
             group = Group(episodes={key: summary | {"reward": trajectory.reward}})

@@ -13,8 +13,9 @@ from agentrl.rollouts.group import Job
 from agentrl.rollouts.worker import AgentLoopWorker
 from agentrl.server.apis.base import Json
 from agentrl.server.apis.chat_completions import with_function_calls
-from agentrl.server.dispatcher import Dispatcher, json_response
+from agentrl.server.dispatcher import Dispatcher
 from agentrl.server.feed import SessionFeed
+from agentrl.server.http_responses import json_response
 from agentrl.server.listener import Listener
 from agentrl.server.model_routes import build_app
 from agentrl.server.rollout_route import RolloutRoute

@@ -54,7 +54,7 @@ def ray_cluster(address: str | None = None, *, cpus: int | None = None) -> Itera
     the user initialised is used as it is, and left running. `cpus` is what a private Ray may hand out (all cores)."""
     address = None if address == "local" else address
     with _connection.mutex:
-        with _environment({}):
+        with _environment({}):  # importing Ray sets variables
             ray = import_extra("ray", "ray")
         if _connection.blocks == 0 and not ray.is_initialized():
             _connection.resources.enter_context(_joined(address) if address else _private(cpus))

@@ -68,28 +68,31 @@ def plan_layout(demand: Demand, nodes: Sequence[int], *, driver_has_gpu: bool) -
         return GpuLayout()
     engines = demand.engines
     replicas = engines.actors if engines.gpus_each else 0
-    each = max(engines.gpus_each, 1)
-    in_driver = driver_has_gpu and (demand.trains_in_driver or engines.in_driver)
-    trainer = demand.ranks or int(in_driver and engines.fills_gpus)
-    together = max(trainer, replicas * each) if engines.colocated else trainer + replicas * each
-    apart = demand.frozen_models if not in_driver and (demand.ranks or engines.fills_gpus) else 0
-    if together + apart > total:
-        message = f"this run needs {together + apart} GPUs: {_arithmetic(engines, trainer, replicas, apart)}. "
+    per_replica = max(engines.gpus_each, 1)
+    computes_in_driver = driver_has_gpu and (demand.trains_in_driver or engines.in_driver)
+    # The GPUs that cannot be done without. The driver and the frozen models can otherwise share another part's.
+    for_trainer = demand.ranks or int(computes_in_driver and engines.fills_gpus)
+    for_engines = replicas * per_replica
+    for_frozen = demand.frozen_models if not computes_in_driver and (demand.ranks or engines.fills_gpus) else 0
+    if_colocated = max(for_trainer, for_engines) + for_frozen
+    needed = if_colocated if engines.colocated else for_trainer + for_engines + for_frozen
+    if needed > total:
+        message = f"this run needs {needed} GPUs: {_arithmetic(engines, for_trainer, replicas, for_frozen)}. "
         message += f"The Ray cluster has {total}"
-        if engines.fills_gpus and not engines.colocated and max(trainer, replicas * each) + apart <= total:
+        if engines.fills_gpus and if_colocated <= total:
             message += ". With --colocate, training and generation take turns on the same GPUs"
         raise ConfigError(message)
-    spare = total - together - apart
-    driver = int(in_driver and nodes[0] > 0 and not engines.colocated and (spare > 0 or engines.fills_gpus))
+    spare = total - needed
+    driver = int(computes_in_driver and nodes[0] > 0 and not engines.colocated and (spare > 0 or engines.fills_gpus))
     if not engines.fills_gpus:
         spare -= driver
     free = [nodes[0] - driver, *nodes[1:]]
-    if (room := sum(gpus // each for gpus in free)) < replicas:
+    if (room := sum(gpus // per_replica for gpus in free)) < replicas:
         raise ConfigError(
-            f"a vLLM server needs its {each} GPUs (tensor_parallel) on one node. Nodes with "
+            f"a vLLM server needs its {per_replica} GPUs (tensor_parallel) on one node. Nodes with "
             f"{', '.join(str(gpus) for gpus in free if gpus)} free GPUs hold {room} such servers, not {replicas}"
         )
-    frozen = demand.frozen_models if apart or spare >= demand.frozen_models else 0
+    frozen = demand.frozen_models if for_frozen or spare >= demand.frozen_models else 0
     return GpuLayout(driver=driver, ranks=demand.ranks, replicas=replicas, per_replica=engines.gpus_each, frozen=frozen)
 
 

@@ -39,14 +39,8 @@ def reserve(demand: Demand, layout: GpuLayout) -> Iterator[Places]:
     borrowed: list[str | None] = [None] * len(engines)
     with ExitStack() as stack:
         if layout.driver:
-            # Ray does not know of the driver's GPU. It hands out a node's GPUs in order, so cuda:0 if that is free.
-            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
-            [given] = stack.enter_context(_held({"num_gpus": 1, "scheduling_strategy": here}))
-            if str(given) != (used := os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]):
-                raise ConfigError(
-                    f"this process computes on GPU {used}, but the first that Ray has free here is {given}: "
-                    f"set CUDA_VISIBLE_DEVICES={given}, or train with --ranks"
-                )
+            stack.enter_context(_drivers_gpu())
+        # There is a bundle for each engine, and one for each rank that does not share an engine's GPU.
         shared = min(layout.ranks, layout.engine_gpus) if demand.engines.colocated else 0
         if sizes := [layout.per_replica] * layout.replicas + [1] * (layout.ranks - shared):
             group = ray.util.placement_group([{"GPU": size} for size in sizes])
@@ -70,7 +64,21 @@ def reserve(demand: Demand, layout: GpuLayout) -> Iterator[Places]:
 
 
 @contextmanager
+def _drivers_gpu() -> Iterator[None]:
+    """Keep Ray from handing out the GPU that this process computes on, which it does not know of."""
+    here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
+    with _held({"num_gpus": 1, "scheduling_strategy": here}) as [given]:  # Ray gives a node's first free GPU
+        if str(given) != (used := os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]):
+            raise ConfigError(
+                f"this process computes on GPU {used}, but the first that Ray has free here is {given}: "
+                f"set CUDA_VISIBLE_DEVICES={given}, or train with --ranks"
+            )
+        yield
+
+
+@contextmanager
 def _held(options: dict[str, Any]) -> Iterator[list[Any]]:
+    """Occupy GPUs with an idle actor, within the block. Gives their ids."""
     # The class goes by value. A process that imported this module, and so torch, might not answer in time.
     holder = ray.remote(num_cpus=0, **options)(type("Holder", (), {"gpu_ids": lambda _: ray.get_gpu_ids()})).remote()
     try:

@@ -64,7 +64,8 @@ class HarborEnv:
         if not root.is_dir():
             raise ConfigError(f"{folder} is not a folder of Harbor tasks")
         folders = task_folders(root)
-        rows, faults = [], []
+        rows = []
+        faults = []
         for each in folders:
             name = each.name if each == root else each.relative_to(root).as_posix()
             try:

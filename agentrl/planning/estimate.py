@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from agentrl.cluster.placement import GpuLayout, plan_layout
+from agentrl.cluster.placement import Demand, GpuLayout, plan_layout
 from agentrl.engines.provider import provider_named
 from agentrl.engines.vllm.gpu_share import COLOCATED_SHARE, SHARE_FLAG, given_share, taken_share
 from agentrl.models.hardware import pick_dtype
@@ -94,8 +94,9 @@ def estimate(settings: Settings, work: Workload, hardware: Hardware) -> Estimate
         device="cuda" if hardware.gpus else "cpu",
     )
     limit = USABLE * hardware.gpu_bytes
-    host_bytes = footprint.trainer_on_host() if work.trains and not work.own_backend else 0
-    training = footprint.trainer() if work.trains and not work.own_backend else {}
+    counts_trainer = work.trains and not work.own_backend
+    host_bytes = footprint.trainer_on_host() if counts_trainer else 0
+    training = footprint.trainer() if counts_trainer else {}
     if work.frozen_parameters and not layout.frozen:
         frozen = training["teacher and reward model"] = dtype.itemsize * work.frozen_parameters + ENGINE_WORK_BYTES
         if engines.colocated and hardware.gpus:
@@ -104,19 +105,18 @@ def estimate(settings: Settings, work: Workload, hardware: Hardware) -> Estimate
         training["sleeping vLLM"] = ASLEEP_BYTES
         host_bytes += engines.actors * footprint.engine_weights()
 
-    weights, episode = footprint.engine_weights(), footprint.cache_of_one_episode()
-    engine_limit = limit
     if engines.fills_gpus:
         weights, episode = _on_vllm(footprint, engines.gpus_each)
         engine_limit = taken_share(settings.vllm_args, colocated=engines.colocated) * hardware.gpu_bytes
-    generation = {"engine's weights": weights}
+    else:
+        weights = footprint.engine_weights()
+        episode = footprint.cache_of_one_episode()
+        engine_limit = limit
+    reads_trainers_weights = engines.in_driver and demand.trains_in_driver and counts_trainer and settings.lora_rank
+    generation = {} if reads_trainers_weights else {"engine's weights": weights}
     if hardware.gpus:
         generation["engine's work"] = ENGINE_WORK_BYTES
-    on_trainers_gpu = not engines.fills_gpus and not layout.driver and (engines.in_driver or demand.trains_in_driver)
-    if engines.in_driver and demand.trains_in_driver:
-        on_trainers_gpu = True
-        if settings.lora_rank and not work.own_backend:
-            del generation["engine's weights"]  # it reads the trainer's
+    on_trainers_gpu = _generates_on_trainers_gpu(demand, layout)
     room = engine_limit - sum(generation.values()) - (sum(training.values()) if on_trainers_gpu else 0)
     if work.own_backend and on_trainers_gpu:
         room = min(room, hardware.gpu_bytes / 4)
@@ -140,6 +140,15 @@ def estimate(settings: Settings, work: Workload, hardware: Hardware) -> Estimate
         host_bytes=host_bytes,
         cached_episodes=cache / episode if episode and generation else float("inf"),
     )
+
+
+def _generates_on_trainers_gpu(demand: Demand, layout: GpuLayout) -> bool:
+    """Whether the engine and the trainer hold memory on one GPU at the same time."""
+    engines = demand.engines
+    if engines.in_driver and demand.trains_in_driver:
+        return True
+    driver_computes = engines.in_driver or demand.trains_in_driver
+    return driver_computes and not layout.driver and not engines.fills_gpus
 
 
 def _leaving_room(settings: Settings, share: float) -> Settings:

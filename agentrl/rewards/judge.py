@@ -47,7 +47,8 @@ class _JudgeClient:
     def get(self) -> Any:
         with self._lock:
             if self._client is None:
-                options = client_options(*self._settings[:2])
+                base_url, api_key, _ = self._settings
+                options = client_options(base_url, api_key)
                 self._client = import_extra("openai", "openai").OpenAI(**options, max_retries=0)
             return self._client
 

@@ -23,7 +23,7 @@ from agentrl.tools.definition import Tool, ToolError, tool
 from agentrl.tools.sandbox_limits import LimitEnforcer
 
 START_TIMEOUT = 60.0
-_GAP = 64  # room for the note that marks cut output
+_ROOM_FOR_NOTE = 64  # the one that marks cut output
 
 
 class PythonSandbox:
@@ -50,7 +50,7 @@ class PythonSandbox:
         self.memory_mb = memory_mb
         self.disk_mb = disk_mb
         self.max_output = max_output
-        self._limits = (int(memory_mb * 2**20), int(disk_mb * 2**20), max(2, max_output - _GAP))
+        self._limits = (int(memory_mb * 2**20), int(disk_mb * 2**20), max(2, max_output - _ROOM_FOR_NOTE))
         slots = max(4, os.cpu_count() or 1) if concurrency is None else concurrency
         python = tool(self._run, name="python", timeout=timeout, max_output=max_output, concurrency=slots)
         self._tool = dataclasses.replace(python, own_timeout=True)
@@ -119,7 +119,7 @@ class Interpreter:
                 pass_fds=(rules, info, theirs.fileno()),
                 start_new_session=True,  # no terminal to type into, and one process group to signal
             )
-            self = cls(process, keep + _GAP)
+            self = cls(process, keep + _ROOM_FOR_NOTE)
             try:
                 await self.run("")
                 pid = json.loads(os.pread(info, 4096, 0))["child-pid"]

@@ -38,7 +38,10 @@ SYSTEM_CALLS = """
 """
 FILE_ATTRIBUTE_CALLS = "chmod fchmod fchmodat utime utimes utimensat"
 EXTENDED_ATTRIBUTE_CALLS = "getxattr lgetxattr fgetxattr listxattr llistxattr flistxattr"
-ALLOW, ERRNO, _NOTIFY = 0x7FFF0000, 0x00050000, 0x7FC00000  # SCMP_ACT_* in seccomp.h
+# SCMP_ACT_* in seccomp.h
+ALLOW = 0x7FFF0000
+ERRNO = 0x00050000
+_NOTIFY = 0x7FC00000
 _MASKED_EQUAL = 7  # SCMP_CMP_MASKED_EQ
 _F_SETSIG = 10
 VISIBLE = (

@@ -20,7 +20,8 @@ MAX_PROCESSES = 16
 MAX_THREADS = 128
 
 # From linux/seccomp.h and linux/sched.h.
-_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+_RECEIVE = 0xC0502100
+_SEND = 0xC0182101
 _REQUEST = struct.Struct("QIIiIQ6Q")
 _RESPONSE = struct.Struct("QqiI")
 _CONTINUE = 1

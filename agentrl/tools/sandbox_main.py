@@ -107,7 +107,8 @@ def hand_over_new_tasks(channel: int, seccomp_call: int, rules: bytes) -> None:
         _fields_ = (("length", ctypes.c_ushort), ("rules", ctypes.c_char_p))
 
     program = ctypes.byref(FilterProgram(len(rules) // 8, rules))
-    set_filter, with_listener = 1, 8
+    set_filter = 1
+    with_listener = 8
     system_call = ctypes.CDLL(None).syscall
     listener = system_call(seccomp_call, set_filter, with_listener, program)
     # Where the kernel gives no listener, the same filter makes those calls fail.

@@ -174,7 +174,7 @@ class Workspace:
         if missing := [path for path in self.read_only if not Path(path).exists()]:
             raise ConfigError(f"a workspace's read_only path {missing[0]} does not exist")
         try:
-            workspace_jail.setting(self.env)
+            workspace_jail.variable_arguments(self.env)
             _folder("image", None if callable(self.image) else self.image)
             _folder("folder", None if callable(self.folder) else self.folder)
             _contents({} if callable(self.files) else self.files or {}, self.workdir)

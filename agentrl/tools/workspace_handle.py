@@ -21,7 +21,7 @@ Location = str | os.PathLike[str]
 REWARD_FILES = ["reward.txt", "reward.json"]
 MAX_READ_BYTES = 64 * 2**20
 RUN_OUTPUT_BYTES = 2**20
-_NOTES = 256  # room in a tool's reply for what is said beside the output
+_ROOM_FOR_NOTES = 256  # in a tool's reply, for what is said beside the output
 _BASE_URL_VARIABLES = ("OPENAI_BASE_URL", "OPENAI_API_BASE", "ANTHROPIC_BASE_URL")
 _ENDINGS = {
     "exit": "the shell exited",
@@ -167,7 +167,8 @@ class OpenWorkspace:
     # What follows runs on the link's thread.
 
     def _start(self) -> None:
-        plan, ask = self._plan, self._link.ask
+        plan = self._plan
+        ask = self._link.ask
         jail = (
             workspace_jail.command(plan.env, has_image=bool(plan.image)),
             workspace_jail.system_call_filter(),
@@ -183,7 +184,7 @@ class OpenWorkspace:
                 ask("fill", plan.image, plan.folder, plan.workdir, system, plan.read_only, plan.files)
             except OSError as error:
                 raise TaskError(f"the task's files could not be put in its workspace: {error}") from error
-            ask("start", jail, max(2, plan.max_output - min(_NOTES, plan.max_output // 2)))
+            ask("start", jail, max(2, plan.max_output - min(_ROOM_FOR_NOTES, plan.max_output // 2)))
         except OSError as error:
             raise OutageError(
                 f"the workspace did not start ({error.strerror}): {sandbox_jail.INSTALL}, "
@@ -222,7 +223,7 @@ class OpenWorkspace:
                 stack.enter_context(proxy.serving(self._link.ask_for_listener(proxy.port)))
                 base_url = proxy.inner_url
             variables = dict.fromkeys(_BASE_URL_VARIABLES, base_url) if base_url else {}
-            arguments = workspace_jail.setting({**variables, **env})
+            arguments = workspace_jail.variable_arguments({**variables, **env})
             folder = None if tests is None else os.path.realpath(tests)
             request = (_script(command), float(timeout), RUN_OUTPUT_BYTES, arguments, folder, REWARD_FILES)
             exit_code, output, ending, reports = self._link.ask("run", *request)

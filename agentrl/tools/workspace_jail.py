@@ -84,11 +84,11 @@ def command(variables: Mapping[str, str], *, has_image: bool) -> list[str]:
         *(word for name in _CAPABILITIES for word in ("--cap-add", name)),
         *("--bind", disk.ROOT, "/", "--proc", "/proc", "--remount-ro", "/proc", "--chdir", "/"),
         *("--dev", "/dev", "--bind", disk.SHARED_MEMORY, "/dev/shm"),
-        *setting({**_VARIABLES, **own, **variables}),
+        *variable_arguments({**_VARIABLES, **own, **variables}),
     ]
 
 
-def setting(variables: Mapping[str, str]) -> list[str]:
+def variable_arguments(variables: Mapping[str, str]) -> list[str]:
     """Bubblewrap's arguments for some environment variables."""
     for name, value in variables.items():
         if not name or "=" in name or "\0" in f"{name}{value}":  # a null would start another argument

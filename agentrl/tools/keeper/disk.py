@@ -14,7 +14,8 @@ STORAGE = f"{BASE}/disk"
 """The tmpfs that holds all that the workspace writes."""
 ROOT = f"{STORAGE}/root"
 SHARED_MEMORY = f"{STORAGE}/shm"
-TESTS, REPORTS = "/tests", "/logs/verifier"
+TESTS = "/tests"
+REPORTS = "/logs/verifier"
 
 # Each new sandbox mounts something on these paths. As mount points, they cannot be swapped for links meanwhile.
 _PINNED = ("/proc", "/dev", TESTS, "/logs", REPORTS)

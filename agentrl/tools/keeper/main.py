@@ -64,22 +64,24 @@ class Keeper:
     def run(
         self, command: bytes, timeout: float, keep: int, arguments: list[str], tests: str | None, names: list[str]
     ) -> tuple[int, str, str, dict[str, bytes]]:
-        """Run a command in a shell of its own, which alone sees `tests`. The last item is their reports."""
-        folder = None
+        """Run a command in a shell of its own, which alone sees `tests`. The last item is their reports, by `names`."""
+        reports_folder = None
         has_jobs = self.check()
         if tests:
             planted.remove(self._disk.layers, self._workdir)
-            tests, folder = self._disk.private_tests(tests)
-            arguments = [*arguments, "--bind", tests, disk.TESTS, "--bind", folder, disk.REPORTS]
+            tests, reports_folder = self._disk.private_tests(tests)
+            arguments = [*arguments, "--bind", tests, disk.TESTS, "--bind", reports_folder, disk.REPORTS]
         shell = Shell(self._jail, keep, self._workdir, arguments, beside=self._shell)
         try:
             exit_code, output, ending = shell.run(command, timeout, self._alarms)
-            reports = disk.read_reports(folder, names) if folder else {}
-            if folder and shell.check() and disk.are_being_forged(folder, names):
-                reports = {}
-            if folder and has_jobs and (again := planted.remove(self._disk.layers, self._workdir)):
-                output += f"\n[{again[0]} appeared during the tests, and could have fooled them]"
-                reports = {}
+            reports = {}
+            if reports_folder:
+                reports = disk.read_reports(reports_folder, names)
+                if shell.check() and disk.are_being_forged(reports_folder, names):
+                    reports = {}
+                if has_jobs and (planted_since := planted.remove(self._disk.layers, self._workdir)):
+                    output += f"\n[{planted_since[0]} appeared during the tests, and could have fooled them]"
+                    reports = {}
         finally:
             shell.end("stop")
         return exit_code, output, ending, reports

@@ -74,7 +74,6 @@ class ModelSizes:
     """Those of the input embeddings and the output projection that one rank computes with."""
     largest_layer: int
     """Likewise, after the matrices and experts are split."""
-    layers: int
     width: int
     vocabulary: int
     context: int | None
@@ -109,7 +108,6 @@ class ModelSizes:
             spread=Spread.of(skeleton, config, only_trained=False),
             embeddings=sum(gathered[each] for each in {head, skeleton.get_input_embeddings().weight}),
             largest_layer=max(sum(gathered[each] for each in layer.parameters()) for layer in layers),
-            layers=len(layers),
             width=head.shape[1],
             vocabulary=head.shape[0],
             context=context_length(skeleton.config),

@@ -8,6 +8,7 @@ are not timed. The warm-up round reads everything back and compares it with what
 
 import argparse
 import asyncio
+import os
 import statistics
 import tempfile
 import time
@@ -130,6 +131,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=9, help="timed rounds, after one to warm up")
     parser.add_argument("--images", action="store_true", help="also move 32 images of 6 MB")
     options = parser.parse_args()
+    os.environ.setdefault("TQ_NUM_THREADS", str(torch.get_num_threads()))  # or it logs a warning in every call
     peer = import_extra("transfer_queue", "bench")
     # TransferQueue's controller and its 2 storage units each reserve one logical CPU.
     with ray_cluster(cpus=3), tempfile.TemporaryDirectory() as folder:

@@ -125,10 +125,12 @@ class Store(ABC):
         tags = [] if tags is None else _copied(tags, keys)
 
         async def put(shard: int, keys: list[str], rows: list[Cells], tags: list[Tags]) -> None:
-            request = (partition, keys, laid_out(rows, None), tags, self._pack(rows), mode)
-            while not await self.call(shard, Shard.put, *request):
-                while not await self.call(shard, Shard.has_room):
-                    await asyncio.sleep(POLL_SECONDS)
+            async def send(data: Any) -> None:
+                while not await self.call(shard, Shard.put, partition, keys, laid_out(rows, None), tags, data, mode):
+                    while not await self.call(shard, Shard.has_room):
+                        await asyncio.sleep(POLL_SECONDS)
+
+            await self._deliver(shard, rows, send)
 
         await _all(put(shard, *share) for shard, share in self._share_out(keys, rows, tags).items())
 
@@ -152,9 +154,9 @@ class Store(ABC):
         shares = self._share_out(_strings(keys))
         return await _all(self.call(shard, method, partition, *share, *args) for shard, share in shares.items())
 
-    def _pack(self, rows: list[Cells]) -> Any:
-        """The `data` of `Shard.put`. A copy, since the caller may change its tensors afterwards."""
-        return flatten(rows)
+    async def _deliver(self, shard: int, rows: list[Cells], send: Callable[[Any], Awaitable[None]]) -> None:
+        """Call `send` with the `data` of `Shard.put`. It is a copy, since the caller may change its tensors later."""
+        await send(flatten(rows))
 
     def _share_out(self, keys: list[str], *others: Sequence[Any]) -> dict[int, list[list[Any]]]:
         """For each shard: its share of the keys, then of each other list. Those are empty or parallel to the keys."""

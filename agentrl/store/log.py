@@ -3,9 +3,12 @@
 import json
 import os
 import re
+import secrets
 import struct
+from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -24,10 +27,11 @@ _CHECKSUM = struct.Struct("<I")  # of the frame, so that a damaged size is never
 _PREFIX = _FRAME.size + _CHECKSUM.size
 _HEADER_START = b'{"partition": '
 _CHUNK = 2**20
+_MOST_PARTS = 1024  # in one call of pwritev
 
 
 class Record(NamedTuple):
-    """A record whose header is whole. Its payload, from `payload` to `end`, has not been read."""
+    """A record whose header is whole. Its payload begins at `payload`, and has not been read."""
 
     file: OpenFile
     header: dict[str, Any]
@@ -54,6 +58,17 @@ class Damage(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.file.name} is damaged between bytes {self.start} and {self.end}"
+
+
+class Room(NamedTuple):
+    """A stretch of a log that is set aside for the payload of a later record. See `rooms.py`."""
+
+    path: Path
+    label: bytes
+    """The bytes just before it. They are random, and so tell this log from a later one of its name."""
+    start: int
+    end: int
+    checksum: int = 0
 
 
 @contextmanager
@@ -95,8 +110,13 @@ def _note(size: int) -> bytes:
 class LogWriter:
     def __init__(self, path: Path) -> None:
         self.path = path
-        self.size = path.stat().st_size
-        self._file = OpenFile(path, "r+")
+        self._open()
+
+    def _open(self) -> None:
+        self.file = OpenFile(self.path, "r+")
+        self.size = self.path.stat().st_size
+        self.rooms: dict[bytes, int] = {}
+        """The size of each room that no record points at yet, by its label."""
 
     def sync(self) -> None:
         """Flush the log, and note its size beside it. The note tells a log that was cut from one that a crash tore."""
@@ -115,27 +135,57 @@ class LogWriter:
         try:
             write_log(self.path, changes)
         finally:  # an interrupt may follow the rename, and what went into the old file after that would be lost
-            if not is_current(self._file):
-                self._file = OpenFile(self.path, "r+")
-                self.size = self.path.stat().st_size
+            if not is_current(self.file):
+                self._open()
 
     def append(self, change: Change, payload: Any = None) -> None:
         """Hand a whole record to the kernel, or raise and leave the file as it was.
 
-        `payload` holds the cells back to back. Without it, each is written from its own buffer."""
-        end = self.size
+        `payload` holds the cells back to back, or is a `Room` that does. Without it, each has its own buffer."""
+        with self._whole_or_absent():
+            self.size = write_at(self.file, _encode(change, payload), self.size)
+        if isinstance(payload, Room):
+            del self.rooms[payload.label]
+
+    def reserve(self, size: int) -> Room:
+        """Append a record that changes nothing, and has this many bytes that no checksum covers."""
+        label = _head(Change(secrets.token_hex(16), [], [], [])._asdict() | {"payload": (0, 0)}, size, 0)
+        with self._whole_or_absent():
+            start = write_at(self.file, [label], self.size)
+            os.posix_fallocate(self.file.fileno(), start, size)  # so that a full disk is met here
+            self.size = start + size
+        self.rooms[label] = size
+        return Room(self.path, label, start, self.size)
+
+    @contextmanager
+    def _whole_or_absent(self) -> Iterator[None]:
         with writing_to(self.path):
             try:
-                for part in _encode(change, payload):
-                    while part:
-                        written = os.pwrite(self._file.fileno(), part, end)
-                        part = part[written:]
-                        end += written
+                yield
             except BaseException:
                 with suppress(OSError):  # the next record starts at `size` and overwrites the stump anyway
-                    self._file.truncate(self.size)
+                    self.file.truncate(self.size)
                 raise
-        self.size = end
+
+
+def write_at(file: OpenFile, parts: list[Any], position: int) -> int:
+    """Write buffers of bytes back to back. Returns where they end."""
+    waiting = deque(memoryview(part) for part in parts if len(part))
+    while waiting:
+        written = os.pwritev(file.fileno(), list(islice(waiting, _MOST_PARTS)), position)
+        position += written
+        while waiting and written >= len(waiting[0]):
+            written -= len(waiting.popleft())
+        if written:
+            waiting[0] = waiting[0][written:]
+    return position
+
+
+def checksum_of(parts: Iterable[Any]) -> int:
+    checksum = 0
+    for part in parts:
+        checksum = crc32(part, checksum)
+    return checksum
 
 
 def is_current(file: OpenFile) -> bool:
@@ -168,8 +218,10 @@ def records(file: OpenFile, start: int = 0, *, verify: bool = False) -> Iterator
         if (end := payload + payload_size) > size:
             return
         header = os.pread(file.fileno(), header_size, start + _PREFIX)
-        if crc32(header) == header_sum and (not verify or _checksum(file, payload, end) == payload_sum):
-            yield Record(file, json.loads(header.decode()), start, payload, end)
+        fields = json.loads(header.decode()) if crc32(header) == header_sum else {}
+        payload, stop = fields.pop("payload", (payload, end))
+        if fields and (not verify or checksum_of(_chunks(file, payload, stop)) == payload_sum):
+            yield Record(file, fields, start, payload, end)
         else:
             yield Damage(file, start, end)
         start = end
@@ -187,24 +239,26 @@ def next_record(file: OpenFile, start: int) -> int:
     return size
 
 
-def _checksum(file: OpenFile, start: int, end: int) -> int:
-    checksum = 0
-    for position in range(start, end, _CHUNK):
-        checksum = crc32(os.pread(file.fileno(), min(_CHUNK, end - position), position), checksum)
-    return checksum
+def _chunks(file: OpenFile, start: int, end: int) -> Iterator[bytes]:
+    return (os.pread(file.fileno(), min(_CHUNK, end - at), at) for at in range(start, end, _CHUNK))
 
 
 def _is_frame(prefix: bytes) -> bool:
     return _CHECKSUM.pack(crc32(prefix[: _FRAME.size])) == prefix[_FRAME.size :]
 
 
-def _encode(change: Change, payload: Any = None) -> list[memoryview]:
-    payload = Scattered.of(change.rows) if payload is None else payload
-    parts = payload.values() if isinstance(payload, Scattered) else [payload]
-    checksum = 0
-    for part in parts:
-        checksum = crc32(part, checksum)
+def _encode(change: Change, payload: Any = None) -> list[Any]:
     rows = [{name: (*form, stop - start) for name, (form, _, start, stop) in cells.items()} for cells in change.rows]
-    header = json.dumps(change._asdict() | {"rows": rows}).encode()
-    frame = _FRAME.pack(len(header), sum(map(len, parts)), crc32(header), checksum)
-    return [memoryview(part) for part in (frame + _CHECKSUM.pack(crc32(frame)) + header, *parts)]
+    fields = change._asdict() | {"rows": rows}
+    if isinstance(payload, Room):
+        return [_head(fields | {"payload": (payload.start, payload.end)}, 0, payload.checksum)]
+    payload = Scattered.of(change.rows) if payload is None else payload
+    parts = list(payload.values()) if isinstance(payload, Scattered) else [payload]
+    return [_head(fields, sum(map(len, parts)), checksum_of(parts)), *parts]
+
+
+def _head(fields: dict[str, Any], payload_size: int, payload_checksum: int) -> bytes:
+    """All of a record that comes before its payload."""
+    header = json.dumps(fields).encode()
+    frame = _FRAME.pack(len(header), payload_size, crc32(header), payload_checksum)
+    return frame + _CHECKSUM.pack(crc32(frame)) + header

@@ -205,7 +205,8 @@ class Shard:
             self._queues.pop(change.partition, None)
         for subscription in self._queues.get(change.partition, ()):
             self._requeue(change.partition, subscription, change.keys)
-        if self._log and self._log.size > 2 * (self._table.bytes + self._log_overhead) + COMPACTION_SLACK:
+        most = 2 * (self._table.bytes + self._log_overhead) + COMPACTION_SLACK
+        if self._log and self._log.size - sum(self._log.rooms.values()) > most:
             self._compact(self._log)
 
     def _compact(self, log: LogWriter) -> None:

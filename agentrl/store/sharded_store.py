@@ -1,9 +1,10 @@
 """The store on Ray: one actor per shard, which clients call directly."""
 
 import asyncio
+import sys
 import threading
-from collections.abc import Callable
-from contextlib import AsyncExitStack
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -13,8 +14,12 @@ from agentrl.errors import AgentRLError, import_extra
 from agentrl.store.cells import LARGE_BYTES, Cells, OpenFile, Scattered, StoreError, flatten, laid_out, size_of
 from agentrl.store.folder import StoreConfig, claim
 from agentrl.store.interface import RETENTION, Store, T
+from agentrl.store.log import Room
+from agentrl.store.rooms import FilledRoom, RoomLost, fill
 from agentrl.store.shard import Shard
 
+ROOM_BYTES = 2**20
+"""From this size, a shard's share of a put is written straight into its log."""
 _MAX_RESTARTS = 100
 _COPIED = (bytearray, OpenFile)
 _SCATTERED_BYTES = 2**21  # of the mean cell
@@ -37,18 +42,27 @@ class ShardActor(Shard):
                 replies.append(error)
         return tuple(replies)  # Ray pickles a tuple in one go, but walks through a list, calling back for each cell
 
+    def reserve(self, size: int, node: str) -> Room | None:
+        """Only for a client on this machine: a network file system may mix up two machines' writes to one file."""
+        return self._log.reserve(size) if self._log and node == _node() and sys.platform == "linux" else None
+
     def _for_reply(self, rows: list[Cells]) -> list[Cells]:
         """Large buffers go by reference. The wanted parts of small or spilled ones are copied into the reply."""
         small = [{name: cell for name, cell in row.items() if isinstance(cell[1], _COPIED)} for row in rows]
-        return [row | copied for row, copied in zip(rows, laid_out(small, flatten(small)), strict=True)]
+        return [_loaded(row) | copied for row, copied in zip(rows, laid_out(small, flatten(small)), strict=True)]
 
     def _hold(self, data: Any) -> Any:
+        if isinstance(data, Room):
+            if not self._log or data.label not in self._log.rooms:
+                raise RoomLost
+            return FilledRoom(self._log.file, data, _ray().put)
         # An object dies with the process that put it, so the shard puts its own copy.
         return _ray().put(data) if isinstance(data, Scattered) or len(data) >= LARGE_BYTES else data
 
     def _fetch(self, cells: Cells) -> Cells:
-        references = _references([cells])
-        return _resolved([cells], references, _ray().get(references))[0]
+        rows = [_loaded(cells)]
+        references = _references(rows)
+        return _resolved(rows, references, _ray().get(references))[0]
 
 
 class ShardedStore(Store):
@@ -115,10 +129,13 @@ class ShardedStore(Store):
     async def close(self) -> None:
         await self._resources.pop_all().aclose()
 
-    def _pack(self, rows: list[Cells]) -> Any:
-        """Sending copies the cells anyway, so joining them first pays only if they are many and small."""
-        large = sum(map(size_of, rows)) > _SCATTERED_BYTES * sum(map(len, rows))
-        return Scattered.of(rows) if large else flatten(rows)
+    async def _deliver(self, shard: int, rows: list[Cells], send: Callable[[Any], Awaitable[None]]) -> None:
+        size = sum(map(size_of, rows))
+        if size >= ROOM_BYTES and (room := await self.call(shard, ShardActor.reserve, size, _node())):
+            with suppress(RoomLost, OSError):
+                return await send(await fill(room, rows))
+        # Sending copies the cells anyway, so joining them first pays only if they are many and small.
+        await send(Scattered.of(rows) if size > _SCATTERED_BYTES * sum(map(len, rows)) else flatten(rows))
 
     async def _send(self, lane: Lane) -> None:
         """While one call is under way the next requests gather, and then go as one. Ray retries across a restart."""
@@ -152,6 +169,17 @@ class ShardedStore(Store):
 
 def _ray() -> ModuleType:
     return import_extra("ray", "ray")
+
+
+def _node() -> str:
+    return _ray().get_runtime_context().get_node_id()
+
+
+def _loaded(cells: Cells) -> Cells:
+    return {
+        name: (cell[0], cell[1].loaded, cell[2], cell[3]) if type(cell[1]) is FilledRoom else cell
+        for name, cell in cells.items()
+    }
 
 
 def _references(rows: list[Cells]) -> list[Any]:

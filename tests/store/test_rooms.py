@@ -1,0 +1,119 @@
+"""Large puts, whose client writes into the shard's log, keep every promise of the others."""
+
+import asyncio
+import resource
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from agentrl.store import LocalStore, ShardedStore, StoreError, sharded_store
+from agentrl.store.rooms import fill
+from agentrl.store.shard import Shard
+from tests.store.samples import dense, disk_use, shard_processes
+
+LOG = "live-0-of-1.log"
+LARGE = torch.rand(1, sharded_store.ROOM_BYTES // 4 + 3)
+
+
+@pytest.fixture(scope="module")
+def opened(ray_session, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("rooms")
+    store = asyncio.run(ShardedStore.open(folder, shards=1))
+    yield store, folder
+    asyncio.run(store.close())
+
+
+@pytest.fixture
+async def store(opened):
+    yield opened[0]
+    await opened[0].clear()
+    await opened[0].compact()
+
+
+@pytest.fixture
+def folder(opened):
+    return opened[1]
+
+
+async def replayed(folder, copy, flipped=None):
+    """What the log gives as it now is, as after a kill. `flipped` is the place of a damaged byte."""
+    shutil.copytree(folder, copy)
+    if flipped:
+        data = bytearray((copy / LOG).read_bytes())
+        data[flipped] ^= 1
+        (copy / LOG).write_bytes(data)
+    async with await LocalStore.open(copy) as store:
+        return {key: (await store.get([key]))["x"] for key in await store.tags()}
+
+
+def around_filling(monkeypatch, before=None, after=None):
+    async def filling(room, rows):
+        await (before or asyncio.sleep(0))
+        filled = await fill(room, rows)
+        await (after or asyncio.sleep(0))
+        return filled
+
+    monkeypatch.setattr(sharded_store, "fill", filling)
+
+
+async def test_the_bytes_are_logged_once_and_checked(store, folder, tmp_path, monkeypatch, caplog):
+    around_filling(monkeypatch, after=store.put(["between"], dense(x=[1])))
+    await store.put(["a"], dense(x=LARGE))
+    assert disk_use(folder, LOG) < LARGE.nbytes + 2000
+    assert torch.equal((await store.get(["a"]))["x"], LARGE)
+    whole = await replayed(folder, tmp_path / "whole")
+    assert torch.equal(whole["a"], LARGE) and "between" in whole and not caplog.text
+    assert list(await replayed(folder, tmp_path / "damaged", flipped=LARGE.nbytes // 2)) == ["between"]
+    assert "is damaged" in caplog.text
+
+
+async def test_a_client_that_stops_halfway_leaves_no_row_and_no_damage(store, folder, tmp_path, monkeypatch, caplog):
+    async def stop():
+        raise asyncio.CancelledError
+
+    around_filling(monkeypatch, after=stop())
+    with pytest.raises(asyncio.CancelledError):
+        await store.put(["a"], dense(x=LARGE))
+    await store.put(["b"], dense(x=[1]))
+    assert list(await replayed(folder, tmp_path / "copy")) == list(await store.tags()) == ["b"]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize(
+    "event", ["rewritten before", "rewritten after", pytest.param("killed after", marks=pytest.mark.slow)]
+)
+async def test_a_put_whose_room_is_lost_is_sent_again(store, folder, tmp_path, monkeypatch, event):
+    async def happen():
+        if event == "killed after":
+            shard_processes(store)[0].kill()
+        else:
+            await store.call(0, Shard.compact)
+
+    await store.put(["earlier"], dense(x=-LARGE))
+    around_filling(monkeypatch, **{event.split()[1]: happen()})
+    await store.put(["a"], dense(x=LARGE))
+    assert torch.equal((await store.get(["earlier", "a"]))["x"], torch.cat([-LARGE, LARGE]))
+    logged = await replayed(folder, tmp_path / "copy")
+    assert torch.equal(logged["earlier"], -LARGE) and torch.equal(logged["a"], LARGE)
+
+
+async def test_rows_that_were_never_read_do_not_keep_a_replaced_log(store):
+    await store.put(["a"], dense(x=LARGE))
+    await store.put(["b"], dense(x=LARGE))
+    await store.delete(["b"])
+    await store.compact()
+    [shard] = shard_processes(store)
+    held = [str(each.readlink()) for each in Path(f"/proc/{shard.pid}/fd").iterdir()]
+    assert not [name for name in held + [each.path for each in shard.memory_maps()] if f"{LOG} (deleted)" in name]
+
+
+async def test_a_full_disk_changes_nothing(store, folder):
+    [shard] = shard_processes(store)
+    size, limits = disk_use(folder, LOG), shard.rlimit(resource.RLIMIT_FSIZE)
+    shard.rlimit(resource.RLIMIT_FSIZE, (LARGE.nbytes // 2, limits[1]))
+    with pytest.raises(StoreError, match="cannot write"):
+        await store.put(["a"], dense(x=LARGE))
+    shard.rlimit(resource.RLIMIT_FSIZE, limits)
+    assert disk_use(folder, LOG) == size and not await store.tags()

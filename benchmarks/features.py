@@ -1,4 +1,4 @@
-"""Each feature at a usual size and at ten times that, through Python and the command line.
+"""A training step with each feature, at a usual size and at ten times that.
 
 The model is a random one of 11M parameters with a real tokenizer, so that agentrl's own costs show beside the model's.
 `work` is what the tree needs: the weights' products for each distinct token, and attention to each one's ancestors.
@@ -8,10 +8,7 @@ import argparse
 import contextlib
 import io
 import random
-import subprocess
-import sys
 import tempfile
-import time
 from importlib.resources import files
 from pathlib import Path
 
@@ -74,28 +71,6 @@ def time_step(recipe: agentrl.Recipe, out: Path) -> tuple[float, float]:
     return row["step_seconds"], work
 
 
-def time_command(*words: object) -> float:
-    start = time.perf_counter()
-    subprocess.run([sys.executable, "-m", "agentrl", *map(str, words)], check=True, capture_output=True)
-    return time.perf_counter() - start
-
-
-def time_commands(folder: Path) -> None:
-    print(f"--help: {min(time_command('--help') for _ in range(3)):.2f} s")
-    for groups in (4, 40):
-        recipe, out = folder / f"recipe{groups}.py", folder / f"commands-{groups}"
-        recipe.write_text(
-            "from pathlib import Path\nfrom benchmarks.features import make_recipe\n"
-            f"recipe = make_recipe(Path({str(folder)!r}), groups_per_step={groups})"
-        )
-        seconds = {
-            "train 1 step": time_command("train", recipe, "--out", out, "--steps", 1),
-            "resume with nothing left": time_command("train", recipe, "--out", out, "--steps", 1),
-            "export": time_command("export", out, folder / f"{groups}.parquet"),
-        }
-        print(f"commands, {groups * 8} episodes:", ", ".join(f"{name} {s:.1f} s" for name, s in seconds.items()))
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("only", nargs="?", default="", help="the cases whose names hold this")
@@ -108,8 +83,6 @@ def main() -> None:
                 (small, little), (large, much) = (time_step(r, folder / f"{name}-{n}") for n, r in enumerate(recipes))
                 growth = f"{large / small:.1f}x the time for {much / little:.1f}x the work"
                 print(f"{name}: {small:.2f} s and {large:.2f} s a step, {growth}", flush=True)
-        if only in "commands":
-            time_commands(folder)
 
 
 if __name__ == "__main__":

@@ -63,8 +63,8 @@ def serve(folder, pipe):
 class Client:
     """One session on a connection of its own. It speaks bare HTTP, so that the clients leave the CPU to the server."""
 
-    def __init__(self, name, api, stream):
-        self.name, self.api, self.stream, self.keys = name, api, stream, []
+    def __init__(self, name, api, stream, functions=(LOOKUP,)):
+        self.name, self.api, self.stream, self.functions, self.keys = name, api, stream, functions, []
         self.history = [{"role": "user", "content": f"Follow the records, from {self.next_key()}"}]
 
     def next_key(self):
@@ -72,7 +72,7 @@ class Client:
         return f"#{self.keys[-1]}#"
 
     async def open(self, port):
-        self.reader, self.writer = await asyncio.open_connection("127.0.0.1", port, limit=2**22)
+        self.reader, self.writer = await asyncio.open_connection("127.0.0.1", port, limit=2**24)
         self.id = json.loads(await self.post("/sessions", {"task": {"name": self.name}}))["id"]
 
     async def post(self, path, body):
@@ -87,19 +87,27 @@ class Client:
         return await (self.reader.readexactly(int(length[1])) if length else self.reader.readuntil(b"\r\n0\r\n\r\n"))
 
     async def turn(self):
+        key = self.keys[-1]
+        answer = await self.exchange("lookup", {"key": key}, FILLER + self.next_key())
+        assert key.encode() in answer, "a reply reached the wrong session"
+
+    async def exchange(self, tool, arguments, result):
+        """Ask the model, and add to the history the call that it is known to make, with this result."""
+        functions = self.functions
         body = {
-            "chat/completions": {"messages": self.history, "tools": [{"type": "function", "function": LOOKUP}]},
-            "responses": {"input": self.history, "tools": [{"type": "function", **LOOKUP}]},
+            "chat/completions": {"messages": self.history, "tools": [{"function": each} for each in functions]},
+            "responses": {"input": self.history, "tools": [{"type": "function", **each} for each in functions]},
             "messages": {
                 "messages": self.history,
-                "max_tokens": 64,
-                "tools": [{"name": "lookup", "description": LOOKUP["description"], "input_schema": PARAMETERS}],
+                "max_tokens": 10**5,
+                "tools": [
+                    {"name": each["name"], "description": each["description"], "input_schema": each["parameters"]}
+                    for each in functions
+                ],
             },
         }[self.api]
         answer = await self.post(f"/sessions/{self.id}/v1/{self.api}", body | {"stream": self.stream})
-        call, arguments = f"call{len(self.keys)}", {"key": self.keys[-1]}
-        assert arguments["key"].encode() in answer, "a reply reached the wrong session"
-        function, result = {"name": "lookup", "arguments": json.dumps(arguments)}, FILLER + self.next_key()
+        call, function = f"call{len(self.history)}", {"name": tool, "arguments": json.dumps(arguments)}
         self.history += {
             "chat/completions": [
                 {"role": "assistant", "tool_calls": [{"id": call, "type": "function", "function": function}]},
@@ -112,11 +120,12 @@ class Client:
             "messages": [
                 {
                     "role": "assistant",
-                    "content": [{"type": "tool_use", "id": call, "name": "lookup", "input": arguments}],
+                    "content": [{"type": "tool_use", "id": call, "name": tool, "input": arguments}],
                 },
                 {"role": "user", "content": [{"type": "tool_result", "tool_use_id": call, "content": result}]},
             ],
         }[self.api]
+        return answer
 
     async def finish(self):
         await self.post(f"/sessions/{self.id}/finish", {"reward": 1})

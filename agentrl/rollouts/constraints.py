@@ -6,10 +6,18 @@ import threading
 from functools import cache
 from typing import Any
 
+from cachetools import LRUCache, cached
+
 from agentrl.chat.chat_format import ChatFormat
-from agentrl.chat.grammar.reply import Demands, call_opening_grammar, has_call_grammar, reply_grammar
+from agentrl.chat.grammar.reply import (
+    Demands,
+    call_opening_grammar,
+    has_call_grammar,
+    reply_grammar,
+    thought_tag_at_end,
+)
 from agentrl.chat.grammar.schemas import reason
-from agentrl.engines.grammar import Grammar, vocabulary_of
+from agentrl.engines.grammar import CACHED_GRAMMARS, Grammar, vocabulary_of
 from agentrl.errors import ConfigError
 from agentrl.messages import ToolSchema
 from agentrl.sampling import Sampling, SchemaError
@@ -45,12 +53,18 @@ def _warn_that_strict_is_ignored(tool_format: str) -> None:
 
 def _compiled(demands: Demands, chat: ChatFormat, prompt_ending: str) -> Grammar:
     with _compiling:
-        vocabulary = vocabulary_of(chat.tokenizer)
-        if demands.functions and not has_call_grammar(chat):
-            lark = call_opening_grammar(demands, chat, vocabulary.special)
-        else:
-            lark = reply_grammar(demands, chat, prompt_ending, vocabulary.special)
-        grammar = Grammar(lark=lark, vocabulary=vocabulary)
-        if problem := grammar.problem():
-            raise SchemaError(f"{demands.subject} cannot be enforced: {reason(problem)}")
+        return _grammar(demands, chat, thought_tag_at_end(chat, prompt_ending))
+
+
+@cached(LRUCache(CACHED_GRAMMARS), key=lambda demands, *rest: (repr(demands), *rest))
+def _grammar(demands: Demands, chat: ChatFormat, prompt_ending: str) -> Grammar:
+    """An agent sends the same tools with each call, and writing their grammar takes a millisecond for each."""
+    vocabulary = vocabulary_of(chat.tokenizer)
+    if demands.functions and not has_call_grammar(chat):
+        lark = call_opening_grammar(demands, chat, vocabulary.special)
+    else:
+        lark = reply_grammar(demands, chat, prompt_ending, vocabulary.special)
+    grammar = Grammar(lark=lark, vocabulary=vocabulary)
+    if problem := grammar.problem():
+        raise SchemaError(f"{demands.subject} cannot be enforced: {reason(problem)}")
     return grammar

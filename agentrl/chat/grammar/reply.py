@@ -64,6 +64,12 @@ def has_call_grammar(chat: ChatFormat) -> bool:
     return bool(chat.reply_syntax.answer_open.strip()) or not (syntax.start + syntax.head).lstrip().startswith(NAME)
 
 
+def thought_tag_at_end(chat: ChatFormat, prompt_ending: str) -> str:
+    """The markup of a thought that ends a prompt, if any. `reply_grammar` depends on nothing else in the prompt."""
+    tags = (chat.reply_syntax.thought_close.strip(), chat.reply_syntax.thought_open.strip())
+    return next((tag for tag in tags if tag and prompt_ending.rstrip().endswith(tag)), "")
+
+
 def reply_grammar(demands: Demands, chat: ChatFormat, prompt_ending: str, special: Mapping[str, int]) -> str:
     """In Lark syntax. The end of the prompt says whether a thought is open already, or closed."""
     lark = Lark(special)

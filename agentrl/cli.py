@@ -2,11 +2,12 @@
 
 import argparse
 import contextlib
+import gc
 import inspect
 import json
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import Field
 from functools import partial
 from pathlib import Path
@@ -23,26 +24,44 @@ if TYPE_CHECKING:
     from agentrl.recipe import Recipe
 
 
+@contextlib.contextmanager
+def _importing() -> Iterator[None]:
+    """Keep the garbage collector off what the block imports. Each of its passes over torch takes a quarter second."""
+    if "torch" in sys.modules or not gc.isenabled():  # a program that calls `main` keeps its collector as it is
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
 def _train(recipe: "Recipe", out: str, overrides: dict[str, Any]) -> None:
-    from agentrl.commands.train import train
+    with _importing():
+        from agentrl.commands.train import train
 
     train(recipe, out, **overrides)
 
 
 def _rollout(recipe: "Recipe", out: str, overrides: dict[str, Any]) -> None:
-    from agentrl.commands.rollout import roll_out
+    with _importing():
+        from agentrl.commands.rollout import roll_out
 
     print(json.dumps(run_blocking(roll_out(recipe.override(**overrides), out))))
 
 
 def _eval(recipe: "Recipe", out: str | None, overrides: dict[str, Any]) -> None:
-    from agentrl.commands.rollout import evaluate
+    with _importing():
+        from agentrl.commands.rollout import evaluate
 
     print(json.dumps(evaluate(recipe, out, **overrides)))
 
 
 def _rescore(recipe: "Recipe", out: str, overrides: dict[str, Any]) -> None:
-    from agentrl.commands.rescore import rescore
+    with _importing():
+        from agentrl.commands.rescore import rescore
 
     metrics = rescore(recipe, out=out, **overrides)
     del metrics["rank_changes"]  # they are in a file, and the first have been shown
@@ -50,13 +69,15 @@ def _rescore(recipe: "Recipe", out: str, overrides: dict[str, Any]) -> None:
 
 
 def _check(recipe: "Recipe", out: None, overrides: dict[str, Any]) -> None:
-    from agentrl.commands.check import check
+    with _importing():
+        from agentrl.commands.check import check
 
     run_blocking(check(recipe.override(**overrides)))
 
 
 def _plan(recipe: "Recipe", out: None, overrides: dict[str, Any]) -> None:
-    from agentrl.commands.plan import show_plan
+    with _importing():
+        from agentrl.commands.plan import show_plan
 
     hardware = {name: overrides.pop(name, None) for name in ("gpus", "gpu_gb")}
     show_plan(recipe.override(**overrides), **hardware)
@@ -86,7 +107,8 @@ def _serve(out: str, recipe: str | None = None, **options: Any) -> None:
         # Each client takes a file descriptor, and the usual soft limit is 1,024.
         resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
 
-    from agentrl.commands.serve import serve
+    with _importing():
+        from agentrl.commands.serve import serve
     from agentrl.recipe import Recipe
 
     serve(Recipe.load(recipe) if recipe else options["model"], out, **options)

@@ -5,21 +5,19 @@ import json
 import math
 import statistics
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, closing
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 from typing import Any, Self, cast
 
-from agentrl.commands.setup import Setup
+from agentrl.commands.program import gives_rewards, program_of
 from agentrl.concurrency import run_blocking
 from agentrl.errors import ConfigError
 from agentrl.identity.code_fingerprint import noticing_state
 from agentrl.identity.run_identity import rescoring_identity
-from agentrl.models.hardware import ComputeThread
 from agentrl.recipe import Recipe, importing_from
-from agentrl.rollouts.agent_loop import AgentLoop
 from agentrl.rollouts.failure_watch import FailureWatch
 from agentrl.rollouts.group import Group, GroupRunner, Job
 from agentrl.rollouts.group_scorer import GroupScorer
@@ -28,17 +26,13 @@ from agentrl.rollouts.rescoring import Rescorer, rank_changes
 from agentrl.rollouts.schedule import by_group
 from agentrl.rollouts.summary import Summary
 from agentrl.rollouts.window import as_finished
-from agentrl.rollouts.worker import Program
 from agentrl.runs.display import Display
 from agentrl.runs.files import publishing
 from agentrl.runs.folder import RunFolder
 from agentrl.store import Episode, Episodes, LocalStore, read_episodes
-from agentrl.store.archive import repair_archives
 from agentrl.tasks import Source
 from agentrl.tasks.task_set import named_sources
 from agentrl.tasks.values import content_hash
-from agentrl.trainers.frozen.host import FrozenHost
-from agentrl.trainers.frozen.reward_model import RewardModel, RewardModelRunner, Score
 
 Folder = str | PathLike[str]
 
@@ -68,18 +62,19 @@ async def arescore(
     sources = _sources(recipe.eval_tasks if is_held_out else recipe.tasks, played.sources)
     async with AsyncExitStack() as stack:
         stack.enter_context(importing_from(recipe.import_folders))
-        setup = Setup(recipe=recipe, settings=recipe.settings, plans=[])
-        programs = {name: setup.program(source, needs_reward=True) for name, source in sources.items()}
+        programs = {name: program_of(recipe, source, needs_reward=True) for name, source in sources.items()}
         for program in programs.values():
             stack.push_async_callback(program.rewards.aclose)
-        keeps = {name: _gives_rewards(each) if env_reward is None else env_reward for name, each in programs.items()}
+        keeps = {
+            name: gives_rewards(each.agent) if env_reward is None else env_reward for name, each in programs.items()
+        }
         rewards = [source.reward or recipe.reward for source in sources.values()]
         stack.enter_context(noticing_state("reward", rewards))
         identity = rescoring_identity(recipe, rewards, old.identity)
         identity |= {"episodes": {"hash": played.digest}, "env_reward": list(keeps.values())}
         new = stack.enter_context(RunFolder.claim(Path(out), identity))
         display = stack.enter_context(Display(len(played.sizes), "group", stderr=True))
-        score = await _load_reward_model(recipe, stack)
+        with_reward_model = await _load_reward_model(recipe, stack)
         new.begin()
         episodes = Episodes(await stack.enter_async_context(await LocalStore.open(new.store, retention=None)))
         await episodes.drop_incomplete()
@@ -88,10 +83,7 @@ async def arescore(
             first = members[0]
             source = first.tags["source"]
             scorer = GroupScorer(programs[source].rewards, needs_reward=True, retries=recipe.retries)
-            runner: GroupRunner
             runner = Rescorer(played=members, scorer=scorer, keeps_env_reward=keeps[source], episodes=episodes)
-            if score:
-                runner = RewardModelRunner(runner, episodes, score, recipe.reference_column)
             job = Job(
                 group=first.tags["group"],
                 task=first.task,
@@ -100,7 +92,7 @@ async def arescore(
                 size=len(members),
                 sampling=recipe.episode_sampling(),
             )
-            group = await runner.run_group(job)
+            group = await with_reward_model(runner, episodes).run_group(job)
             # A group stays open if its judge was down, so that the same command tries it again.
             if not any("rewards" in each and each["reward"] is None for each in group.episodes.values()):
                 await episodes.archive(group.episodes)
@@ -188,23 +180,22 @@ def _sources(tasks: Any, stored: set[str]) -> dict[str, Source]:
     return {name: own.get(name, Source(None, name=name)) for name in sorted(stored)}
 
 
-def _gives_rewards(program: Program) -> bool:
-    """Whether episodes of this agent could have a reward before any reward function has run."""
-    return not isinstance(program.agent, AgentLoop) or program.agent.env is not None
-
-
-async def _load_reward_model(recipe: Recipe, stack: AsyncExitStack) -> Score | None:
+async def _load_reward_model(recipe: Recipe, stack: AsyncExitStack) -> Callable[[GroupRunner, Episodes], GroupRunner]:
+    """Gives a function that adds the recipe's reward model, if it has one, to a runner. Only that needs torch."""
     if not recipe.reward_model:
-        return None
+        return lambda runner, _: runner
+    from agentrl.models.hardware import ComputeThread
+    from agentrl.trainers.frozen.host import FrozenHost
+    from agentrl.trainers.frozen.reward_model import RewardModel, RewardModelRunner
+
     host = FrozenHost(recipe.settings, stack.enter_context(closing(ComputeThread())))
-    return await stack.enter_async_context(host.load(RewardModel, recipe.reward_model))
+    score = await stack.enter_async_context(host.load(RewardModel, recipe.reward_model))
+    return lambda runner, episodes: RewardModelRunner(runner, episodes, score, recipe.reference_column)
 
 
 async def _finished_groups(store: Path, episodes: Episodes, sizes: Mapping[str, int]) -> dict[str, Group]:
     """The groups that an earlier call archived whole."""
-    repair_archives(store)
-    live = await episodes.tags()
-    archived = {each.key: cast(Summary, each.tags) for each in read_episodes(store) if each.key not in live}
+    archived = {each.key: cast(Summary, each.tags) for each in await episodes.archived(store)}
     return {name: Group(episodes=found) for name, found in by_group(archived).items() if len(found) == sizes[name]}
 
 

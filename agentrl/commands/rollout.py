@@ -18,7 +18,6 @@ from agentrl.rollouts.schedule import Plan, by_group, launch_order, one_pass
 from agentrl.rollouts.summary import Summary, stored_summaries, whole_episodes
 from agentrl.runs.display import Display
 from agentrl.store import Episodes, read_episodes
-from agentrl.store.archive import repair_archives
 from agentrl.trajectory import Trajectory
 
 Out = str | PathLike[str] | None
@@ -70,9 +69,8 @@ async def _pass(
         if generators:
             generators.check()
         warnings = folder.warnings if folder else None
-        display = stack.enter_context(
-            Display(tasks.tasks.size, "task", warnings, stderr=True)
-        )  # stdout is for the metrics
+        display = Display(tasks.tasks.size, "task", warnings, stderr=True)  # stdout is for the metrics
+        stack.enter_context(display)
         runtime = await stack.enter_async_context(start_sampling(setup, folder))
         episodes = runtime.episodes
         done = await _finished_groups(folder.store, episodes, tasks.size, found) if folder else {}
@@ -102,14 +100,11 @@ async def _finished_groups(
     store: Path, episodes: Episodes, size: int, found: dict[str, Trajectory] | None
 ) -> dict[str, dict[str, Summary]]:
     """The groups that an earlier pass archived whole. A group that has lost episodes is opened again."""
-    repair_archives(store)
-    live = await episodes.tags()
     archived = {}
-    for episode in read_episodes(store):
-        if episode.key not in live:
-            archived[episode.key] = cast(Summary, episode.tags)
-            if found is not None:
-                found[episode.key] = episode.trajectory
+    for episode in await episodes.archived(store):
+        archived[episode.key] = cast(Summary, episode.tags)
+        if found is not None:
+            found[episode.key] = episode.trajectory
     finished = {name: tags for name, tags in by_group(archived).items() if len(whole_episodes(tags)) == size}
     if survivors := {key for key, tags in archived.items() if tags["group"] not in finished}:
         for episode in read_episodes(store):

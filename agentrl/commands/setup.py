@@ -12,28 +12,26 @@ from typing import Self
 from transformers import PreTrainedTokenizerBase, ProcessorMixin
 
 from agentrl.chat import ChatFormat
+from agentrl.commands.program import program_of
 from agentrl.commands.run_as_model import with_whole_models
 from agentrl.errors import ConfigError
 from agentrl.identity.run_identity import chat_options, former_hashes, identity, watching_state
-from agentrl.messages import Task
 from agentrl.models.pretrained import context_length, load_config, load_processor, model_skeleton
 from agentrl.planning.demand import check_ranks
 from agentrl.planning.hardware import Hardware
 from agentrl.planning.report import choices
 from agentrl.planning.search import Planner
-from agentrl.recipe import Recipe, check_agent, importing_from
-from agentrl.rewards import Rewards
+from agentrl.recipe import Recipe, importing_from
 from agentrl.rollouts.agent_loop import AgentLoop
 from agentrl.rollouts.schedule import Plan
 from agentrl.rollouts.worker import Program
 from agentrl.runs.folder import RunFolder
 from agentrl.settings import Settings
-from agentrl.tasks import Source, TaskSet
+from agentrl.tasks import TaskSet
 from agentrl.tasks.demands import DEMANDING_COLUMNS, Offer
 from agentrl.trainers.algorithm import Algorithm, Overrides, algorithm_named
 from agentrl.trainers.demonstrations.encoding import Demonstrations
 from agentrl.trainers.torch.splits import Splits
-from agentrl.trajectory import Trajectory
 
 
 @dataclass(kw_only=True)
@@ -57,7 +55,8 @@ class Setup:
             for each in plans:
                 stack.enter_context(watching_state(recipe, each.tasks))
                 for source in each.tasks.sources:
-                    program = setup.programs[each.program(str(source.name))] = setup.program(source, needs_reward)
+                    program = program_of(recipe, source, needs_reward=needs_reward)
+                    setup.programs[each.program(str(source.name))] = program
                     stack.push_async_callback(program.aclose)
                     offer = Offer(template_kwargs=recipe.template_kwargs or {}, tools=await setup._check_tools(program))
                     each.tasks.vet(source, DEMANDING_COLUMNS, offer)
@@ -114,17 +113,6 @@ class Setup:
             response_format=recipe.response_format,
         )
 
-    def program(self, source: Source, needs_reward: bool) -> Program:
-        """The agent and the rewards for a source's tasks."""
-        agent = source.agent or self.recipe.agent
-        check_agent(agent)
-        reward = source.reward or self.recipe.reward
-        if not reward and (self.recipe.reward_model or self.algorithm.has_own_signal()):
-            reward = _no_task_reward
-        if needs_reward and not reward and isinstance(agent, AgentLoop) and agent.env is None:
-            raise ConfigError("the recipe has no reward: give it `reward=`, or an env that has one")
-        return Program(agent=agent, rewards=Rewards.of(reward), needs_reward=needs_reward or bool(reward))
-
     async def _check_tools(self, program: Program) -> frozenset[str] | None:
         """Check that the template can show an agent's tools. Returns their names, if all are known beforehand."""
         if not isinstance(program.agent, AgentLoop):
@@ -165,8 +153,3 @@ def _planned(recipe: Recipe, trains: bool) -> Settings:
     settings = Planner.of(recipe, needs, hardware).choose().settings
     print("plan:", ", ".join(choices(settings, recipe.settings)), file=sys.stderr)
     return settings
-
-
-async def _no_task_reward(trajectory: Trajectory, task: Task) -> float:
-    """Lets an episode count as scored where a model, and no function, judges it."""
-    return 0.0

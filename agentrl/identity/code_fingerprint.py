@@ -25,7 +25,6 @@ from types import (
 from typing import Any
 
 import numpy as np
-import torch
 
 from agentrl.identity.function_reader import (
     FunctionReader,
@@ -112,8 +111,8 @@ class _Walk:
                 return str(value)
             case re.Pattern():
                 return value.pattern, value.flags
-            case np.ndarray() | torch.Tensor():
-                return str(value.shape), self._outline(place, value.reshape(-1)[: 2**16].tolist())
+        if isinstance(value, np.ndarray) or ((torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor)):
+            return str(value.shape), self._outline(place, value.reshape(-1)[: 2**16].tolist())
         if id(value) in self._visited:
             return self._visited[id(value)][0]
         if self._depth > _MAX_DEPTH:

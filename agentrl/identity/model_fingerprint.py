@@ -10,8 +10,6 @@ from typing import BinaryIO
 
 from huggingface_hub import try_to_load_from_cache
 
-from agentrl.private_apis.transformers import cached_file
-
 _WEIGHTS = ("*.safetensors", "pytorch_model*.bin", "adapter_model.bin")
 _DESCRIPTIONS = ("config.json", "*_config.json", "tokenizer.*", "chat_template.*", "vocab.*", "merges.txt")
 _WHOLE_BYTES = 2**30
@@ -40,6 +38,8 @@ def folder_fingerprint(folder: Path) -> dict[str, str]:
 
 def hub_fingerprint(name: str, *, refresh: bool) -> dict[str, str]:
     """A model's revision, or nothing if the hub does not know it. Without `refresh`, only the cache is asked."""
+    from agentrl.private_apis.transformers import cached_file  # slow to import, and `rescore` rarely needs it
+
     with suppress(OSError, ValueError):
         config = cached_file(name, "config.json") if refresh else try_to_load_from_cache(name, "config.json")
         if isinstance(config, str):

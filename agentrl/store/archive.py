@@ -7,7 +7,6 @@ from pathlib import Path
 
 from agentrl.store.folder import StoreConfig
 from agentrl.store.log import LogWriter, forget_synced, write_log, writing_to
-from agentrl.store.repair import repair, warn_of
 from agentrl.store.table import Change
 
 _FILES_PER_SHARD = 16
@@ -18,12 +17,6 @@ _FILE_BYTES = 2**30
 def archive_logs(folder: Path) -> list[Path]:
     """The archives, oldest first. A lost one is listed too, since its `.size` note is still there."""
     return sorted({path.with_suffix(".log") for kind in ("log", "size") for path in folder.glob(f"archive-*.{kind}")})
-
-
-def repair_archives(folder: Path) -> None:
-    """Report the damage in the archives and clear it away, for a caller who will make the lost rows again."""
-    for path in archive_logs(folder):
-        warn_of(repair(path))
 
 
 class Archive:

@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from agentrl.images import FileInputs, ImageProcessing
 from agentrl.messages import Task
-from agentrl.store.catalog import Catalog
+from agentrl.store.archive import archive_logs
+from agentrl.store.catalog import Catalog, read_episodes
 from agentrl.store.cells import Cells, StoreError, Tags, bytes_cell, view
 from agentrl.store.episode_row import BLOBS, EPISODE_FIELDS, EPISODES, PIXELS, SEGMENT_FIELDS, Episode, EpisodeRow
 from agentrl.store.interface import Store
 from agentrl.store.journal import Journals
 from agentrl.store.json_codec import Encoder
+from agentrl.store.repair import repair, warn_of
 from agentrl.store.shard import Shard
 from agentrl.store.tensors import cell_tensor, tensor_cell
 from agentrl.trajectory import PER_TOKEN, Image, Segment, Trajectory
@@ -87,6 +90,15 @@ class Episodes:
         await asyncio.to_thread(list, catalog.update())
         found = catalog.episode(key)
         return found[0] if found else None
+
+    async def archived(self, folder: Path) -> Iterator[Episode]:
+        """The episodes that have left the store in `folder`, for a caller who will make the lost ones again.
+
+        Damage to the archives is reported and cleared away."""
+        for path in archive_logs(folder):
+            warn_of(repair(path))
+        live = await self.tags()
+        return (episode for episode in read_episodes(folder) if episode.key not in live)
 
     async def segments(self, keys: Iterable[str]) -> list[list[Segment]]:
         """Tokens and pixels, without the text or the task."""

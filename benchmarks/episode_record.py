@@ -1,4 +1,4 @@
-"""What an episode's record costs: its journal for each turn, and a forking episode at ten times the turns.
+"""What an episode's record costs: its journal for each turn, a forking episode at ten times the turns, a screenshot.
 
 python -m benchmarks.episode_record [--turns 20] [--repeats 5] [--shards 0]
 """
@@ -13,6 +13,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from statistics import median
 
+from PIL import Image
 from transformers import AutoTokenizer
 
 from agentrl import AgentLoop, Sampling, Session
@@ -24,6 +25,7 @@ from agentrl.rollouts.worker import AgentLoopWorker, Program
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore, ShardedStore
 from agentrl.trainers.stored_batch import StoredBatch, episode_rows
+from tests.chat.test_images import png, qwen_vl, url_part
 
 TEXT = "The report shows that sales in every region rose after winter prices fell. " * 4
 CALL = '<tool_call>\n{"name": "read", "arguments": {"page": 1}}\n</tool_call>'
@@ -100,6 +102,29 @@ async def forking_cost(chat, turns, traced) -> tuple[float, int, int]:
             return seconds, (await store.stats()).bytes, peak
 
 
+async def screenshot_cost(steps: int = 40) -> None:
+    """Each step's episode is shown a new screenshot, and leaves memory as it does when it has been trained on."""
+    chat = ChatFormat(qwen_vl("qwen2_5_vl"))
+    file_bytes = 0
+    held = []
+    with tempfile.TemporaryDirectory() as folder:
+        async with await LocalStore.open(folder) as store:
+            episodes = Episodes(store)
+            tracemalloc.start()
+            for step in map(str, range(steps)):
+                shot = Image.effect_noise((128, 128), 20).resize((512, 512), Image.Resampling.NEAREST)
+                file_bytes += len(file := png(shot.convert("RGB")))
+                session = Session(Saying(chat, "Done."), chat)
+                await session.chat([{"role": "user", "content": [url_part(file)]}])
+                await episodes.put(step, session.trajectory(), {}, {"group": step})
+                await episodes.spill([step])
+                held.append(tracemalloc.get_traced_memory()[0])
+            tracemalloc.stop()
+        stored = sum(path.stat().st_size for path in Path(folder).iterdir())
+    print(f"an episode with a 512x512 screenshot of {file_bytes / steps / 1e3:.0f} kB:")
+    print(f"  {stored / file_bytes:.2f} times that on disk, {(held[-1] - held[-21]) / 20e3:.0f} kB stay in memory")
+
+
 async def main(turns: int, repeats: int, shards: int) -> None:
     tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct", model_max_length=10**6)
     tokenizer.chat_template = (Path(find_spec("trl").origin).parent / "chat_templates" / "qwen3.jinja").read_text()
@@ -114,6 +139,7 @@ async def main(turns: int, repeats: int, shards: int) -> None:
         rows.append((seconds, stored, peak))
         print(f"{count:>7}{seconds * 1e3:>10.0f}{stored / 1e3:>11.0f}{peak / 1e3:>10.0f}")
     print("  ratio{:>10.1f}{:>11.1f}{:>10.1f}".format(*(long / short for short, long in zip(*rows, strict=True))))
+    await screenshot_cost()
 
 
 if __name__ == "__main__":

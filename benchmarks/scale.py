@@ -1,14 +1,9 @@
-"""The costs that bound a large run: of the driver, a shard, a vLLM replica's client and the weights.
+"""The costs that bound a large run: of the driver, a shard, a vLLM replica's client and the weights."""
 
-    python -m benchmarks.scale [FOLDER]
-
-FOLDER is where the weights are written; use the storage that the run folder will be on.
-"""
-
+import argparse
 import asyncio
 import contextlib
 import os
-import sys
 import tempfile
 import time
 from collections import Counter
@@ -85,6 +80,7 @@ async def client(model: str, replies: int = 256) -> None:
         await asyncio.gather(*(engine.generate(request(ASKED.prompt, tokens)) for _ in range(replies)))
         costs[tokens] = (time.thread_time() - start) / replies
     print(f"vLLM client: {costs[1] * 1e3:.1f} ms a request, {(costs[500] - costs[1]) / 499 * 1e6:.0f} us a token")
+    print(f"vLLM client: {500 / costs[500]:,.0f} tokens a second of one core, in replies of 500")
     stop.append(True)
     await serving
 
@@ -100,10 +96,15 @@ def weights(folder: Path, gigabytes: int = 3) -> None:
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory(dir=sys.argv[1] if sys.argv[1:] else None) as scratch:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("folder", nargs="?", help="where the weights are written; use the run folder's storage")
+    parser.add_argument("--only-client", action="store_true")
+    options = parser.parse_args()
+    with tempfile.TemporaryDirectory(dir=options.folder) as scratch:
         toy = save_model(Path(scratch, "contract"))
-        weights(Path(scratch))
         asyncio.run(client(toy))
-        with ray_cluster():
-            asyncio.run(store(Path(scratch, "store")))
-            episodes(toy, Path(scratch, "run"))
+        if not options.only_client:
+            weights(Path(scratch))
+            with ray_cluster():
+                asyncio.run(store(Path(scratch, "store")))
+                episodes(toy, Path(scratch, "run"))

@@ -120,10 +120,13 @@ def test_serve_passes_on_only_the_flags_that_were_given():
     assert given == {"run": given["run"], "out": "run", "max_queue": 3, "allow_image_urls": True}
 
 
-def test_help_and_the_package_load_nothing_heavy():
-    script = "import agentrl.cli, sys; agentrl.cli.build_parser(); print(*sys.modules)"
+@pytest.mark.parametrize(
+    ("code", "needed"), [("agentrl.cli.build_parser()", set()), ("import agentrl.commands.rescore", {"transformers"})]
+)
+def test_help_and_rescore_load_nothing_heavy(code, needed):
+    script = f"import agentrl.cli, sys; {code}; print(*sys.modules)"
     loaded = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True).stdout.split()
-    assert not {"torch", "transformers", "ray", "fastapi"} & set(loaded)
+    assert {"torch", "transformers", "ray", "fastapi"} & set(loaded) <= needed
 
 
 async def test_the_blocking_forms_work_under_a_running_loop_and_agree_with_the_awaitable_ones(toy):

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import NamedTuple
 
 from agentrl.chat import trials
@@ -46,7 +47,25 @@ class Continuation:
         # Templates can number images.
         if at > SHORT_HISTORY and not image_urls(new) and self._recency.pass_for(at, self._try_recent):
             history = recent(history, new)
+            if len(tools) > 1 and all(message["role"] == "tool" for message in new) and self._ignores_other_tools:
+                tools = self._named_tools([*history, messages[at]], tools)
         return self._tail(history, messages[at], new, sampled, tools)
+
+    def _named_tools(self, messages: list[Message], tools: list[ToolSchema]) -> list[ToolSchema]:
+        """The tools that these messages call, or that the template knows. Rendering all would take most of a turn."""
+        called = {call["function"]["name"] for message in messages for call in message.get("tool_calls", ())}
+        source = "".join(self.template.sources.values())
+        return [tool for tool in tools if (name := tool["function"]["name"]) in called or name in source] or tools
+
+    @cached_property
+    def _ignores_other_tools(self) -> bool:
+        """Whether what follows a call is the same without the tools that it does not call."""
+        [tool] = TOOLS
+        first, last = ({**tool, "function": tool["function"] | {"name": name}} for name in ("zq7first", "zq7last"))
+        reply, *results = trials.exchange(ARGUMENT)
+        tail_with = partial(self._tail, [trials.user()], reply, results, Sampled())
+        alone = tail_with(TOOLS)
+        return alone is not None and alone == tail_with([first, tool, last])
 
     def _try_recent(self, padding: int) -> bool:
         """Whether recent messages alone decide the tail. They do not in a template that counts turns, for one."""

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from agentrl.chat import ChatFormat
+from agentrl.chat import ChatFormat, plain_messages
 from tests.chat.kit import (
     TEMPLATES,
     WEATHER,
@@ -90,3 +90,26 @@ async def test_reasoning_under_another_tag_that_the_prompt_opens():
 async def test_arguments_under_another_key(name, old, new, text):
     session = scripted(ChatFormat(tokenizer_for(TEMPLATES[name].replace(old, new))), text + "</s>")
     assert called(await session.chat([user("Hi")], [WEATHER])) == [("weather", {"city": "Rome"})]
+
+
+@pytest.mark.parametrize(
+    "reminder",
+    [
+        "",
+        "{{ tools | tojson }}",
+        "{{ tools | length }} tools",
+        "{% if 'finish' in tools | map(attribute='function.name') %}Remember to finish.{% endif %}",
+    ],
+    ids=["none", "all tools", "their number", "one that is not called"],
+)
+async def test_late_prompts_are_right_whatever_a_result_says_of_the_tools(reminder):
+    source = template(opener="<|t|>{{ m.role }}:{% if m.role == 'tool' %}" + reminder + "{% endif %}")
+    tools = [{**WEATHER, "function": WEATHER["function"] | {"name": name}} for name in ("other", "weather", "finish")]
+    written = '[CALL]{"name": "weather", "arguments": {"city": "Rome"}}[/CALL]<|eot|>'
+    session = scripted(chat := ChatFormat(tokenizer_for(source)), *[written] * 8)
+    messages = [user("Hi")]
+    for _ in range(8):
+        reply = await session.chat(messages, tools)
+        assert session.engine.requests[-1].prompt == chat.encode(plain_messages(messages), tools).ids
+        messages += [reply, *results(reply, "Sun")]
+    assert len(session.trajectory().segments) == 1

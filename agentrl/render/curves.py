@@ -4,21 +4,22 @@ import math
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import pairwise
-from statistics import fmean
-from typing import Any
+from itertools import chain, pairwise
+from typing import Any, NamedTuple
 
+import numpy as np
 from markupsafe import Markup
 
 from agentrl.render.markup import macros, number
 
 Rows = Sequence[Mapping[str, Any]]
-Points = Sequence[tuple[float, float]]
-Link = Callable[[str, str, float], str]
-"""Where a click leads, given the run, the metric and the step."""
+Points = Sequence[Sequence[float]]
+Links = Callable[[str, str], tuple[str, str]]
+"""Given a run and a metric, the URLs of its points and of its episodes."""
 
 COLOURS = ("#3b82f6", "#f0782b", "#18a67c", "#d9509b", "#9068e8", "#c29a0c", "#1aa8c9", "#8b909a")
+DASHES = ("none", "7 3", "2 3", "9 3 2 3")
+GOLDEN_ANGLE = 137.5
 LEFT, RIGHT, TOP, BOTTOM = 50, 388, 10, 184
 """The edges of the plot, in a chart of 400 by 210."""
 MAX_POINTS = 120
@@ -29,6 +30,8 @@ CHARTS = {
     "Held-out reward": "eval_reward",
     "Held-out loss": "eval_loss",
     "Loss on data": "data_loss",
+    "Groups whose rewards differ": "informative_groups",
+    "Episodes failed or left out": "failed_episodes",
     "KL to the reference": "kl",
     "KL to the teacher": "teacher_kl",
     "Entropy": "entropy",
@@ -40,14 +43,22 @@ CHARTS = {
 }
 
 
+class Pen(NamedTuple):
+    colour: str
+    dashes: str
+
+
 @dataclass(frozen=True)
 class Line:
     label: str
-    colour: str
-    points: Points
+    pen: Pen
+    points: np.ndarray
+    """A row for each step, in order: the step and the value."""
     band: Points = ()
     """The corners of a polygon around the line."""
-    link: Callable[[float], str] | None = None
+    links: tuple[str, str] | None = None
+    spans: Sequence[str] = ()
+    """If the points are means, the steps that each is over."""
 
 
 @dataclass(frozen=True)
@@ -69,18 +80,20 @@ class Plot:
         return " ".join(f"{self.x(step)},{self.y(value)}" for step, value in points)
 
 
-def curves_html(runs: Mapping[str, Rows], *, everything: bool = False, link: Link | None = None) -> Markup:
+def curves_html(runs: Mapping[str, Rows], *, everything: bool = False, links: Links | None = None) -> Markup:
     """A chart for each usual metric that some run has, or for all of them."""
+    names = {run: dict.fromkeys(chain.from_iterable(rows)) for run, rows in runs.items()}
 
     def line(run: str, name: str, label: str, index: int) -> Line:
-        return Line(label, colour_of(index), *_series(runs[run], name), link and partial(link, run, name))
+        rows = runs[run] if name.removesuffix("/episodes") in names[run] else []
+        interval = _columns(rows if f"{name}_low" in names[run] else [], "step", f"{name}_low", f"{name}_high")
+        return Line(label, pen_of(index), points_of(rows, name), _outline(interval), links and links(run, name))
 
-    names = dict.fromkeys(name for rows in runs.values() for row in rows for name in row)
-    stages = [name for name in names if name.startswith("seconds/")]
-    by_role = [name for name in sorted(names) if name.startswith(("role/", "eval_role/"))]
-    charts = CHARTS | {name: name for name in by_role}
+    known = dict.fromkeys(chain.from_iterable(names.values()))
+    stages = [name for name in known if name.startswith("seconds/")]
+    charts = CHARTS | {name: name for name in sorted(known) if name.startswith(("role/", "eval_role/"))}
     if everything:
-        charts |= {name: name for name in sorted(names.keys() - {"step", *stages, *CHARTS.values()})}
+        charts |= {name: name for name in sorted(known.keys() - {"step", *stages, *CHARTS.values()})}
     figures = []
     for title, name in charts.items():
         lines = [line(run, name, run, index) for index, run in enumerate(runs)]
@@ -95,48 +108,64 @@ def curves_html(runs: Mapping[str, Rows], *, everything: bool = False, link: Lin
 
 def chart_html(title: str, lines: Mapping[str, Iterable[tuple[float, Any]]]) -> Markup:
     """One chart. It is empty if no line has a finite point."""
-    drawn = [Line(label, colour_of(index), _finite(points)) for index, (label, points) in enumerate(lines.items())]
+    drawn = [
+        Line(label, pen_of(index), points_of([{"step": step, "value": value} for step, value in points], "value"))
+        for index, (label, points) in enumerate(lines.items())
+    ]
     return _chart(title, drawn, legend=len(lines) > 1)
 
 
-def colour_of(index: int) -> str:
-    return COLOURS[index % len(COLOURS)]
+def pen_of(index: int) -> Pen:
+    """No two are alike. Past the palette, colours come close to each other, so the dashes differ too."""
+    lap = index // len(COLOURS)
+    colour = f"hsl({index * GOLDEN_ANGLE % 360:g} 60% 50%)" if lap else COLOURS[index]
+    return Pen(colour, DASHES[lap % len(DASHES)])
 
 
-def _finite(points: Iterable[Any]) -> list[Any]:
-    # The bound leaves room to subtract and round them.
-    return sorted(point for point in points if all(isinstance(v, int | float) and abs(v) < 1e300 for v in point))
+def points_of(rows: Rows, name: str) -> np.ndarray:
+    """A row for each step that has the metric: the step and the value."""
+    if not name.endswith("tokens/episodes"):
+        return _columns(rows, "step", name)
+    steps, totals, counts = _columns(rows, "step", name.removesuffix("/episodes"), "episodes").T
+    return np.column_stack([steps, totals / np.maximum(counts, 1)])[counts > 0]
 
 
-def _series(rows: Rows, name: str) -> tuple[list[Any], list[Any]]:
-    """A metric's points, and the band of its confidence interval if it has one."""
-    if name.endswith("tokens/episodes"):
-        totals = _finite((row.get("step"), row.get(name.partition("/")[0]), row.get("episodes")) for row in rows)
-        return [(step, total / count) for step, total, count in totals if count], []
-    band = _finite((row.get("step"), row.get(f"{name}_low"), row.get(f"{name}_high")) for row in rows)
-    return _finite((row.get("step"), row.get(name)) for row in rows), _outline(band)
+def _columns(rows: Rows, *names: str) -> np.ndarray:
+    """The rows in which all these are finite numbers, sorted by the first."""
+    table = np.column_stack([_numbers([row.get(name) for row in rows]) for name in names])
+    table = table[(abs(table) < 1e300).all(axis=1)]  # the bound leaves room to subtract and round them
+    return table[table[:, 0].argsort(kind="stable")]
 
 
-def _outline(band: Sequence[tuple[float, float, float]]) -> list[tuple[float, float]]:
+def _numbers(values: list[Any]) -> np.ndarray:
+    if not {float, int, type(None)}.issuperset(map(type, values)):
+        values = [value if isinstance(value, int | float) else None for value in values]
+    return np.array(values, float)
+
+
+def _outline(band: np.ndarray) -> Points:
     """The corners of a band, from each step's low and high: along its lower edge, and back along its upper one."""
-    return [(x, low) for x, low, _ in band] + [(x, high) for x, _, high in reversed(band)]
+    return band[:, :2].tolist() + band[::-1, ::2].tolist()
 
 
 def _thinned(line: Line, width: int) -> Line:
     """A long line as the means over `width` steps. All the lines of a chart use one width, so that they line up."""
     if len(line.points) <= MAX_POINTS:
         return line
-    buckets = defaultdict(list)
-    for x, y in line.points:
-        buckets[min(math.ceil(x / width) * width, line.points[-1][0])].append(y)
-    band = [(x, min(values), max(values)) for x, values in buckets.items()]
-    return replace(line, points=[(x, fmean(values)) for x, values in buckets.items()], band=_outline(band))
+    steps, values = line.points.T
+    _, starts, counts = np.unique(np.ceil(steps / width), return_index=True, return_counts=True)
+    firsts, lasts = steps[starts], steps[starts + counts - 1]
+    middles = (firsts + lasts) / 2
+    band = np.column_stack([middles, np.minimum.reduceat(values, starts), np.maximum.reduceat(values, starts)])
+    means = np.column_stack([middles, np.add.reduceat(values, starts) / counts])
+    spans = [f"mean of steps {first:,.0f} to {last:,.0f}" for first, last in zip(firsts, lasts, strict=True)]
+    return replace(line, points=means, band=_outline(band), spans=spans)
 
 
 def _ticks(low: float, high: float, smallest: float) -> list[float]:
     """Round values, from at or below `low` to at or above `high`."""
-    if high - low <= abs(high) / 200 + 1e-300:  # labels have too few digits to tell these apart
-        margin = max(abs(high) / 10, smallest) if abs(high) > 1e-290 else 1
+    if high - low <= abs(high) / 200 + 1e-300 and not smallest:  # labels have too few digits to tell these apart
+        margin = abs(high) / 10 if abs(high) > 1e-290 else 1
         low = low - margin if low else 0
         high += margin
     rough = max((high - low) / 5, smallest)
@@ -146,28 +175,36 @@ def _ticks(low: float, high: float, smallest: float) -> list[float]:
 
 
 def _chart(title: str, lines: Sequence[Line], legend: bool) -> Markup:
-    if not (lines := [line for line in lines if line.points]):
+    if not (lines := [line for line in lines if len(line.points)]):
         return Markup()
-    latest = [(line, line.points[-1][1]) for line in lines]
-    first = min(0, *(line.points[0][0] for line in lines))
-    last = max(1, *(line.points[-1][0] for line in lines))
-    lines = [_thinned(line, math.ceil((last - first) / MAX_POINTS)) for line in lines]
-    values = [value for line in lines for _, value in (*line.points, *line.band)]
+    latest = [float(line.points[-1, 1]) for line in lines]
+    first = min(float(line.points[0, 0]) for line in lines)
+    first = 0 if 0 < first <= 1 else first
+    last = max(first + 1, *(float(line.points[-1, 0]) for line in lines))
+    width = math.ceil((last - first) / MAX_POINTS)
+    lines = [_thinned(line, width) for line in lines]
+    values = [value for line in lines for _, value in (*line.points.tolist(), *line.band)]
     plot = Plot(first, last, _ticks(min(values), max(values), 0))
-    steps = [step for step in _ticks(first, last, 1) if first <= step <= last]
-    box = {"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM}
-    return macros("chart.html").chart(title, lines, latest, plot, steps, _readouts(lines, plot, legend), legend, box)
+    return macros("chart.html").chart(
+        title=title,
+        lines=list(zip(lines, latest, strict=True)),
+        plot=plot,
+        steps=[step for step in _ticks(first, last, 1) if first <= step <= last],
+        averaged=width if any(line.spans for line in lines) else None,
+        tips=[] if lines[0].links else _tips(lines, plot),  # the viewer's script reads out every step instead
+        legend=legend,
+        box={"left": LEFT, "right": RIGHT, "top": TOP, "bottom": BOTTOM},
+    )
 
 
-def _readouts(lines: Sequence[Line], plot: Plot, named: bool) -> Iterator[dict[str, Any]]:
-    """Strips that cover the chart, each of which shows the values at one step while the pointer is over it."""
+def _tips(lines: Sequence[Line], plot: Plot) -> Iterator[tuple[float, float, str]]:
+    """Strips that cover the chart: where each starts, its width, and the values that its tooltip gives."""
     texts = defaultdict(list)
-    links = {step: line.link for line in reversed(lines) if line.link for step, _ in line.points}
     for line in lines:
-        for step, value in line.points:
-            texts[step].append((line.colour, f"{line.label} {number(value)}" if named else number(value)))
+        for at, (step, value) in enumerate(line.points.tolist()):
+            where = line.spans[at] if line.spans else f"step {number(step)}"
+            texts[step].append(f"{line.label}, {where}: {number(value)}")
     steps = sorted(texts)
     edges = [LEFT, *((plot.x(a) + plot.x(b)) / 2 for a, b in pairwise(steps)), RIGHT]
     for step, (left, right) in zip(steps, pairwise(edges), strict=True):
-        place = {"x": plot.x(step), "left": round(left, 1), "width": round(right - left, 1)}
-        yield place | {"step": step, "texts": texts[step], "link": links[step](step) if links else None}
+        yield round(left, 1), round(right - left, 1), "\n".join(texts[step])

@@ -1,5 +1,6 @@
 """Templates in which every value is text, unless another template made it."""
 
+import re
 from functools import cache
 from importlib.resources import files
 from typing import Any
@@ -9,6 +10,9 @@ from markupsafe import Markup
 
 from agentrl.terminal import printable
 
+SHADES = 5
+"""Colours are classes, since the viewer's pages may hold no inline style."""
+
 
 def number(value: Any) -> str:
     """Four significant digits, or all of a whole number's."""
@@ -17,6 +21,29 @@ def number(value: Any) -> str:
     if isinstance(value, bool) or not isinstance(value, int | float):
         return str(value)
     return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0:.4g}"
+
+
+def shade(fraction: float) -> int:
+    return round(min(fraction, 1) * SHADES) if fraction > 0 else 0
+
+
+def tint(value: float | None, largest: float | None) -> str:
+    """The classes that colour a value green above 0 and red below, the stronger the nearer it is to `largest`."""
+    return "" if value is None else f"{'up' if value > 0 else 'down'} a{shade(abs(value) / (largest or 1))}"
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def _marked(text: str, searched: re.Pattern[str] | None) -> str:
+    """A text with what was searched for marked. The pattern is one group."""
+    if not searched:
+        return text
+    parts = map(printable, searched.split(text))
+    return Markup().join(
+        Markup("<mark data-found>{}</mark>").format(part) if at % 2 else part for at, part in enumerate(parts)
+    )
 
 
 def _visible(value: Any) -> Any:
@@ -32,7 +59,7 @@ def environment(package: str, folder: str) -> jinja2.Environment:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["number"] = number
+    templates.filters.update(number=number, tint=tint, counted=counted, marked=_marked)
     return templates
 
 

@@ -18,8 +18,11 @@ from agentrl.store.repair import lost_end, summary
 from agentrl.store.table import Change, Table, TableRow
 from agentrl.trajectory import Image
 
-LISTED = ("group", "role", "step", "taken", "ended", "reward", "stop_reason", "turns", "tokens", "sampled_tokens")
-"""The tags that stay in memory, beside `tool_errors`."""
+LISTED = (
+    *("group", "role", "task_id", "parent", "step", "taken", "taken_with", "ended"),
+    *("reward", "outcome", "error", "stop_reason", "turns", "sampled_tokens"),
+)
+"""The tags that stay in memory, beside the counters `tool_errors` and `forks`."""
 _PREVIEW_WINDOWS = (2**19, 2**21, 2**23, 2**25)
 _PREVIEW_EPISODES = 64
 
@@ -39,17 +42,13 @@ class Entry:
     records: tuple[int, ...] = ()
     """Where the records that made this row start."""
 
-    def text(self) -> str:
-        data = os.pread(self.file.fileno(), self.size, self.start)
-        try:
-            return data.decode(errors="surrogatepass")
-        except UnicodeDecodeError:
-            return data.decode(errors="replace")
+    def read(self) -> bytes:
+        return os.pread(self.file.fileno(), self.size, self.start)
 
     def note(self, tags: Tags) -> None:
         self.tags |= {name: tags[name] for name in LISTED if name in tags}
         if "counters" in tags:
-            self.tags["tool_errors"] = tags["counters"].get("tool_errors", 0)
+            self.tags |= {name: tags["counters"].get(name, 0) for name in ("tool_errors", "forks")}
 
 
 class _Log:

@@ -2,7 +2,9 @@
 
 import asyncio
 import os
-from collections.abc import Mapping, Sequence
+import sys
+import time
+from collections.abc import Sequence
 from importlib.resources import files
 from pathlib import Path
 
@@ -20,10 +22,16 @@ from agentrl.server.limits import Limits
 from agentrl.server.listener import Listener
 from agentrl.terminal import printable
 from agentrl.viewer.pages import Page
-from agentrl.viewer.runs import ShownRun, find_runs
+from agentrl.viewer.runs import RunFinder
 
 PORT = 8700
-PAGES = {"/curves": Page.curves, "/episodes": Page.episodes, "/episode": Page.episode, "/group": Page.group}
+STARTING_SECONDS = 20
+"""How long a folder that is not there is waited for. A run that has just been started needs a while to make it."""
+PAGES = {
+    f"/{page.__name__}": page
+    for page in (Page.curves, Page.points, Page.episodes, Page.tasks, Page.episode, Page.group)
+}
+SCRIPTS = ("controls.js", "charts.js", "live.js")
 HEADERS = {
     "content-security-policy": "default-src 'none'; script-src 'self'; style-src 'self'; img-src data:; "
     "connect-src 'self'; form-action 'self'; base-uri 'none'; frame-ancestors 'none'",
@@ -34,12 +42,12 @@ HEADERS = {
 }
 
 
-def build_app(runs: Mapping[str, ShownRun], api_key: str | None = None) -> ASGIApp:
+def build_app(finder: RunFinder, api_key: str | None = None) -> ASGIApp:
     """The viewer as an ASGI app. No part of a request ever names a file."""
     own = files("agentrl.viewer")
     assets = {
         "/viewer.css": (stylesheet() + (own / "viewer.css").read_text(encoding="utf-8"), "text/css"),
-        "/viewer.js": ((own / "viewer.js").read_text(encoding="utf-8"), "text/javascript"),
+        "/viewer.js": ("".join((own / name).read_text(encoding="utf-8") for name in SCRIPTS), "text/javascript"),
         "/health": ('{"status": "ok"}', "application/json"),  # the guard asks no key here, so it must tell nothing
     }
 
@@ -49,15 +57,16 @@ def build_app(runs: Mapping[str, ShownRun], api_key: str | None = None) -> ASGIA
             raise ApiError(405, "the viewer only reads")
         if path in assets:
             return Response(assets[path][0], headers=HEADERS, media_type=assets[path][1])
+        runs = finder.find()
         try:
             if path == "/":  # only training has curves
-                trained = any(run.folder.metrics.path.exists() for run in runs.values())
+                trained = any("train" in run.folder.identity.get("command", "train") for run in runs.values())
                 return Response(None, 307, HEADERS | {"location": "curves" if trained else "episodes"})
             if path not in PAGES:
                 raise ApiError(404, f"there is no page {path!r:.80}")
             page = Page(runs, request.query_params)
-            html = await PAGES[path](page)
-            return Response(html, page.status, HEADERS, "text/html")
+            body = await PAGES[path](page)
+            return Response(body, page.status, HEADERS, "application/json" if path == "/points" else "text/html")
         except (AgentRLError, OSError) as error:
             status = 400 if isinstance(error, ConfigError) else 500
             if isinstance(error, ApiError):
@@ -75,11 +84,23 @@ def _refuse(error: ApiError, scope: Scope) -> Response:
     return Response(str(error), error.status, HEADERS | extra.get(error.status, {}), "text/plain")
 
 
+async def _wait_for(folders: Sequence[Path]) -> None:
+    deadline = time.monotonic() + STARTING_SECONDS
+    for folder in folders:
+        if not folder.exists():
+            notice = f"{folder} does not exist. Waiting {STARTING_SECONDS} s, in case a run is about to make it"
+            print(printable(notice), file=sys.stderr, flush=True)
+        while not folder.exists() and time.monotonic() < deadline:
+            await asyncio.sleep(0.1)
+
+
 async def view(
     folders: Sequence[Path], *, host: str = "127.0.0.1", port: int | None = None, tokenizer: Path | None = None
 ) -> None:
     """Serves until it is cancelled."""
-    runs = find_runs(folders, tokenizer)
+    await _wait_for(folders)
+    finder = RunFinder(folders, tokenizer)
+    runs = finder.find()
     api_key = os.environ.get("AGENTRL_API_KEY")
     try:
         listener = Listener.bind_guarded(host, PORT if port is None else port, api_key)
@@ -88,7 +109,7 @@ async def view(
             raise
         listener = Listener.bind_guarded(host, 0, api_key)
     try:
-        listener.start(build_app(runs, api_key))
+        listener.start(build_app(finder, api_key))
         hint = "; the password is AGENTRL_API_KEY" if api_key else ""
         print(printable(f"viewing {', '.join(runs)} at {listener.url} (Ctrl-C stops{hint})"), flush=True)
         next(iter(runs.values())).stored.refresh()

@@ -1,31 +1,42 @@
 """A set of episodes that can be searched while it is read. Long work runs in slices, between the requests."""
 
 import asyncio
-import json
-import re
+import math
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any, NamedTuple
 
-from agentrl.messages import Message
+from cachetools import LRUCache
+
+from agentrl.render.tokens import token_texts
 from agentrl.store.catalog import Catalog, Entry
-from agentrl.store.episode_row import prompt_of
-from agentrl.viewer.held_out import HeldOut
+from agentrl.store.cells import StoreError
+from agentrl.viewer.journals import HeldOut
 from agentrl.viewer.query import Query, newest_first
+from agentrl.viewer.search import EpisodeText, Excerpt, Phrase
 
 SLICE_SECONDS = 0.004
 PATIENCE_SECONDS = 0.05
 """How long the first page waits for the whole index before it settles for a preview."""
-EXCERPT = 200
-LEAD_IN = 24
+SEARCH_SECONDS = 0.75
+"""How long one request searches. The next one for that text goes on from there."""
+REMEMBERED_SEARCHES = 4
+
+
+class Matches(NamedTuple):
+    entries: list[Entry]
+    unsearched: int = 0
 
 
 class Listing:
-    def __init__(self, source: Catalog | HeldOut) -> None:
+    def __init__(self, source: Catalog | HeldOut, tokenizer: Callable[[], Any]) -> None:
         self.source = source
+        self._tokenizer = tokenizer
         self._reading: asyncio.Task[None] | None = None
         self._indexed: dict[str, Entry] | None = None
         self._ordered: list[Entry] = []
-        self._searched: tuple[str, dict[Entry, bool]] = "", {}
+        self._searches = LRUCache[str, dict[Entry, bool]](REMEMBERED_SEARCHES)
 
     def refresh(self) -> asyncio.Task[None]:
         """Start to read what is new. All requests share one reading, which goes on when they hang up."""
@@ -49,71 +60,45 @@ class Listing:
                 return newest_first(self.source.preview().values())
         return []
 
-    async def select(self, query: Query) -> list[Entry]:
+    async def select(self, query: Query) -> Matches:
         await asyncio.shield(self.refresh())
         entries = query.filtered(self._ordered)
-        if needle := query.text.lower():
-            # Paging, sorting and a live run's new episodes then cost no second search.
-            known = self._searched[1] if self._searched[0] == needle else {}
-            known = {entry: known[entry] for entry in entries if entry in known}
-            await _in_slices(self._search([entry for entry in entries if entry not in known], needle, known))
-            self._searched = needle, known
-            entries = [entry for entry in entries if known[entry]]
-        return query.sorted(entries)
+        if not query.text:
+            return Matches(query.sorted(entries))
+        # Paging, sorting and a live run's new episodes then cost no second search.
+        known = self._searches.get(query.text, {})
+        known = self._searches[query.text] = {entry: known[entry] for entry in entries if entry in known}
+        unknown = [entry for entry in entries if entry not in known]
+        await _in_slices(self._search(unknown, Phrase(query.text), known), SEARCH_SECONDS)
+        return Matches(query.sorted([entry for entry in entries if known.get(entry)]), len(entries) - len(known))
 
-    def _search(self, entries: list[Entry], needle: str, found: dict[Entry, bool]) -> Iterator[None]:
-        # Most are ruled out before their JSON is parsed. completions.jsonl escapes all that is not ASCII.
-        spelled = json.dumps(needle, ensure_ascii=False)[1:-1] if isinstance(self.source, Catalog) else ""
+    def excerpt(self, entry: Entry, phrase: Phrase | None = None) -> Excerpt:
+        return EpisodeText.of(entry.read(), entry.tags.get("error")).excerpt(entry.tags.get("turns", 0), phrase)
+
+    def _search(self, entries: list[Entry], phrase: Phrase, found: dict[Entry, bool]) -> Iterator[None]:
         for entry in entries:
-            text = entry.text()
-            found[entry] = spelled in text.lower() and any(needle in said.lower() for said in _all_text(*_parsed(text)))
+            record, error = entry.read(), entry.tags.get("error")
+            may_match = error or phrase.may_be_in(record)
+            matches = may_match and any(map(phrase.is_in, EpisodeText.of(record, error).texts()))
+            found[entry] = bool(matches) or any(map(phrase.is_in, self._unrecorded_texts(entry, record)))
             yield
 
-    def excerpts(self, entry: Entry, searched: str) -> tuple[str, str, str, str]:
-        """What the episode was asked. Then how it ended, or the searched text with what comes before and after it."""
-        messages, error = _parsed(entry.text())
-        flat = [message | {"content": " ".join(_said(message))} for message in messages]
-        turns = entry.tags.get("turns")
-        prompt = prompt_of(flat, turns or 0)[:EXCERPT]
-        for text in reversed(list(_all_text(messages, error))) if searched else ():
-            if found := re.search(re.escape(searched), text, re.IGNORECASE):
-                before = text[: found.start()]
-                lead_in = f"…{before[-LEAD_IN:]}" if len(before) > LEAD_IN else before
-                return prompt, lead_in, found[0], text[found.end() :][:EXCERPT]
-        replies = [message["content"] for message in flat if message["role"] == "assistant" and turns != 0]
-        return prompt, (error or "".join(replies[-1:]))[:EXCERPT], "", ""
+    def _unrecorded_texts(self, entry: Entry, record: bytes) -> Iterator[str]:
+        """Release 0.1.0 kept the turns before a compaction only as tokens."""
+        if entry.tags.get("forks") and b'"transcript": [' not in record and (tokenizer := self._tokenizer()):
+            with suppress(StoreError):  # the source's problems now name it
+                found = self.source.episode(entry.key)
+                for segment in found[0].trajectory.segments if found else ():
+                    yield "".join(token_texts(segment.sampled("ids"), tokenizer))
 
 
-def _parsed(text: str) -> tuple[list[Message], str]:
-    """The messages and the error in an entry's text. In the store's, data URLs are references."""
-    try:
-        record = json.loads(text)
-        episode = record.get("trajectory", record)  # a held-out row is flat
-        error = episode.get("error")
-        return episode["messages"], error if isinstance(error, str) else ""
-    except (ValueError, KeyError):  # only opening an episode checks its checksum
-        return [], "this episode's record is damaged"
-
-
-def _said(message: Message) -> list[str]:
-    content = message.get("content")
-    texts = [part.get("text") for part in content] if isinstance(content, list) else [content]
-    for call in message.get("tool_calls") or ():
-        texts += [call["function"]["name"], call["function"]["arguments"]]
-    return [text for text in texts if text and isinstance(text, str)]
-
-
-def _all_text(messages: list[Message], error: str) -> Iterator[str]:
-    for message in messages:
-        yield from _said(message)
-        if isinstance(reasoning := message.get("reasoning_content"), str):
-            yield reasoning
-    yield error
-
-
-async def _in_slices(work: Iterable[None]) -> None:
-    due = time.monotonic() + SLICE_SECONDS
+async def _in_slices(work: Iterable[None], seconds: float = math.inf) -> None:
+    """Do the work, or as much as fits in `seconds`."""
+    start = time.monotonic()
+    due = start + SLICE_SECONDS
     for _ in work:
         if time.monotonic() > due:
+            if due > start + seconds:
+                return
             await asyncio.sleep(0)
             due = time.monotonic() + SLICE_SECONDS

@@ -1,28 +1,47 @@
 """Which episodes a URL asks for, and in what order."""
 
 import math
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, fields
+from operator import methodcaller
 from typing import Any, Self
 
 from agentrl.errors import ConfigError
+from agentrl.render.markup import number
+from agentrl.rollouts.outcomes import Outcome
 from agentrl.store.catalog import Entry
+from agentrl.store.cells import Tags
 from agentrl.trajectory import StopReason
+from agentrl.viewer.verdicts import outcome_in, step_of
 
 COLUMNS = {
     "step": "Step",
     "reward": "Reward",
+    "outcome": "Outcome",
     "stop_reason": "Stop",
     "turns": "Turns",
     "sampled_tokens": "Sampled",
     "tool_errors": "Tool errors",
 }
 CHOICES = {
+    "outcome": [outcome.value for outcome in Outcome],
     "stop": [reason.value for reason in StopReason],
     "errors": ["yes", "no"],
     "sort": [sign + name for name in COLUMNS for sign in ("", "-")],
 }
 MAX_CHARACTERS = 1000
+_THOUSANDS_SEPARATOR = re.compile(r"(?<=\d),(?=\d{3}(?!\d))")
+
+
+def task_of(tags: Tags) -> str:
+    """A served session has no task's id, so its group stands for its task."""
+    return tags.get("task_id") or tags.get("group", "")
+
+
+def reader_of(column: str) -> Callable[[Tags], Any]:
+    """A function from an episode's tags to its value in a column."""
+    return {"step": step_of, "outcome": outcome_in}.get(column) or methodcaller("get", column)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,6 +51,8 @@ class Query:
     step: str = ""
     reward: str = ""
     role: str = ""
+    task: str = ""
+    outcome: str = ""
     stop: str = ""
     errors: str = ""
     text: str = ""
@@ -39,9 +60,15 @@ class Query:
 
     @classmethod
     def of(cls, parameters: Mapping[str, str]) -> Self:
-        return cls(**{spec.name: parameters.get(spec.name, "").strip() for spec in fields(cls)})
+        """The spaces around a text count, so that ` 12 ` does not find 120."""
+        given = {spec.name: parameters.get(spec.name, "") for spec in fields(cls)}
+        return cls(**{name: value for name, value in given.items() if value.strip()})
 
-    def filtered(self, entries: Iterable[Entry]) -> list[Entry]:
+    @property
+    def is_narrowed(self) -> bool:
+        return self != type(self)(sort=self.sort)
+
+    def filtered(self, entries: list[Entry]) -> list[Entry]:
         """Apply every filter but the text, which needs the files. Raises ConfigError if a field makes no sense."""
         for name, value in vars(self).items():
             if len(value) > MAX_CHARACTERS:
@@ -50,22 +77,27 @@ class Query:
                 raise ConfigError(f"{name} must be one of {', '.join(CHOICES[name])}, not {value!r}")
         for name, value in (("step", self.step), ("reward", self.reward)):
             if value:
-                entries = _within(entries, name, value)
-        if self.role:
-            entries = [entry for entry in entries if entry.tags.get("role", "").strip() == self.role]
-        if self.stop:
-            entries = [entry for entry in entries if entry.tags.get("stop_reason") == self.stop]
-        if self.errors:
-            entries = [entry for entry in entries if bool(entry.tags.get("tool_errors")) == (self.errors == "yes")]
-        return list(entries)
+                read, admits = reader_of(name), range_test(name, value)
+                entries = [entry for entry in entries if admits(read(entry.tags))]
+        for read, value in (
+            (reader_of("role"), self.role),
+            (task_of, self.task),
+            (outcome_in, self.outcome),
+            (reader_of("stop_reason"), self.stop),
+            (lambda tags: "yes" if tags.get("tool_errors") else "no", self.errors),
+        ):
+            if value:
+                entries = [entry for entry in entries if read(entry.tags) == value]
+        return entries
 
     def sorted(self, entries: list[Entry]) -> list[Entry]:
         """Ties keep their order, and episodes without the value come last either way."""
         if not (name := self.sort.removeprefix("-")):
             return entries
-        known = [entry for entry in entries if entry.tags.get(name) is not None]
-        known.sort(key=lambda entry: entry.tags[name], reverse=name != self.sort)
-        return known + [entry for entry in entries if entry.tags.get(name) is None]
+        read = reader_of(name)
+        known = [entry for entry in entries if read(entry.tags) is not None]
+        known.sort(key=lambda entry: read(entry.tags), reverse=name != self.sort)
+        return known + [entry for entry in entries if read(entry.tags) is None]
 
 
 def newest_first(entries: Iterable[Entry]) -> list[Entry]:
@@ -75,25 +107,25 @@ def newest_first(entries: Iterable[Entry]) -> list[Entry]:
         tags = entry.tags
         group = tags.get("group", "")
         episode = entry.key.removesuffix(f"/{tags.get('role')}")
-        step = tags.get("taken", tags.get("step"))
+        step = step_of(tags)
         return math.inf if step is None else step, tags.get("ended", 0), len(group), group, -len(episode)
 
     return sorted(sorted(entries, key=lambda entry: entry.key), key=age, reverse=True)
 
 
-def _within(entries: Iterable[Entry], name: str, text: str) -> list[Entry]:
-    if text.lower() == "none":
-        return [entry for entry in entries if entry.tags.get(name) is None]
-    first, dots, last = text.partition("..")
+def range_test(name: str, text: str) -> Callable[[float | None], bool]:
+    """Whether a value is in a range such as `3..9`. Numbers may be written as the pages write them."""
+    if text.strip().lower() in ("none", number(None)):
+        return lambda value: value is None
+    first, dots, last = _THOUSANDS_SEPARATOR.sub("", text).replace("\N{MINUS SIGN}", "-").partition("..")
     try:
-        low = float(first or "-inf")
-        high = float(last or "inf") if dots else low
+        low = float(first.strip() or "-inf")
+        low, high = sorted([low, float(last.strip() or "inf") if dots else low])
     except ValueError:
         raise ConfigError(f"{name} must be a number, a range such as 0..1, 2.. or ..2, or none; not {text!r}") from None
-    # The table shows four digits, and typing those should find the row.
-    return [
-        entry
-        for entry in entries
-        if (value := entry.tags.get(name)) is not None
-        and (low <= value <= high or (name == "reward" and not dots and float(f"{value:.4g}") == low))
-    ]
+
+    def shows_as(value: float, bound: float) -> bool:
+        """The table rounds, and typing what it shows should find the row."""
+        return math.isclose(value, bound, rel_tol=1e-3) and float(number(value).replace(",", "")) == bound
+
+    return lambda value: value is not None and (low <= value <= high or shows_as(value, low if value < low else high))

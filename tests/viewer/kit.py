@@ -1,8 +1,6 @@
-"""A viewer as a user starts it, a browser that contacts nothing else, and stores with chosen contents."""
+"""A viewer as a user starts it, and stores with chosen contents."""
 
-import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -13,32 +11,6 @@ from agentrl.runs.checksums import write_record
 from agentrl.trajectory import Segment, StopReason, Trajectory, Turn
 
 HOSTILE = "\"'><img class=injected src=x onerror=document.title=1><script class=injected>&amp;"
-FLAGS = [
-    "--headless",
-    "--disable-gpu",
-    "--disable-quic",
-    "--no-first-run",
-    "--disable-background-networking",
-    "--disable-component-update",
-    "--disable-sync",
-    "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1",
-]
-
-
-def has_browser():
-    return bool(shutil.which("chromium") and shutil.which("chromedriver"))
-
-
-def open_browser():
-    """Given both programs, Selenium downloads nothing. The driver makes a new, empty profile."""
-    from selenium import webdriver
-
-    options = webdriver.ChromeOptions()
-    options.binary_location = shutil.which("chromium")
-    for flag in FLAGS + ["--no-sandbox"] * (hasattr(os, "geteuid") and os.geteuid() == 0):
-        options.add_argument(flag)
-    options.set_capability("goog:loggingPrefs", {"browser": "WARNING"})
-    return webdriver.Chrome(options, webdriver.ChromeService(shutil.which("chromedriver")))
 
 
 @contextmanager

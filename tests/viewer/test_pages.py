@@ -1,23 +1,27 @@
+import asyncio
+import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 
 import httpx
 import pytest
 
 import agentrl
 from agentrl.cli import main
+from agentrl.concurrency import cancel_all
 from agentrl.store import Episodes, LocalStore
-from agentrl.viewer import listing
-from agentrl.viewer.app import build_app
-from agentrl.viewer.runs import find_runs
+from agentrl.trajectory import Segment
+from agentrl.viewer import app, listing
+from agentrl.viewer.runs import RunFinder
 from tests.commands.toy import toy_recipe
 from tests.viewer.kit import new_run, put, said
 
 
 def client(*folders, api_key=None, tokenizer=None):
-    app = build_app(find_runs(folders, tokenizer), api_key)
-    return httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://localhost")
+    transport = httpx.ASGITransport(app.build_app(RunFinder(folders, tokenizer), api_key))
+    return httpx.AsyncClient(transport=transport, base_url="http://localhost")
 
 
 def listed(answer):
@@ -49,6 +53,14 @@ async def run(tmp_path):
         ({"reward": "0.3333"}, "g-9/0"),
         ({"stop": "timeout", "errors": "yes"}, "g-9/1"),
         ({"text": 'él SAID "no"\nthen'}, "g-9/0"),
+        ({"text": '"NO"  then'}, "g-9/0"),
+        ({"text": " said "}, "g-9/0"),
+        ({"text": " sai "}, ""),
+        ({"text": "  "}, "g-11/0 g-10/0 g-9/0 g-9/1"),
+        ({"reward": "-1,500 .. \N{MINUS SIGN}1"}, "g-9/1"),
+        ({"reward": "0.3333..0"}, "g-9/0"),
+        ({"outcome": "left_out"}, "g-11/0"),
+        ({"task": "g-10"}, "g-10/0"),
         ({"text": "env broke"}, "g-11/0"),
         ({"text": "assistant"}, ""),
         ({"page": "99"}, "g-11/0 g-10/0 g-9/0 g-9/1"),
@@ -62,6 +74,10 @@ async def test_filters_and_orders(run, query, keys):
     ("path", "status", "words"),
     [
         ("/episodes?step=soon", 400, "step must be a number"),
+        ("/episodes?reward=0,5", 400, "reward must be a number"),
+        ("/curves?step=soon", 400, "step must be a number"),
+        ("/tasks?order=colour", 400, "order must be one of"),
+        ("/episode?id=g-9/0&turn=x", 400, "turn must be a number"),
         ("/episodes?sort=colour", 400, "sort must be one of"),
         ("/episodes?page=-1", 400, "page must be a number"),
         ("/episodes?text=" + "a" * 1001, 400, "at most 1,000"),
@@ -99,6 +115,7 @@ async def test_it_follows_the_servers_rules(run):
 
 def test_the_command_refuses_what_it_cannot_show(run, capsys, monkeypatch):
     monkeypatch.delenv("AGENTRL_API_KEY", raising=False)
+    monkeypatch.setattr(app, "STARTING_SECONDS", 0)
     for arguments, words in [
         ([run / "store"], "is not a run folder"),
         ([run, run / "missing"], "is not a run folder"),
@@ -142,8 +159,51 @@ async def test_a_large_run_shows_its_newest_episodes_before_it_is_indexed(tmp_pa
         await Episodes(store).archive([f"g-{step}/0" for step in range(290)])
     http = client(tmp_path / "run")
     early, _, late = [await http.get(path) for path in ("/episodes", "/episodes?page=2", "/episodes")]
-    assert "being indexed" in early.text and "<b>300</b> episodes" in late.text
+    assert "being indexed" in early.text and "<b>300 episodes</b>" in late.text
     assert listed(early) == listed(late) == [f"g-{step}/0" for step in range(299, 249, -1)]
+
+
+async def test_a_long_search_says_that_it_is_unfinished_and_goes_on(run, monkeypatch):
+    monkeypatch.setattr(listing, "SEARCH_SECONDS", -2)
+    monkeypatch.setattr(listing, "SLICE_SECONDS", -1)
+    http = client(run)
+    answers = [await http.get("/episodes?text=hello") for _ in range(4)]
+    assert [len(listed(answer)) for answer in answers] == [1, 2, 3, 4]
+    assert "3 still to search" in answers[0].text and "data-unfinished" not in answers[3].text
+
+
+async def test_a_search_reads_a_calls_arguments_as_they_are_shown(tmp_path):
+    call = {"function": {"name": "bash", "arguments": json.dumps({"command": 'echo "é"\nls'})}}
+    async with await LocalStore.open(new_run(tmp_path / "run") / "store") as store:
+        await put(Episodes(store), "g/0", said(messages=[{"role": "assistant", "content": "", "tool_calls": [call]}]))
+    assert listed(await client(tmp_path).get("/episodes", params={"text": 'echo "É" ls'})) == ["g/0"]
+
+
+async def test_the_viewer_waits_for_a_folder_that_is_about_to_be_made(tmp_path, capsys):
+    viewer = asyncio.create_task(app.view([tmp_path / "new"], port=0))
+    await asyncio.sleep(0)
+    assert "does not exist. Waiting" in capsys.readouterr().err
+    (tmp_path / "new").mkdir()
+    while "viewing new at" not in capsys.readouterr().out:
+        assert not viewer.done()
+        await asyncio.sleep(0.01)
+    await cancel_all([viewer])
+
+
+async def test_the_turns_that_the_last_release_kept_only_as_tokens_are_shown_and_found(runs, tmp_path):
+    trajectory = said(reply="the end", counters={"forks": 1})
+    trajectory.segments.insert(0, Segment(ids=[1, 2, 4, 7], mask=[0, 0, 1, 1]).fill())
+    trajectory.turns.append(replace(trajectory.turns[0], segment=1))
+    del vars(trajectory)["transcript"]
+    async with await LocalStore.open(new_run(tmp_path / "run") / "store") as store:
+        await put(Episodes(store), "g/0", trajectory)
+    http = client(tmp_path, tokenizer=runs / "toy")
+    assert listed(await http.get("/episodes?text=no c")) == ["g/0"]
+    assert re.findall(r'<div class="text">([^<]*)', (await http.get("/episode?id=g/0")).text) == [
+        "no c",
+        "hello",
+        "the end",
+    ]
 
 
 async def test_a_given_tokenizer_and_runs_of_one_name(run, runs, tmp_path):
@@ -176,8 +236,8 @@ def test_viewing_changes_no_file_and_loads_no_model_library(runs):
     script = """
 import asyncio, pathlib, sys
 from starlette.datastructures import QueryParams
-from agentrl.viewer.app import Page, find_runs
-page = Page(find_runs([pathlib.Path(sys.argv[1])]), QueryParams("id=train-0/0"))
+from agentrl.viewer.app import Page, RunFinder
+page = Page(RunFinder([pathlib.Path(sys.argv[1])]).find(), QueryParams("id=train-0/0"))
 async def main():
     assert all([await page.curves(), await page.episodes(), "&lt;bot&gt;" in await page.episode()])
 asyncio.run(main())

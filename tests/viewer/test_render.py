@@ -7,9 +7,9 @@ from markupsafe import Markup
 from transformers import AutoTokenizer
 
 from agentrl import render
-from agentrl.render.curves import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP
-from agentrl.render.episode import MANY_TOKENS, token_texts
-from agentrl.trajectory import Image, PlacedImage, Segment
+from agentrl.render.curves import BOTTOM, LEFT, MAX_POINTS, RIGHT, TOP, pen_of
+from agentrl.render.tokens import TOKENS_AT_ONCE, token_texts
+from agentrl.trajectory import Image, PlacedImage, Segment, Turn
 from tests.conftest import SMOLLM2
 from tests.viewer.kit import HOSTILE, said
 
@@ -30,9 +30,14 @@ def test_advantages_run_on_across_segments_and_a_picture_is_one_piece():
     picture = PlacedImage(start=0, end=3, image=Image(digest="", inputs={}))
     trajectory.segments.append(Segment(ids=[9, 9, 9, 4], mask=[0, 0, 0, 1], logprobs=[0, 0, 0, math.nan]))
     trajectory.segments[1].images.append(picture)
+    trajectory.turns.append(Turn(segment=1, start=3, end=4))
     page = render.episode_html(trajectory, advantages=[2, -0.4, -2])
     assert re.findall(r'<mark class="([^"]*)" title', page) == ["p5 up a5", "p0 down a1", "p0 down a5"]
-    assert "image, 3 tokens" in page and "id 9" not in page and "Segment 2 of 2" in page
+    assert (
+        "image, 3 tokens" in page
+        and "id 9" not in page
+        and re.findall(r'title="advantage">([^<]*)', page) == ["+0.8", "-2"]
+    )
 
 
 def test_what_a_notebook_gets_is_escaped_and_has_no_script():
@@ -50,8 +55,9 @@ def test_text_that_calls_itself_markup_is_still_text():
 
 
 def test_a_long_episode_keeps_its_text_and_its_sampled_tokens_in_few_elements():
-    trajectory, count = said(), MANY_TOKENS
+    trajectory, count = said(), TOKENS_AT_ONCE
     trajectory.segments.append(Segment(ids=[7] * count + [4], mask=[0] * count + [1], logprobs=[-1.0] * (count + 1)))
+    trajectory.turns.append(Turn(segment=1, start=count, end=count + 1))
     page = render.episode_html(trajectory)
     assert page.count("<span") < 50 and "7 " * count in page and f"#{count}, id 4, logprob -1" in page
 
@@ -71,3 +77,8 @@ def test_any_values_fit_the_chart(values):
 def test_a_long_curve_is_thinned_and_keeps_its_spike():
     chart = render.chart_html("t", {"a": [(step, float(step == 777)) for step in range(1, 10_000)]})
     assert len(points(chart)) <= MAX_POINTS and min(y for _, y in points(chart, "polygon")) == TOP
+    assert f"a, mean of steps 757 to 840: {1 / 84:.4g}" in chart and "a, step" not in chart
+
+
+def test_no_two_lines_look_alike():
+    assert len({pen_of(index).colour for index in range(100)}) == 100

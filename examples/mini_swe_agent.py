@@ -1,7 +1,7 @@
 """Train mini-swe-agent, unchanged, on Harbor tasks. Its command runs inside each episode's workspace.
 
 python -m venv ~/mini && ~/mini/bin/pip install mini-swe-agent
-MINI_VENV=~/mini agentrl train examples/mini_swe_agent.py --model YOUR_MODEL
+MINI_VENV=~/mini agentrl train examples/mini_swe_agent.py --model YOUR_MODEL --out runs/mini
 """
 
 import os

@@ -1,6 +1,6 @@
 """Train on a verifiers env. It owns its loop and pins older libraries, so it runs apart and uses the server:
 
-agentrl serve HuggingFaceTB/SmolLM2-135M-Instruct --train --port 8000 --out runs/verifiers
+agentrl serve --model HuggingFaceTB/SmolLM2-135M-Instruct --train --port 8000 --out runs/verifiers
 python examples/verifiers_env.py http://127.0.0.1:8000 [TASKSET]  # in an environment that has verifiers 0.4
 
 TASKSET is an installed taskset with one agent. By default it is the small one in this file.

@@ -25,7 +25,7 @@ from agentrl.viewer.query import CHOICES, COLUMNS, Query, range_test, reader_of,
 from agentrl.viewer.runs import ShownRun
 from agentrl.viewer.search import Phrase
 from agentrl.viewer.solve_rates import TASK_ORDERS, periods_of, task_records
-from agentrl.viewer.verdicts import Tally, is_dropped, parent_of, step_of, verdict
+from agentrl.viewer.verdicts import TableTotals, is_dropped, parent_of, step_of, verdict
 
 PAGE_ROWS = 50
 _TEMPLATES = environment("agentrl.viewer", "templates")
@@ -33,7 +33,7 @@ _TEMPLATES.globals.update(columns=COLUMNS, choices=CHOICES, pen_of=pen_of, swatc
 _TEMPLATES.globals.update({each.__name__: each for each in (reader_of, task_of, step_of, parent_of, is_dropped)})
 
 
-class Paged(NamedTuple):
+class TablePage(NamedTuple):
     """One page of a table."""
 
     rows: Sequence[Any]
@@ -85,7 +85,7 @@ class Page:
             page=page,
             excerpts=[self._listing.excerpt(entry, phrase) for entry in page.rows],
             matches=len(entries),
-            tally=Tally.of(entries),
+            tally=TableTotals.of(entries),
             charted=self._charted_step(),
             preview=bool(preview),
             unsearched=unsearched,
@@ -181,10 +181,10 @@ class Page:
             raise ConfigError(f"{name} must be a number, not {text!r:.40}")
         return max(1, int(text))
 
-    def _paged(self, rows: Sequence[Any]) -> Paged:
+    def _paged(self, rows: Sequence[Any]) -> TablePage:
         last = max(1, math.ceil(len(rows) / PAGE_ROWS))
         page = min(self._whole_number("page"), last)
-        return Paged(rows[(page - 1) * PAGE_ROWS : page * PAGE_ROWS], page, last)
+        return TablePage(rows[(page - 1) * PAGE_ROWS : page * PAGE_ROWS], page, last)
 
     def _phrase(self) -> Phrase | None:
         return Phrase(self._query.text) if self._query.text else None

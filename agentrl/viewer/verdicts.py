@@ -54,7 +54,7 @@ def verdict(tags: Tags) -> str:
 
 
 @dataclass(frozen=True)
-class Tally:
+class TableTotals:
     """Some rows of the table, counted as metrics.jsonl counts them."""
 
     episodes: int

@@ -188,7 +188,9 @@ def build_parser() -> argparse.ArgumentParser:
     for name, (run, about) in RECIPE_COMMANDS.items():
         command = add_command(name, about)
         command.set_defaults(run=partial(_run_recipe, run))
-        command.add_argument("recipe", metavar="RECIPE", help="calculator, shell, vision, or a .py file with `recipe`")
+        command.add_argument(
+            "recipe", metavar="RECIPE", help="calculator, maze, shell, vision, or a .py file with `recipe`"
+        )
         if name == "plan":
             command.add_argument("--gpus", type=int, metavar="N", help="how many; by default those of this machine")
             command.add_argument("--gpu-gb", type=float, metavar="G", help="the memory of each")

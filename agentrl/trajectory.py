@@ -256,6 +256,10 @@ class Turn:
     start: int
     end: int
     reward: float | None = None
+    shared: bool = False
+    """Whether a branch took this reply from its parent, which is where it was sampled and is trained on."""
+    observation: str = field(default="", compare=False, repr=False)
+    """A hash of the messages that it answers: those after the reply before it."""
 
 
 @dataclass(kw_only=True)

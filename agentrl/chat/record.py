@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import hashlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import count
 
 from agentrl.chat.chat_format import ChatFormat, Encoded
@@ -27,6 +29,16 @@ class TurnRecord:
     was_cut: bool
     keep: bool
     reward: float | None = None
+
+    @cached_property
+    def observation(self) -> str:
+        """A hash of the messages between the last reply and this one. Call ids differ by turn, and are left out."""
+        said = []
+        node = self.reply.parent
+        while node and node.parent and node.message["role"] != "assistant":
+            said.append((node.message["role"], node.message.get("name"), node.message["content"]))
+            node = node.parent
+        return hashlib.sha256(repr(said).encode()).hexdigest()[:16]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +66,7 @@ class TurnTokens:
     """Up to which position the engine has reported experts."""
     key: str
     """What the episode's log knows it by."""
+    shared: bool
     sampled: Sampled
     sampling: Sampling
 
@@ -157,7 +170,8 @@ def lay_out(records: list[TurnRecord], tokens: Tokens) -> tuple[list[Segment], l
         own.add_sampled(turn.reply, turn.sampling.logprob_temperature, with_routes=False)
         _add_routes(stretch, turn.reply, stretch.end)
         placed[record] = index
-        turns.append(Turn(segment=index, start=start, end=stretch.end, reward=record.reward))
+        span = Turn(segment=index, start=start, end=stretch.end)
+        turns.append(replace(span, reward=record.reward, shared=turn.shared, observation=record.observation))
     return segments_of(stretches), turns
 
 

@@ -161,6 +161,8 @@ def _check_servable(recipe: Recipe, train: bool) -> None:
         raise ConfigError("a server's clients may call at any time, so it cannot take turns: leave out colocate")
     if recipe.max_task_rest:
         raise ConfigError("a server's clients choose their tasks, so it takes no max_task_rest")
+    if recipe.branches:
+        raise ConfigError("a server cannot run its clients' agents again, so it takes no branches; turn_credit works")
     if recipe.workers:
         raise ConfigError("a server samples in its own process, so it takes no workers")
     if recipe.reward_model or not algorithm_named(recipe.algorithm).learns_from_rewards:

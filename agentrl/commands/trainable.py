@@ -47,6 +47,8 @@ def _refuse_contradictions(recipe: Recipe, algorithm: type[Algorithm]) -> None:
         raise ConfigError(f"{recipe.algorithm} compares episodes of one task, so group_size must be at least 2")
     if recipe.max_task_rest and recipe.group_size < 2:
         raise ConfigError("max_task_rest compares episodes of one task, so group_size must be at least 2")
+    if recipe.branches >= recipe.group_size:
+        raise ConfigError("branches go on from the other episodes, so they must be fewer than group_size")
     batch = "groups_per_step" if algorithm.samples else "data_per_step"
     if recipe.updates_per_step > vars(recipe)[batch]:
         raise ConfigError(f"updates_per_step cannot exceed {batch}")

@@ -42,11 +42,14 @@ class Attempt:
         # Only an env or an engine can have been too slow before the first reply.
         too_slow = first.stop_reason == StopReason.TIMEOUT and not first.turns
         outage = _is_outage(error, session.engine_watch) if error else too_slow
+        is_branch = any(turn.shared for trajectory in records.values() for turn in trajectory.turns)
         summaries = []
         for seat, trajectory in records.items():
             trajectory.reward = rewards.get(trajectory.role, trajectory.reward)
             _explain_failure(trajectory, outage)
             summary = session_summary(seat, trajectory, job.group, job.source, outage=outage) | {"task_id": job.task_id}
+            if is_branch and session.log.journal:
+                summary["parent"] = session.log.journal.tags["parent"]
             if len(records) > 1:
                 summary["seats"] = len(records)
             if trajectory.reward is not None and math.isfinite(trajectory.reward):

@@ -11,6 +11,12 @@ class EpisodeConfig(SeedConfig):
     """How episodes are sampled, and their limits."""
 
     group_size: int = setting(8, "episodes of each task, compared with each other", at_least=1)
+    branches: int = setting(
+        0, "how many of a trained group go on from an earlier turn of the others", at_least=0, needs="turn_credit"
+    )
+    share_results: bool = setting(
+        False, "a branch takes the results of plain tools and `once` from its parent", needs="branches"
+    )
     max_new_tokens: int = setting(256, "limit on one reply", at_least=1)
     max_tokens: int | None = setting(
         None, "limit on an episode's context; by default the model's, if that fits", at_least=2

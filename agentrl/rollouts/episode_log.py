@@ -1,8 +1,8 @@
 """Resuming in mid-episode. The agent runs again from its task, and the log answers what it had asked before.
 
 An entry's key says what was asked, and for the how-manyth time. So the order of overlapping calls does not matter, and
-a reply only ever follows the very prompt that it was sampled for. To replay only the start of an episode, give a log
-only its first entries.
+a reply only ever follows the very prompt that it was sampled for. A branch's journal begins with the first entries
+of another episode's: see `branching.py`.
 """
 
 import asyncio
@@ -34,16 +34,25 @@ class EpisodeLog:
         self.journal = journal
         self.has_diverged = False
         """Whether an env or a tool gave something else when its actions were repeated."""
+        self.shared: set[str] = set()
+        """The keys of the replies that a branch has from its parent."""
         self._asked: Counter[str] = Counter()
         self._replies: dict[str, Any] = {}
         self._results: dict[str, Any] = {}
         for entry in entries:
             if "reply" in entry:
                 self._replies[entry["key"]] = entry["reply"]
+                if entry.get("shared"):
+                    self.shared.add(entry["key"])
             elif "result" in entry:
                 self._results[entry["key"]] = entry["result"]
             else:
                 self._results = {key: value for key, value in self._results.items() if key not in entry["void"]}
+
+    @property
+    def left_parent_early(self) -> bool:
+        """Whether a branch that has ended never met the prompt of some reply of its parent's."""
+        return not self.shared.isdisjoint(self._replies)
 
     def key(self, *what: Any) -> str:
         """The key of a request that is being made."""
@@ -56,13 +65,13 @@ class EpisodeLog:
         _previous.set(key)
         return self._replies.pop(key, None)
 
-    async def add_reply(self, key: str, reply: Any, version: int | None = None) -> None:
+    async def add_reply(self, key: str, reply: Any, version: int | None = None, *, trained: bool = True) -> None:
         """Log a new reply. `version` is that of the oldest weights that sampled it."""
         self.void_results()
         if self.journal:
             if version is not None:
                 self.journal.tags["version"] = min(version, self.journal.tags.get("version", version))
-            self.journal.note({"key": key, "reply": reply})
+            self.journal.note({"key": key, "reply": reply, "trained": trained})
             await self.journal.save()
 
     async def once(self, what: Any, work: Callable[[], Awaitable[Any]]) -> Any:
@@ -93,7 +102,7 @@ class EpisodeLog:
         if logged == digest:
             return result
         if logged is not None:
-            if not self.has_diverged:
+            if not (self.has_diverged or self.shared):
                 logger.warning(
                     "%s: %s did not repeat itself, so the episode goes on from there", self.journal.key, what
                 )

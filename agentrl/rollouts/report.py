@@ -26,6 +26,8 @@ def summarize(groups: Sequence[Group]) -> dict[str, Any]:
         totals["episodes"] += group.size
         for summary in group.episodes.values():
             totals.update(tokens=summary["tokens"], sampled_tokens=summary["sampled_tokens"])
+            if shared := summary.get("shared_tokens"):
+                totals.update(sampled_tokens=-shared, shared_tokens=shared)
             per_episode.update(summary["counters"] | {"turns": summary["turns"]})
         for seats in by_episode(group.episodes).values():
             per_episode.update({f"stop/{summary['stop_reason']}": 1 for summary in seats.values()})
@@ -34,8 +36,11 @@ def summarize(groups: Sequence[Group]) -> dict[str, Any]:
 
 
 def _mean_rewards(groups: Sequence[Group]) -> dict[str, float]:
-    """In all, by source, role and reward function. A function that a failure kept from scoring counts as 0."""
-    counted = [group.episodes[key] for group in groups for key in group.rewards]
+    """In all, by source, role and reward function. A function that a failure kept from scoring counts as 0.
+
+    Branches are left out: their starts were chosen, so they do not show how well the policy does.
+    """
+    counted = [group.episodes[key] for group in groups for key in group.rewards if "parent" not in group.episodes[key]]
     functions = defaultdict[str, set[str]](set)
     for summary in counted:
         functions[summary["source"]].update(summary.get("rewards", {}))

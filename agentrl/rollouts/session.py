@@ -90,7 +90,7 @@ class Session(BaseSession):
             generation = await self._generate(self.engine, request, asked, stream)
             if self.log.journal:
                 oldest = min((token.version for token in generation.tokens), default=None)
-                await self.log.add_reply(key, packed(generation), oldest)
+                await self.log.add_reply(key, packed(generation), oldest, trained=self.trained)
         ids = [token.id for token in generation.tokens]
         was_cut = generation.finish == "length"
         sampled, parsed = stream.close(ids, was_cut)
@@ -103,6 +103,7 @@ class Session(BaseSession):
             ids=added.ids + ids,
             routes_known=asked.routes_known_after(generation.tokens),
             key=key,
+            shared=key in self.log.shared,
             sampled=sampled,
             sampling=sampling,
         )

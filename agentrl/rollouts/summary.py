@@ -36,8 +36,13 @@ class Summary(TypedDict):
 
     role: NotRequired[str]
     """Only for a named seat."""
+    shared_turns: NotRequired[int]
+    shared_tokens: NotRequired[int]
+    """Only for a branch: how many of its `turns` and `sampled_tokens` are its parent's."""
 
     # The worker adds these.
+    parent: NotRequired[str]
+    """For a branch, the episode that it goes on from."""
     seats: NotRequired[int]
     """How many rows its episode has, if that is more than one."""
     needs_workspace: NotRequired[bool]
@@ -77,6 +82,9 @@ def summary_of(trajectory: Trajectory, group: str, source: str) -> Summary:
         version=min(versions, default=None),
         counters=dict(trajectory.counters),
     )
+    if shared := [turn.end - turn.start for turn in trajectory.turns if turn.shared]:
+        summary["shared_turns"] = len(shared)
+        summary["shared_tokens"] = sum(shared)
     return summary | {"role": trajectory.role} if trajectory.role else summary
 
 

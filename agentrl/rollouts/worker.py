@@ -15,6 +15,7 @@ from agentrl.outages import pauses
 from agentrl.rewards import Rewards
 from agentrl.rollouts.attempt import Attempt
 from agentrl.rollouts.base_session import BaseSession
+from agentrl.rollouts.branching import Branch, choose_branches, warn_of_leaving_early
 from agentrl.rollouts.config import EpisodeConfig
 from agentrl.rollouts.context_limit import ContextFull
 from agentrl.rollouts.episode_log import EpisodeLog
@@ -97,16 +98,21 @@ class AgentLoopWorker:
                 trajectories[episode.key] = replace(episode.trajectory, reward=episode.tags.get("env_reward"))
         attempts: list[Attempt] = []
 
-        async def run_and_store(episode: str, index: int) -> None:
-            attempt = await self._outlast_outages(job, index)
+        async def run_and_store(index: int, branch: Branch | None = None) -> None:
+            attempt = await self._outlast_outages(job, index, branch)
             attempts.append(attempt)
             for trajectory, summary in zip(attempt.trajectories, attempt.summaries, strict=True):
-                key = seat_key(episode, trajectory.role)
+                key = seat_key(job.keys[index], trajectory.role)
                 trajectories[key] = trajectory
                 summaries[key] = summary
                 await self.episodes.put(key, trajectory, job.task, summary)
 
-        await gather_or_cancel([run_and_store(key, i) for i, key in enumerate(job.keys) if key not in kept])
+        missing = [index for index, key in enumerate(job.keys) if key not in kept]
+        parents = job.size - self._branches(job)
+        await gather_or_cancel([run_and_store(index) for index in missing if index < parents])
+        if later := [index for index in missing if index >= parents]:
+            branches = await choose_branches(job, summaries, self.episodes.journals, self.config)
+            await gather_or_cancel([run_and_store(index, branches.get(index)) for index in later])
         refusals = [each.error for each in attempts if isinstance(each.error, TaskError) and not each.trajectory.turns]
         if len(refusals) == job.size:
             await self.episodes.delete(summaries)
@@ -116,28 +122,31 @@ class AgentLoopWorker:
         error = next((attempt.error for attempt in attempts if attempt.error), None)
         return replace(group, traceback=traceback_of(error)) if error else group
 
-    async def _outlast_outages(self, job: Job, index: int) -> Attempt:
+    def _branches(self, job: Job) -> int:
+        return self.config.branches if job.trained else 0
+
+    async def _outlast_outages(self, job: Job, index: int, branch: Branch | None) -> Attempt:
         """Every attempt has the same seed, so an outage does not give the policy a second draw."""
-        attempt = await self.run_episode(job, index)
+        attempt = await self.run_episode(job, index, branch)
         for retry, pause in enumerate(pauses(self.config.retries), 1):
             if not attempt.outage:
                 break
             await asyncio.sleep(pause)
-            attempt = await self.run_episode(job, index)
+            attempt = await self.run_episode(job, index, branch)
             attempt.trajectory.counters["retries"] = attempt.summaries[0]["counters"]["retries"] = retry
         return attempt
 
-    async def run_episode(self, job: Job, index: int) -> Attempt:
+    async def run_episode(self, job: Job, index: int, branch: Branch | None = None) -> Attempt:
         session = self.new_session(
             sampling=replace(job.sampling, seed=derive_seed(job.sampling.seed, index)),
             max_tokens=self.config.max_tokens,
             group_seed=derive_seed(job.sampling.seed) % 2**31,  # numpy's legacy seeding takes no more
         )
         session.in_training = job.trained
-        if self.episodes.store.outlasts_a_kill:
+        if self.episodes.store.outlasts_a_kill or self._branches(job):
             journal = await self.episodes.journals.open(job.keys[index])
             journal.tags["group"] = job.group
-            session.log = EpisodeLog(journal, journal.earlier)
+            session.log = EpisodeLog(journal, journal.earlier or (branch.begin(journal) if branch else ()))
         has_rewards = not self.programs[job.program].rewards.is_empty
         try:
             async with holding(job.task, for_rewards=has_rewards) as holdings:
@@ -145,7 +154,9 @@ class AgentLoopWorker:
         finally:
             if session.log.journal:
                 session.log.journal.release()
-        if session.log.has_diverged:
+        if session.log.left_parent_early:
+            warn_of_leaving_early()
+        if session.log.has_diverged or session.log.left_parent_early:
             session.counters["unrepeatable"] = 1
         attempt = Attempt.of(job, session, returned, error)
         if attempt.outage and not isinstance(attempt.error, EngineError):  # What its tools gave may be gone with them.

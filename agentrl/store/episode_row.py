@@ -53,8 +53,7 @@ class Episode:
         }
         if trajectory.untrained:
             row["untrained"] = trajectory.untrained
-        if "rewards" in self.tags:
-            row["rewards"] = self.tags["rewards"]
+        row |= {name: self.tags[name] for name in ("rewards", "parent", "shared_turns") if name in self.tags}
         segments = [
             {"ids": each.peek("ids"), "mask": each.peek("mask"), "logprobs": plain(each.peek("logprobs"))}
             for each in trajectory.segments

@@ -37,6 +37,14 @@ class RewardConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
+class TurnCreditConfig(Config):
+    """For algorithms that compare episodes, and can give each turn its own advantage."""
+
+    turn_credit: bool = setting(False, "give each turn an advantage, from its branches and from equal states")
+    turn_discount: float = setting(1.0, "per turn, of later rewards", above=0, at_most=1, needs="turn_credit")
+
+
+@dataclass(frozen=True, kw_only=True)
 class ReplayConfig(Config):
     """Training again on recent groups."""
 
@@ -71,7 +79,7 @@ class TeacherConfig(Config):
 
 
 @dataclass(frozen=True, kw_only=True)
-class AlgorithmConfig(TeacherConfig, CriticConfig, ReplayConfig, RewardConfig, PolicyLossConfig):
+class AlgorithmConfig(TeacherConfig, CriticConfig, ReplayConfig, TurnCreditConfig, RewardConfig, PolicyLossConfig):
     """Each algorithm names the parts of this that it reads. Settings of the other parts are refused."""
 
     algorithm: str = setting("grpo", "how experience becomes updates", choices=ALGORITHMS)

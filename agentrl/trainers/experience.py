@@ -33,7 +33,7 @@ class Experience:
     def turn_to(self, groups: Sequence[Group]) -> None:
         """Work on those of these groups whose gradient is still missing."""
         self.groups = self.not_accumulated(groups)
-        self.lengths = {row.key: row.tokens for row in episode_rows(self.groups) if row.tokens}
+        self.lengths = {row.key: row.tokens for row in episode_rows(self.groups) if row.tokens > row.shared}
         """How many tokens each episode that is trained on has sampled, by key."""
         self.columns: list[str] = []
         """The names of the columns so far. The loss gets them all."""

@@ -32,6 +32,8 @@ class BatchRow:
     segment: Segment | None = None
     tokens: int
     """Those with mask 1."""
+    shared: int = 0
+    """How many of them a branch has from its parent. The column `shared` marks them, and they weigh nothing here."""
     group: int | None = None
     weight: float = 0.0
 
@@ -39,9 +41,10 @@ class BatchRow:
 def episode_rows(groups: Sequence[Group]) -> list[BatchRow]:
     """A row for each episode that has a reward."""
     return [
-        BatchRow(key=key, tokens=group.episodes[key]["sampled_tokens"], group=number)
+        BatchRow(key=key, tokens=summary["sampled_tokens"], shared=summary.get("shared_tokens", 0), group=number)
         for number, group in enumerate(groups)
-        for key in group.rewards
+        for key, summary in group.episodes.items()
+        if summary.get("reward") is not None
     ]
 
 
@@ -80,6 +83,8 @@ class StoredBatch:
         columns["sequences"] = torch.arange(len(segments)).repeat_interleave(sizes)
         columns["supplied"] = columns["sequences"] >= len(segments) - len(supplied)
         weights = torch.cat([torch.empty(0), *(torch.full([row.tokens], row.weight) for row in self.rows)])
+        if "shared" in columns:
+            weights *= 1 - columns["shared"]
         return Batch(segments=segments, columns=columns, weights=weights, schedule=self.schedule)
 
     @property

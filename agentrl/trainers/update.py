@@ -79,8 +79,8 @@ async def accumulate(experience: Experience, algorithm: Algorithm) -> None:
 
 
 def _size(groups: Sequence[Group]) -> UpdateSize:
-    rows = [row for row in episode_rows(groups) if row.tokens]
-    return UpdateSize(episodes=len(rows), tokens=sum(row.tokens for row in rows))
+    rows = [row for row in episode_rows(groups) if row.tokens > row.shared]
+    return UpdateSize(episodes=len(rows), tokens=sum(row.tokens - row.shared for row in rows))
 
 
 def _weighted_rows(

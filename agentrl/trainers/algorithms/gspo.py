@@ -2,11 +2,13 @@
 
 from torch import Tensor
 
+from agentrl.trainers.algorithm import RewardAlgorithm
 from agentrl.trainers.algorithms.grpo import Grpo
 from agentrl.trainers.losses import Tokens, clipped_surrogate, flat_at_zero_advantage
 
 
 class Gspo(Grpo):
+    reads = RewardAlgorithm.reads  # no turn credit: one ratio would spread it over the whole sequence
     clip = 3e-4
     clip_high = 4e-4
 

@@ -69,6 +69,8 @@ class Room(NamedTuple):
     start: int
     end: int
     checksum: int = 0
+    node: str = ""
+    """The Ray node that it may be used from."""
 
 
 @contextmanager

@@ -15,7 +15,7 @@ from agentrl.store.cells import LARGE_BYTES, Cells, OpenFile, Scattered, StoreEr
 from agentrl.store.folder import StoreConfig, claim
 from agentrl.store.interface import RETENTION, Store, T
 from agentrl.store.log import Room
-from agentrl.store.rooms import FilledRoom, RoomLost, fill
+from agentrl.store.rooms import FilledRoom, RoomLost, fill, mapped, opened
 from agentrl.store.shard import Shard
 
 ROOM_BYTES = 2**20
@@ -44,24 +44,32 @@ class ShardActor(Shard):
 
     def reserve(self, size: int, node: str) -> Room | None:
         """Only for a client on this machine: a network file system may mix up two machines' writes to one file."""
-        return self._log.reserve(size) if self._log and node == _node() and sys.platform == "linux" else None
+        if self._log and node == _node() and sys.platform == "linux":
+            return self._log.reserve(size)._replace(node=node)
+        return None
+
+    def load(self, partition: str, keys: list[str]) -> None:
+        """Move the rows' rooms into Ray's object store, for a client that cannot read the log."""
+        for row in self._rows(partition, keys):
+            _load_rooms(row.cells)
 
     def _for_reply(self, rows: list[Cells]) -> list[Cells]:
         """Large buffers go by reference. The wanted parts of small or spilled ones are copied into the reply."""
         small = [{name: cell for name, cell in row.items() if isinstance(cell[1], _COPIED)} for row in rows]
-        return [_loaded(row) | copied for row, copied in zip(rows, laid_out(small, flatten(small)), strict=True)]
+        return [_portable(row) | copied for row, copied in zip(rows, laid_out(small, flatten(small)), strict=True)]
 
     def _hold(self, data: Any) -> Any:
         if isinstance(data, Room):
             if not self._log or data.label not in self._log.rooms:
                 raise RoomLost
-            return FilledRoom(self._log.file, data, _ray().put)
+            return FilledRoom(data, self._log.file)
         # An object dies with the process that put it, so the shard puts its own copy.
         return _ray().put(data) if isinstance(data, Scattered) or len(data) >= LARGE_BYTES else data
 
     def _fetch(self, cells: Cells) -> Cells:
-        rows = [_loaded(cells)]
-        references = _references(rows)
+        _load_rooms(cells)
+        rows = [_portable(cells)]
+        references = _buffers(rows, _ray().ObjectRef)
         return _resolved(rows, references, _ray().get(references))[0]
 
 
@@ -116,12 +124,20 @@ class ShardedStore(Store):
             self._senders[lane] = loop.create_task(self._send(lane))
         return await reply
 
-    async def get_cells(self, keys: list[str], fields: Any, **options: Any) -> list[Cells]:
+    async def get_cells(self, keys: list[str], fields: Any, *, partition: str, **options: Any) -> list[Cells]:
+        lost: Exception
         for _ in range(_MAX_RESTARTS):
-            rows = await super().get_cells(keys, fields, **options)
-            references = _references(rows)
+            rows = await super().get_cells(keys, fields, partition=partition, **options)
+            references = _buffers(rows, _ray().ObjectRef)
+            rooms = _buffers(rows, Room)
             try:
-                return _resolved(rows, references, await asyncio.gather(*references))
+                in_rooms = [_read_here(room) for room in rooms]
+            except (RoomLost, OSError) as error:
+                lost = error
+                await self.call_owners(ShardActor.load, partition, keys)
+                continue
+            try:
+                return _resolved(rows, rooms + references, in_rooms + await asyncio.gather(*references))
             except _ray().exceptions.ObjectLostError as error:  # the shard died after it answered; its replay has them
                 lost = error
         raise StoreError(f"Ray keeps losing the store's rows: {lost}") from lost
@@ -175,17 +191,33 @@ def _node() -> str:
     return _ray().get_runtime_context().get_node_id()
 
 
-def _loaded(cells: Cells) -> Cells:
-    return {
-        name: (cell[0], cell[1].loaded, cell[2], cell[3]) if type(cell[1]) is FilledRoom else cell
-        for name, cell in cells.items()
+def _read_here(room: Room) -> Any:
+    if room.node != _node():
+        raise RoomLost
+    with opened(room) as file:
+        return mapped(file, room)
+
+
+def _load_rooms(cells: Cells) -> None:
+    for _, buffer, _, _ in cells.values():
+        if type(buffer) is FilledRoom and buffer.file:
+            buffer.reference = _ray().put(mapped(buffer.file, buffer.room))
+            buffer.file = None
+
+
+def _portable(cells: Cells) -> Cells:
+    """The cells, with what another process can read in place of each `FilledRoom`."""
+    return cells | {
+        name: (form, buffer.room if buffer.file else buffer.reference, start, stop)
+        for name, (form, buffer, start, stop) in cells.items()
+        if type(buffer) is FilledRoom
     }
 
 
-def _references(rows: list[Cells]) -> list[Any]:
+def _buffers(rows: list[Cells], kind: type) -> list[Any]:
+    """The distinct buffers of this type that the cells point to."""
     buffers = {id(cell[1]): cell[1] for cells in rows for cell in cells.values()}
-    reference = _ray().ObjectRef
-    return [buffer for buffer in buffers.values() if isinstance(buffer, reference)]
+    return [buffer for buffer in buffers.values() if isinstance(buffer, kind)]
 
 
 def _resolved(rows: list[Cells], references: list[Any], buffers: list[Any]) -> list[Cells]:

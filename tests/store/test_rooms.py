@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from agentrl.store import LocalStore, ShardedStore, StoreError, sharded_store
+from agentrl.store import LocalStore, ShardedStore, StoreError, rooms, sharded_store
 from agentrl.store.rooms import fill
 from agentrl.store.shard import Shard
 from tests.store.samples import dense, disk_use, shard_processes
@@ -117,3 +117,25 @@ async def test_a_full_disk_changes_nothing(store, folder):
         await store.put(["a"], dense(x=LARGE))
     shard.rlimit(resource.RLIMIT_FSIZE, limits)
     assert disk_use(folder, LOG) == size and not await store.tags()
+
+
+async def test_a_client_on_another_machine_never_opens_the_log(store, monkeypatch):
+    await store.put(["near"], dense(x=LARGE))
+    monkeypatch.setattr(sharded_store, "_node", lambda: "another")
+    monkeypatch.setattr(rooms, "OpenFile", None)
+    await store.put(["far"], dense(x=-LARGE))
+    assert torch.equal((await store.get(["near", "far"]))["x"], torch.cat([LARGE, -LARGE]))
+
+
+async def test_a_get_that_meets_a_rewritten_log_asks_again(store, monkeypatch):
+    async def rewriting(shard, method, *args):
+        reply = await call(shard, method, *args)
+        await call(shard, Shard.compact)
+        return reply
+
+    call = store.call
+    await store.put(["gone"], dense(x=-LARGE))
+    await store.put(["a"], dense(x=LARGE))
+    await store.delete(["gone"])
+    monkeypatch.setattr(store, "call", rewriting)
+    assert torch.equal((await store.get(["a"]))["x"], LARGE)

@@ -48,24 +48,40 @@ async def choose_branches(
 ) -> dict[int, Branch]:
     """Where each of a group's last episodes begins, by its index. Empty if no earlier one has a second turn.
 
-    A turn is drawn in proportion to the policy's doubt of its reply.
+    A turn is drawn in proportion to the policy's doubt of its reply, and to how far its episode's outcome stands out.
     """
     first = job.size - config.branches
     episodes = by_episode(summaries)
-    doubts: list[float] = []
+    parents = {
+        key: list(episodes[key].values())
+        for key in job.keys[:first]
+        if all(stored_outcome(seat) != Outcome.LEFT_OUT for seat in episodes[key].values())
+    }
+    weights: list[float] = []
     candidates: list[Branch] = []
-    for key in job.keys[:first]:
-        if any(stored_outcome(seat) == Outcome.LEFT_OUT for seat in episodes[key].values()):
-            continue
+    for key, contrast in _contrasts(parents).items():
         parent = await journals.open(key)
         replies = [at for at, entry in enumerate(parent.earlier) if entry.get("trained")]
         for at in replies[1:]:
-            doubts.append(_doubt(parent.earlier[at]["reply"]))
+            weights.append(contrast * _doubt(parent.earlier[at]["reply"]))
             candidates.append(Branch(parent=parent, at=at, shares_results=config.share_results))
-    if not any(doubts):
+    if not any(weights):
         return {}
     rng = random.Random(derive_seed(job.sampling.seed, "branches"))
-    return dict(enumerate(rng.choices(candidates, doubts, k=config.branches), first))
+    return dict(enumerate(rng.choices(candidates, weights, k=config.branches), first))
+
+
+def _contrasts(parents: Mapping[str, list[Summary]]) -> dict[str, float]:
+    """How far each parent's reward is from their mean, or 1 if all are equal. With roles, the first role's counts.
+
+    Only what an env or agent gave is known yet: reward functions run once, on the whole group.
+    """
+    firsts = {key: min(seats, key=lambda seat: seat.get("role", "")) for key, seats in parents.items()}
+    rewards = {key: seat.get("env_reward", 0.0) for key, seat in firsts.items()}
+    if len(set(rewards.values())) < 2:
+        return dict.fromkeys(parents, 1.0)
+    mean = statistics.fmean(rewards.values())
+    return {key: abs(reward - mean) for key, reward in rewards.items()}
 
 
 def _doubt(reply: dict[str, Any]) -> float:

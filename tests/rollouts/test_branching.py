@@ -15,6 +15,7 @@ from agentrl.rollouts.branching import warn_of_leaving_early
 from agentrl.rollouts.group import Group
 from agentrl.rollouts.report import summarize
 from agentrl.rollouts.summary import stored_summaries
+from agentrl.sampling import derive_seed
 from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore
 from agentrl.tools import Workspace
@@ -210,6 +211,17 @@ async def test_branches_begin_at_trained_turns_where_the_policy_was_unsure():
 
     found = await play(Unsure(), agent, size=8)
     assert Counter(branch.tags["shared_turns"] for branch in branches_of(found)) == {3: 4}
+
+
+async def test_branches_begin_in_the_episodes_whose_outcomes_stand_out():
+    rewards = {derive_seed(0, 0): -1.0, derive_seed(0, 3): 1.0}
+
+    async def agent(session, task):
+        await AgentLoop(env=Sums, max_turns=2)(session, task)
+        return rewards.get(session.sampling.seed, 0.0)
+
+    found = await play(World(), agent, size=16)
+    assert {branch.tags["parent"] for branch in branches_of(found)} == {"g/0", "g/3"}
 
 
 @pytest.mark.parametrize(("turns", "trained"), [(1, True), (TURNS, False)])

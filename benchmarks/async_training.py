@@ -1,4 +1,4 @@
-"""Steps per hour of asynchronous training, against the same recipe with `max_lag=0`, when tools have a long tail.
+"""The `stragglers` workload: steps an hour with a lag, against the same recipe with `max_lag=0`.
 
 A step is 4 tasks x 8 episodes. An episode is one short reply, and then a tool that sleeps: 0.4 s at the median, and
 20 s for one episode in a hundred. Every run meets the same waits in the same episodes. The model is tiny, and each
@@ -13,9 +13,11 @@ import random
 import statistics
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 import agentrl
+from agentrl.store import read_episodes
 from agentrl.trainers import loop
 from benchmarks.workloads import random_model
 
@@ -27,13 +29,19 @@ def tiny_model(folder: Path) -> Path:
     return random_model(folder, num_attention_heads=2, num_key_value_heads=1, **sizes)
 
 
+async def wait_for_tool(session, median: float = MEDIAN) -> None:
+    draws = random.Random(session.sampling.seed)
+    is_slow = draws.random() < 0.01
+    session.counters["slow"] += is_slow
+    wait = STRAGGLER if is_slow else MEDIAN * draws.lognormvariate(0, SIGMA)
+    await asyncio.sleep(wait * median / MEDIAN)
+
+
 async def agent(session, task):
     """A random model calls no tools, so each reply counts as a call. Rewards are random: no group can be skipped."""
-    draws = random.Random(session.sampling.seed)
     await session.chat([{"role": "user", "content": task["prompt"]}])
-    wait = STRAGGLER if draws.random() < 0.01 else MEDIAN * draws.lognormvariate(0, SIGMA)
-    await asyncio.sleep(wait * task["median"] / MEDIAN)
-    return draws.random()
+    await wait_for_tool(session, task["median"])
+    return random.Random(f"reward {session.sampling.seed}").random()
 
 
 def workload(folder: Path, median: float = MEDIAN) -> agentrl.Recipe:
@@ -47,22 +55,44 @@ async def padded_update(*arguments, update=loop.update) -> None:
     await asyncio.sleep(UPDATE - (time.perf_counter() - start))
 
 
+def trained_shares(folder: Path, group_size: int) -> str:
+    """Of the tasks that were begun, how many were trained whole. A slow task is one with a slow episode."""
+    episodes = [episode.tags for episode in read_episodes(folder / "store")]
+    trained = Counter(tags["group"] for tags in episodes if tags.get("step"))
+    slow = {tags["group"] for tags in episodes if tags["counters"].get("slow")}
+    quick = {tags["group"] for tags in episodes} - slow
+    return " and ".join(
+        f"{sum(trained[group] == group_size for group in groups)} of {len(groups)} {name} tasks"
+        for name, groups in (("slow", slow), ("quick", quick))
+    )
+
+
 def main() -> None:
     loop.update = padded_update
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=60)
-    parser.add_argument("--lags", type=int, nargs="+", default=[4], help="compared with 0")
+    parser.add_argument("--lags", type=int, nargs="+", default=[4, 0], help="each is compared with the last")
     parser.add_argument("--workers", type=int, default=0)
+    parser.add_argument("--seed", type=int, default=0, help="draws other waits")
     arguments = parser.parse_args()
+    rates = {}
     with tempfile.TemporaryDirectory() as scratch:
-        recipe, rates = workload(Path(scratch)).override(steps=arguments.steps, workers=arguments.workers), {}
-        for lag in (0, *arguments.lags):
+        recipe = workload(Path(scratch)).override(steps=arguments.steps, workers=arguments.workers, seed=arguments.seed)
+        for lag in arguments.lags:
             with contextlib.redirect_stdout(io.StringIO()):
-                rows = agentrl.train(recipe, Path(scratch, f"lag-{lag}"), max_lag=lag).metrics
+                # The padding stands for the whole update, so none of it may run early.
+                run = agentrl.train(recipe, Path(scratch, f"lag-{lag}"), max_lag=lag, overlap=False)
+            rows = run.metrics
             rates[lag] = 3600 * len(rows) / sum(row["step_seconds"] for row in rows)
-            largest, update = max(row["lag"] for row in rows), statistics.fmean(row["seconds/update"] for row in rows)
-            details = f"lag up to {largest}, {update:.2f} s an update"
-            print(f"max_lag={lag}: {rates[lag]:.0f} steps/h, {rates[lag] / rates[0]:.2f}x ({details})", flush=True)
+            print(
+                f"max_lag={lag}: {rates[lag]:.0f} steps an hour, lag up to {max(row['lag'] for row in rows)}, "
+                f"{statistics.fmean(row['seconds/update'] for row in rows):.2f} s an update; "
+                f"trained {trained_shares(run.folder, recipe.group_size)}",
+                flush=True,
+            )
+    *others, last = arguments.lags
+    for lag in others:
+        print(f"max_lag={lag} gives {rates[lag] / rates[last]:.1f}x the steps an hour of max_lag={last}")
 
 
 if __name__ == "__main__":

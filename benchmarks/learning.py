@@ -19,6 +19,7 @@ RUNS = {
     "gspo": f"{CALCULATOR} --algorithm gspo --updates-per-step 2",
     "cispo": f"{CALCULATOR} --algorithm cispo --updates-per-step 2",
     "rloo": f"{CALCULATOR} --algorithm rloo",
+    "stragglers": "benchmarks/slow_calculator.py",
     "sft": "calculator --steps 4 --algorithm sft --data runs/learning/grpo --eval-data runs/learning/held-out",
     "distill": "calculator --steps 4 --algorithm distill --teacher runs/learning/grpo/model",
 }

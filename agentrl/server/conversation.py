@@ -75,7 +75,7 @@ class Conversation:
     trained: bool = False
     memory: Memory = field(default_factory=new_memory)
     ready: Callable[[], Awaitable[object]] | None = None
-    """The first reply waits for this."""
+    """Each call waits for this."""
     play: Play = field(default_factory=Play)
     id: str = field(default_factory=lambda: secrets.token_hex(16))
     log: "SessionLog | None" = None
@@ -180,8 +180,8 @@ class Conversation:
 
         try:
             self.session.context_limit.check_characters(call.messages, tools)
-            if self.ready and not self.turns:
-                if isinstance(self.session, Session):  # A bad schema is refused now, and not after the wait.
+            if self.ready:
+                if not self.turns and isinstance(self.session, Session):  # A bad schema is refused before the wait.
                     chat = self.session.chat_format.with_thinking(call.thinking)
                     await grammar_for(chat, sampling, [] if call.tool_choice == "none" else tools, call.tool_choice, "")
                 await self.ready()

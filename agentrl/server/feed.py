@@ -8,7 +8,7 @@ import time
 from bisect import insort
 from collections import defaultdict
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from agentrl.rollouts.group import Group
 from agentrl.rollouts.outcomes import Outcome
@@ -22,6 +22,7 @@ logger = logging.getLogger(__name__)
 
 STUCK_SECONDS = 1.0
 """How long sessions wait for a place while no session that has one is open."""
+CATCH_UP_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True)
@@ -66,21 +67,25 @@ class SessionFeed(Feed):
         self._changed = asyncio.Event()
         self._last_added = time.monotonic()
         self._has_overbooked = False
+        self._step_waits = False
+        """Whether the trainer is waiting for sessions."""
 
     async def admit(self, conversation: Conversation, name: GroupName) -> None:
-        """Wait until a session may make its first call."""
+        """Wait until a session may make a call. Only its first has to wait, or its first after a restart."""
 
         def enter() -> None:
             if conversation.id not in self._running and not conversation.closed:
                 self._running[conversation.id] = _Running(conversation, name, self._version())
                 self._gate.count(name, 1)
 
-        if conversation.id not in self._running and conversation.id not in self.late:
+        if conversation.id in self._running:
+            await self._catch_up_with(conversation.id)
+        elif conversation.id not in self.late:
             await self._gate.wait(name, enter)
 
     def readmit(self, conversation: Conversation, name: GroupName, version: int) -> None:
         """Take back a session that an earlier server had let in. `version` is of its oldest weights."""
-        self._running[conversation.id] = _Running(conversation, name, min(version, self._version()))
+        self._running[conversation.id] = _Running(conversation, name, version)
         self._gate.count(name, 1)
 
     def add(self, key: str, summary: Summary) -> None:
@@ -126,8 +131,10 @@ class SessionFeed(Feed):
         while len(self._complete) < count or self._awaits_due_sessions() or self._would_crowd_a_step(count):
             if meanwhile:
                 meanwhile(self._due_groups())
+            self._step_waits = True
             self._changed.clear()
             await self._changed.wait()
+        self._step_waits = False
         for key in [key for key, running in self._running.items() if self._is_due(running.version)]:
             self._give_up(key)
         taken = self._complete[: max(count, len(self._due_groups()))]
@@ -143,6 +150,17 @@ class SessionFeed(Feed):
             logger.warning("%d finished sessions are not trained on yet; they are kept for when the run resumes", left)
         self.closed = True
         self.open(sys.maxsize)  # There will be no newer weights to wait for.
+
+    async def _catch_up_with(self, key: str) -> None:
+        """After a kill, the steps since the last checkpoint are trained again. A session that began later waits.
+
+        Going on with the older weights would make it too stale. It does go on if a step cannot be taken without it.
+        """
+        while (running := self._running.get(key)) and running.version > self._version():
+            if self._step_waits or self.closed:
+                self._running[key] = replace(running, version=self._version())
+            else:
+                await asyncio.sleep(CATCH_UP_POLL_SECONDS)
 
     def _is_due(self, version: float) -> bool:
         return version + self._max_staleness <= self._version()

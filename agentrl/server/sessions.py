@@ -94,10 +94,6 @@ class Sessions:
         """Take over what an earlier server left. Rows that a step took, or an evaluation made, are the trainer's."""
         stored = await stored_summaries(self._worker.episodes)
         self.archive_soon([key for key in stored if stored[key].get("to_train") is False or key.startswith(ROLLOUT)])
-        pending = [key for key, summary in stored.items() if summary.get("to_train") and not summary.get("taken")]
-        if self.feed:
-            for key in sorted(pending, key=lambda key: stored[key]["ended"]):
-                self.feed.add(key, stored[key])
         journals = self._worker.episodes.journals
         await journals.delete_under(ROLLOUT)
         for key, tags in (await journals.tags()).items():
@@ -111,6 +107,11 @@ class Sessions:
                 self.directory.remove(key, "finished")
             else:
                 await self._reopen(key)
+        # Last, since a step begins as soon as it has its groups, and must know which open sessions to wait for.
+        pending = [key for key, summary in stored.items() if summary.get("to_train") and not summary.get("taken")]
+        if self.feed:
+            for key in sorted(pending, key=lambda key: stored[key]["ended"]):
+                self.feed.add(key, stored[key])
 
     def unrecorded(self) -> Conversation:
         return Conversation(self._new_session(seed=None), memory=self._shared_memory)

@@ -106,3 +106,27 @@ async def test_a_step_trains_on_a_group_that_a_restart_came_between(tmp_path):
         await served.finish(sessions[1], reward=1.0)
         await training.run(1)
     assert training.lags == {session["id"]: 0 for session in sessions}
+
+
+@pytest.mark.parametrize("has_the_lost_step", [True, False])
+async def test_an_open_session_waits_while_the_steps_that_a_kill_undid_are_trained_again(tmp_path, has_the_lost_step):
+    def reply_in(answer):
+        return answer.raise_for_status().json()["choices"][0]["message"]
+
+    async def go_on(session, messages, reward):
+        await served.ask(at(served, session), messages=messages)
+        await served.finish(session, reward=reward)
+
+    killed = Training(places=2)
+    async with serve(killed, feed=killed.feed, folder=tmp_path) as served:
+        for reward in (0.0, 1.0) if has_the_lost_step else ():
+            await go_on(await served.create(group="first"), QUESTION, reward)
+        killed.version = 1
+        sessions = [await served.create(group="second") for _ in range(2)]
+        histories = [[*QUESTION, reply_in(await served.ask(session)), *QUESTION] for session in sessions]
+    training = Training()
+    steps = asyncio.create_task(training.run(2 if has_the_lost_step else 1))
+    async with serve(training, feed=training.feed, folder=tmp_path) as served:
+        await asyncio.gather(steps, *map(go_on, sessions, histories, (0.0, 1.0)))
+    assert set(training.step_sizes) == {1}
+    assert [training.lags[session["id"]] for session in sessions] == [0, 0]

@@ -5,6 +5,7 @@ import os
 import re
 import secrets
 import struct
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -22,6 +23,8 @@ except ImportError:
     from zlib import crc32  # type: ignore[assignment, unused-ignore]
 
 MAGIC = b"agentrl store 1\n"
+ROOM_SECONDS = 60
+"""A room that no put has claimed by then counts as waste: its client may have died or given up."""
 _FRAME = struct.Struct("<IQII")  # sizes of the header and the payload, then their checksums
 _CHECKSUM = struct.Struct("<I")  # of the frame, so that a damaged size is never mistaken for a torn tail
 _PREFIX = _FRAME.size + _CHECKSUM.size
@@ -117,8 +120,12 @@ class LogWriter:
     def _open(self) -> None:
         self.file = OpenFile(self.path, "r+")
         self.size = self.path.stat().st_size
-        self.rooms: dict[bytes, int] = {}
-        """The size of each room that no record points at yet, by its label."""
+        self.rooms: dict[bytes, tuple[int, float]] = {}
+        """The size and the time of each room that no record points at yet, by its label."""
+
+    def awaited_bytes(self) -> int:
+        """Those of the rooms whose puts are still expected."""
+        return sum(size for size, since in self.rooms.values() if time.monotonic() - since < ROOM_SECONDS)
 
     def sync(self) -> None:
         """Flush the log, and note its size beside it. The note tells a log that was cut from one that a crash tore."""
@@ -156,7 +163,7 @@ class LogWriter:
             start = write_at(self.file, [label], self.size)
             os.posix_fallocate(self.file.fileno(), start, size)  # so that a full disk is met here
             self.size = start + size
-        self.rooms[label] = size
+        self.rooms[label] = (size, time.monotonic())
         return Room(self.path, label, start, self.size)
 
     @contextmanager

@@ -8,13 +8,14 @@ import asyncio
 import mmap
 import os
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from agentrl.store.cells import Cells, OpenFile, StoreError, view
-from agentrl.store.log import Room, checksum_of, write_at
+from agentrl.store.log import Damage, Room, checksum_of, write_at
 
 # A file takes one write at a time. With more threads than cores, the longest write would have to share its core.
 _threads = ThreadPoolExecutor(os.cpu_count(), "agentrl-store")
@@ -39,7 +40,7 @@ async def fill(room: Room, rows: list[Cells]) -> Room:
     parts = [view(cell) for cells in rows for cell in cells.values()]
 
     def write() -> None:
-        with opened(room, "r+") as file:
+        with _opened([room], "r+") as file:
             write_at(file, parts, room.start)
 
     run = asyncio.get_running_loop().run_in_executor
@@ -47,17 +48,35 @@ async def fill(room: Room, rows: list[Cells]) -> Room:
     return room._replace(checksum=checksum)
 
 
-def opened(room: Room, mode: str = "r") -> OpenFile:
-    """The log that has this room."""
-    file = OpenFile(room.path, mode)
-    if os.pread(file.fileno(), len(room.label), room.start - len(room.label)) != room.label:
+def read(rooms: list[Room]) -> list[np.ndarray]:
+    """The bytes of some rooms of one log, for a client."""
+    with _opened(rooms, "r") as file:
+        return _mapped(file, rooms)
+
+
+def checked(file: OpenFile, room: Room) -> np.ndarray:
+    """A room's bytes, for the shard. It would give them a new checksum in an archive or a rewritten log."""
+    with suppress(RoomLost):
+        [data] = _mapped(file, [room])
+        if checksum_of([data]) == room.checksum:
+            return data
+    raise StoreError(str(Damage(file, room.start, room.end)))
+
+
+def _opened(rooms: list[Room], mode: str) -> OpenFile:
+    """The log that has these rooms."""
+    file = OpenFile(rooms[0].path, mode)
+    if any(os.pread(file.fileno(), len(room.label), room.start - len(room.label)) != room.label for room in rooms):
         raise RoomLost
     return file
 
 
-def mapped(file: OpenFile, room: Room) -> np.ndarray:
-    """The room's bytes, without a copy. They stay readable if the log is replaced."""
-    skipped = room.start % mmap.ALLOCATIONGRANULARITY
-    offset = room.start - skipped
-    pages = mmap.mmap(file.fileno(), room.end - offset, access=mmap.ACCESS_READ, offset=offset)
-    return np.frombuffer(pages, np.uint8, offset=skipped)
+def _mapped(file: OpenFile, rooms: list[Room]) -> list[np.ndarray]:
+    """No copies, and they stay readable if the log is replaced. They share a mapping, since each holds a descriptor."""
+    start = min(room.start for room in rooms)
+    start -= start % mmap.ALLOCATIONGRANULARITY
+    end = max(room.end for room in rooms)
+    if end > os.fstat(file.fileno()).st_size:
+        raise RoomLost
+    pages = np.frombuffer(mmap.mmap(file.fileno(), end - start, access=mmap.ACCESS_READ, offset=start), np.uint8)
+    return [pages[room.start - start : room.end - start] for room in rooms]

@@ -206,7 +206,7 @@ class Shard:
         for subscription in self._queues.get(change.partition, ()):
             self._requeue(change.partition, subscription, change.keys)
         most = 2 * (self._table.bytes + self._log_overhead) + COMPACTION_SLACK
-        if self._log and self._log.size - sum(self._log.rooms.values()) > most:
+        if self._log and self._log.size - self._log.awaited_bytes() > most:
             self._compact(self._log)
 
     def _compact(self, log: LogWriter) -> None:

@@ -5,6 +5,8 @@ import sys
 import threading
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, suppress
+from itertools import groupby
+from operator import attrgetter
 from pathlib import Path
 from types import ModuleType
 from typing import Any, Self
@@ -15,7 +17,7 @@ from agentrl.store.cells import LARGE_BYTES, Cells, OpenFile, Scattered, StoreEr
 from agentrl.store.folder import StoreConfig, claim
 from agentrl.store.interface import RETENTION, Store, T
 from agentrl.store.log import Room
-from agentrl.store.rooms import FilledRoom, RoomLost, fill, mapped, opened
+from agentrl.store.rooms import FilledRoom, RoomLost, checked, fill, read
 from agentrl.store.shard import Shard
 
 ROOM_BYTES = 2**20
@@ -23,6 +25,7 @@ ROOM_BYTES = 2**20
 _MAX_RESTARTS = 100
 _COPIED = (bytearray, OpenFile)
 _SCATTERED_BYTES = 2**21  # of the mean cell
+_log_of = attrgetter("path")
 
 Request = tuple[Callable[..., Any], tuple[Any, ...]]
 Lane = tuple[asyncio.AbstractEventLoop, int]
@@ -45,7 +48,8 @@ class ShardActor(Shard):
     def reserve(self, size: int, node: str) -> Room | None:
         """Only for a client on this machine: a network file system may mix up two machines' writes to one file."""
         if self._log and node == _node() and sys.platform == "linux":
-            return self._log.reserve(size)._replace(node=node)
+            with suppress(StoreError):  # not every file system can. If the disk is full, the put itself says so
+                return self._log.reserve(size)._replace(node=node)
         return None
 
     def load(self, partition: str, keys: list[str]) -> None:
@@ -129,9 +133,9 @@ class ShardedStore(Store):
         for _ in range(_MAX_RESTARTS):
             rows = await super().get_cells(keys, fields, partition=partition, **options)
             references = _buffers(rows, _ray().ObjectRef)
-            rooms = _buffers(rows, Room)
+            rooms = sorted(_buffers(rows, Room), key=_log_of)
             try:
-                in_rooms = [_read_here(room) for room in rooms]
+                in_rooms = _read_here(rooms)
             except (RoomLost, OSError) as error:
                 lost = error
                 await self.call_owners(ShardActor.load, partition, keys)
@@ -191,17 +195,17 @@ def _node() -> str:
     return _ray().get_runtime_context().get_node_id()
 
 
-def _read_here(room: Room) -> Any:
-    if room.node != _node():
+def _read_here(rooms: list[Room]) -> list[Any]:
+    """The bytes of each room. Those of one log must be neighbours."""
+    if rooms and {room.node for room in rooms} != {_node()}:
         raise RoomLost
-    with opened(room) as file:
-        return mapped(file, room)
+    return [data for _, of_log in groupby(rooms, _log_of) for data in read(list(of_log))]
 
 
 def _load_rooms(cells: Cells) -> None:
     for _, buffer, _, _ in cells.values():
         if type(buffer) is FilledRoom and buffer.file:
-            buffer.reference = _ray().put(mapped(buffer.file, buffer.room))
+            buffer.reference = _ray().put(checked(buffer.file, buffer.room))
             buffer.file = None
 
 

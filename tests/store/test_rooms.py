@@ -1,16 +1,21 @@
 """Large puts, whose client writes into the shard's log, keep every promise of the others."""
 
 import asyncio
+import errno
+import os
 import resource
 import shutil
+from contextlib import closing
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
-from agentrl.store import LocalStore, ShardedStore, StoreError, rooms, sharded_store
+from agentrl.store import LocalStore, ShardedStore, StoreError, log, rooms, sharded_store
+from agentrl.store.folder import StoreConfig
 from agentrl.store.rooms import fill
-from agentrl.store.shard import Shard
+from agentrl.store.shard import COMPACTION_SLACK, Shard
 from tests.store.samples import dense, disk_use, shard_processes
 
 LOG = "live-0-of-1.log"
@@ -139,3 +144,61 @@ async def test_a_get_that_meets_a_rewritten_log_asks_again(store, monkeypatch):
     await store.delete(["gone"])
     monkeypatch.setattr(store, "call", rewriting)
     assert torch.equal((await store.get(["a"]))["x"], LARGE)
+
+
+async def test_a_get_of_many_large_rows_holds_one_file(store):
+    keys = list("abcdefgh")
+    for number, key in enumerate(keys):
+        await store.put([key], dense(x=LARGE + number))
+    before = psutil.Process().num_fds()
+    held = await store.get_cells(keys, None, partition="default")
+    assert len(held) == len(keys) and psutil.Process().num_fds() <= before + 1
+    assert torch.equal((await store.get(["g", "c"]))["x"], torch.cat([LARGE + 6, LARGE + 2]))
+
+
+async def test_a_log_that_is_cut_under_a_running_store_is_named(store, folder):
+    await store.put(["a"], dense(x=LARGE))
+    os.truncate(folder / LOG, LARGE.nbytes // 2)
+    with pytest.raises(StoreError, match=f"{LOG} is damaged"):
+        await store.get(["a"])
+
+
+async def test_damage_under_a_running_store_never_gets_a_new_checksum(store, folder, tmp_path, caplog):
+    await store.put(["a"], dense(x=LARGE))
+    await store.put(["gone"], dense(x=LARGE))
+    await store.delete(["gone"])
+    with (folder / LOG).open("r+b") as file:
+        os.pwrite(file.fileno(), b"flipped", LARGE.nbytes // 2)
+    await store.compact()
+    assert not await replayed(folder, tmp_path / "copy") and "is damaged" in caplog.text
+    with pytest.raises(StoreError, match=f"{LOG} is damaged"):
+        await store.archive(["a"])
+
+
+@pytest.fixture
+def shard(tmp_path, monkeypatch):
+    """In this process, where its clock and its file system can be changed."""
+    monkeypatch.setattr(sharded_store, "_node", lambda: "here")
+    log.write_log(tmp_path / LOG)
+    config = StoreConfig(folder=tmp_path, shards=1, capacity=None, retention=None)
+    with closing(sharded_store.ShardActor(config, 0)) as shard:
+        shard.replay()
+        yield shard
+
+
+def test_a_room_that_no_put_follows_gives_its_space_back(shard, tmp_path, monkeypatch):
+    shard.reserve(2 * COMPACTION_SLACK, "here")
+    shard.ack("default", [], "anyone")
+    assert disk_use(tmp_path, LOG) > COMPACTION_SLACK
+    monkeypatch.setattr(log, "ROOM_SECONDS", 0, raising=False)
+    shard.ack("default", [], "anyone")
+    assert disk_use(tmp_path, LOG) < 1000
+
+
+def test_a_file_system_that_cannot_set_space_aside_gives_no_room(shard, tmp_path, monkeypatch):
+    def unsupported(*_):
+        raise OSError(errno.EOPNOTSUPP, os.strerror(errno.EOPNOTSUPP))
+
+    monkeypatch.setattr(os, "posix_fallocate", unsupported)
+    assert shard.reserve(LARGE.nbytes, "here") is None
+    assert disk_use(tmp_path, LOG) == len(log.MAGIC)

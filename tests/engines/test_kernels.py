@@ -3,19 +3,33 @@
 import platform
 import random
 import sys
+from unittest.mock import Mock
 
+import numba
 import pytest
 import torch
 import transformers as tf
 from torch.nn.functional import linear, silu
 
+from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.embedded.kernels import pointwise
+from agentrl.engines.embedded.kernels.launch import CpuKernel
 from agentrl.engines.embedded.kernels.products import Panels
 from agentrl.engines.embedded.kernels.store import KernelStore
 from agentrl.engines.embedded.pages import PathPiece
 from agentrl.engines.embedded.prefix_cache import Path, PrefixCache
-from tests.architectures import ARCHITECTURES, DELTA, MORE_FAMILIES, SIZES, WINDOWED, stock_model
-from tests.engines.test_embedded import engine_of, play_episodes
+from agentrl.models.adapters import factor_names
+from tests.architectures import (
+    ARCHITECTURES,
+    DELTA,
+    MORE_FAMILIES,
+    SIZES,
+    WINDOWED,
+    naive_logprobs,
+    policy_of,
+    stock_model,
+)
+from tests.engines.test_embedded import engine_of, ids_of, play_episodes, request
 
 pytestmark = pytest.mark.filterwarnings("error:generation is slower")
 WIDE = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 64, "initializer_range": 0.1}
@@ -65,6 +79,32 @@ def test_norms_gates_and_rotations(dtype, two_threads):
     low, high, rest = exact.transpose(1, 2).split([32, 32, 64], -1)
     turned = torch.cat([low, high], -1) * cos.double() + torch.cat([-high, low], -1) * sin.double()
     assert_rounded(pointwise.rotate(inputs.transpose(1, 2), cos, sin), torch.cat([turned, rest], -1))
+
+
+def check_gate_in_a_new_process(dtype, monkeypatch):
+    """Only the cache is left of what was compiled before."""
+    monkeypatch.setattr(pointwise, "_gate", CpuKernel(pointwise._gate._function))
+    inputs = torch.randn(3, 128).to(dtype)
+    assert_rounded(pointwise.silu_gate(inputs), silu(inputs[:, :64].double()) * inputs[:, 64:])
+    return pointwise._gate._compiled[dtype].code
+
+
+def test_the_cache_gives_neither_a_racing_process_s_code_nor_damaged_code(tmp_path, monkeypatch):
+    monkeypatch.setattr(numba.config, "CACHE_DIR", str(tmp_path))
+    check_gate_in_a_new_process(torch.float32, monkeypatch)
+    (index,) = tmp_path.rglob("*.nbi")
+    saved = index.read_bytes()
+    index.unlink()  # the other process looks before this one has saved, and this one's index is written last
+    check_gate_in_a_new_process(torch.bfloat16, monkeypatch)
+    index.write_bytes(saved)
+    assert check_gate_in_a_new_process(torch.float32, monkeypatch).cache_hits == 1
+    index.write_bytes(b"")
+    assert check_gate_in_a_new_process(torch.float32, monkeypatch).cache_hits == 0
+
+
+def test_kernels_run_where_no_folder_can_be_written(monkeypatch):
+    monkeypatch.setattr("tempfile.TemporaryFile", Mock(side_effect=PermissionError))  # as Numba tries each folder
+    assert check_gate_in_a_new_process(torch.float32, monkeypatch).cache_hits == 0
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -121,8 +161,36 @@ def compiled_engine(model):
 async def test_a_compiled_engine_is_exact_and_takes_new_weights(name):
     engine, newer = compiled_engine(wide_model(name)), wide_model(name, seed=1)
     assert isinstance(engine.decoder.passes.store, KernelStore)
+    await play_episodes(wide_model(name), engine, seed=0, episodes=2)
     await engine.update_weights(dict(newer.named_parameters()), 1)
     await play_episodes(newer, engine, seed=0)
+
+
+@pytest.mark.parametrize("by_onednn", [False, True])
+async def test_a_compiled_engine_takes_an_adapter(by_onednn, monkeypatch):
+    if by_onednn:  # as in bfloat16
+        monkeypatch.setattr(Panels, "suits", lambda linear: False)
+    model, factors = wide_model(), {}
+    engine = compiled_engine(model)
+    await play_episodes(model, engine, seed=0, episodes=1)
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            a, b = torch.randn(3, weight.shape[1]) / 8, torch.randn(len(weight), 3) / 8
+            factors.update(zip(factor_names(name), (a, b), strict=True))
+            weight.data += b @ a
+    await engine.update_weights(factors, 1)
+    await play_episodes(model, engine, seed=0, episodes=3)
+
+
+@pytest.mark.slow
+async def test_in_bfloat16_the_kernels_are_as_near_to_float32_as_torch_is():
+    model, errors = wide_model(), []
+    for tokens in (0, 10**12):
+        engine = EmbeddedEngine(policy_of(model).copy(torch.bfloat16), expected_tokens=tokens)
+        reply = await engine.generate(request(range(70), 200))
+        exact = naive_logprobs(model, [*range(70), *ids_of(reply)])[69:]
+        errors.append((torch.tensor([token.logprob for token in reply.tokens]) - exact).abs().mean())
+    assert errors[1] < 1.2 * errors[0]
 
 
 @pytest.mark.slow

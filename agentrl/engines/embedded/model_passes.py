@@ -106,7 +106,7 @@ def with_cpu_kernels(policy: Policy, page_size: int) -> type[BagStore]:
                 undo.pop_all()
                 return store
             problem = "their results differ"
-        except Exception as error:  # Numba may be missing, or fail to compile or to write its cache
+        except Exception as error:  # Numba may be missing, or fail to compile
             problem = f"{type(error).__name__}: {error!s:.300}"
     warnings.warn(f"generation is slower, since it cannot use its compiled kernels: {problem}", stacklevel=1)
     return BagStore

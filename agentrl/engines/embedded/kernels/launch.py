@@ -9,6 +9,8 @@ import zlib
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from pickle import UnpicklingError
+from types import FunctionType
 from typing import Annotated, Any, Generic, NamedTuple, TypeVar, get_type_hints
 
 import numba
@@ -16,10 +18,11 @@ import numpy as np
 import torch
 from numba import types
 from numba.core.datamodel import models
-from numba.core.registry import CPUDispatcher
+from numba.core.registry import CPUDispatcher, cpu_target
 from numba.extending import register_model
 from torch import Tensor
 
+from agentrl.engines.embedded.kernels.lanes import LANES
 from agentrl.private_apis.torch import openmp_parallel
 
 Floats = Annotated[Any, "in the model's type"]
@@ -92,8 +95,7 @@ class CpuKernel(Generic[Job]):
         _parallel(code.address, ctypes.addressof(fields), threads, 0)
 
     def _compile(self, dtype: torch.dtype) -> _Compiled:
-        # Numba's cache watches only the function's own file. This name makes it notice a change in the helpers too.
-        fields: dict[str, tuple[Any, Any]] = {f"tasks_taken_{_SOURCES}": _NUMBERS[int]}
+        fields: dict[str, tuple[Any, Any]] = {"tasks_taken": _NUMBERS[int]}
         dtypes = []
         for name, hint in get_type_hints(get_type_hints(self._function)["job"], include_extras=True).items():
             element = None if hint in _NUMBERS else dtype if hint == Floats else hint.__metadata__[0]
@@ -102,9 +104,26 @@ class CpuKernel(Generic[Job]):
         record: Any = type("Record", (ctypes.Structure,), {"_fields_": [(name, c) for name, (_, c) in fields.items()]})
         layout = [(name, {"type": kind, "offset": getattr(record, name).offset}) for name, (kind, _) in fields.items()]
         signature = types.void(_Record(layout, ctypes.sizeof(record), aligned=True))
-        code = numba.cfunc(signature, cache=True, **_OPTIONS)(self._function)
+        function = _named_for_cache(self._function, dtype)
+        try:
+            code = numba.cfunc(signature, cache=True, **_OPTIONS)(function)
+        except (RuntimeError, OSError, EOFError, UnpicklingError):  # the cache has no folder or room, or is damaged
+            code = numba.cfunc(signature, **_OPTIONS)(function)
         self._compiled[dtype] = _Compiled(code, record, dtypes)
         return self._compiled[dtype]
+
+
+def _named_for_cache(function: Callable[..., None], dtype: torch.dtype) -> Callable[..., None]:
+    """A copy whose name, and so whose files in Numba's cache, differ with all that its code depends on.
+
+    Numba numbers the variants of one name without a lock, so processes that compile at once could get each other's
+    code. It also overlooks a change in a helper from another file.
+    """
+    processor = cpu_target.target_context.codegen().magic_tuple()
+    variant = repr((_SOURCES, numba.__version__, processor, LANES, dtype))
+    copy = FunctionType(function.__code__, function.__globals__)
+    copy.__qualname__ = f"{function.__name__}_{zlib.crc32(variant.encode())}"
+    return copy
 
 
 def _field(value: Any, dtype: torch.dtype | None) -> Any:

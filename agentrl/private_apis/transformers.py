@@ -59,13 +59,10 @@ def swap_attention(config: Any, implementation: str) -> str:
 
 
 def rotary_function(module: Any) -> Callable[..., Any] | None:
-    """The function with which this module's forward pass rotates queries and keys together, if it calls one."""
+    """The function with which this module's forward pass rotates queries and keys, if it calls one."""
     forward = inspect.unwrap(type(module).forward)
-    if "apply_rotary_pos_emb" not in forward.__code__.co_names:
-        return None
-    function = forward.__globals__.get("apply_rotary_pos_emb")
-    takes_both = inspect.isfunction(function) and list(inspect.signature(function).parameters)[:2] == ["q", "k"]
-    return function if takes_both else None
+    is_called = inspect.isfunction(forward) and "apply_rotary_pos_emb" in forward.__code__.co_names
+    return forward.__globals__.get("apply_rotary_pos_emb") if is_called else None
 
 
 def forward_with_rotary(module: Any, function: Callable[..., Any]) -> Callable[..., Any]:

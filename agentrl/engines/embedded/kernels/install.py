@@ -96,15 +96,18 @@ class _Rotation:
         self._stock = stock
         self._matches: dict[tuple[int, int], bool] = {}
 
-    def __call__(self, query: Tensor, key: Tensor, cos: Tensor, sin: Tensor, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) != 4 or not all(isinstance(each, Tensor) for each in args):
+            return self._stock(*args, **kwargs)
+        query, key, cos, sin = args
         widths = query.shape[-1], cos.shape[-1]
         if widths not in self._matches:
             self._matches[widths] = self._try(*widths, query.dtype)
-        if self._matches[widths] and not (args or kwargs):
+        if self._matches[widths]:
             turned = rotate(query, cos, sin), rotate(key, cos, sin)
             if turned[0] is not None and turned[1] is not None:
                 return turned
-        return self._stock(query, key, cos, sin, *args, **kwargs)
+        return self._stock(*args)
 
     def _try(self, width: int, turned: int, dtype: torch.dtype) -> bool:
         heads = _random(1, 2, 3, width, dtype=dtype)

@@ -110,6 +110,12 @@ class PageStore(ABC):
         self._most = pages + 1
         self.clear()
 
+    def take_over(self, other: "PageStore") -> None:
+        """Go on with the memory of a store whose pages have the same layout."""
+        self.layers = other.layers
+        self.allocated = other.allocated
+        self._zeroed = other._zeroed
+
     def clear(self) -> None:
         self._zeroed = 0
 

@@ -90,8 +90,9 @@ class TreeDecoder:
             return
         self._tokens_before_compiling = math.inf
         store = with_cpu_kernels(self.passes.policy, self.cache.page_size)
-        self.passes.store = store(self.cache.pages, self.cache.page_size, self.passes.policy.device)
-        self.scheduler.clear()
+        bags = self.passes.store
+        self.passes.store = store(self.cache.pages, self.cache.page_size, bags.device)
+        self.passes.store.take_over(bags)
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
         self.expect(sum(sequence.longest for sequence in sequences if sequence.state is None))

@@ -55,6 +55,15 @@ async def padded_update(*arguments, update=loop.update) -> None:
     await asyncio.sleep(UPDATE - (time.perf_counter() - start))
 
 
+def timed_run(recipe: agentrl.Recipe, folder: Path) -> tuple[agentrl.Run, float]:
+    """By the clock. The sum of `step_seconds` would leave out the time between steps, in which episodes run on."""
+    ends = []
+    with contextlib.redirect_stdout(io.StringIO()):
+        # The padding stands for the whole update, so none of it may run early.
+        run = agentrl.train(recipe, folder, overlap=False, on_metrics=lambda row: ends.append(time.perf_counter()))
+    return run, run.metrics[0]["step_seconds"] + ends[-1] - ends[0]
+
+
 def trained_shares(folder: Path, group_size: int) -> str:
     """Of the tasks that were begun, how many were trained whole. A slow task is one with a slow episode."""
     episodes = [episode.tags for episode in read_episodes(folder / "store")]
@@ -79,11 +88,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         recipe = workload(Path(scratch)).override(steps=arguments.steps, workers=arguments.workers, seed=arguments.seed)
         for lag in arguments.lags:
-            with contextlib.redirect_stdout(io.StringIO()):
-                # The padding stands for the whole update, so none of it may run early.
-                run = agentrl.train(recipe, Path(scratch, f"lag-{lag}"), max_lag=lag, overlap=False)
+            run, seconds = timed_run(recipe.override(max_lag=lag), Path(scratch, f"lag-{lag}"))
             rows = run.metrics
-            rates[lag] = 3600 * len(rows) / sum(row["step_seconds"] for row in rows)
+            rates[lag] = 3600 * len(rows) / seconds
             print(
                 f"max_lag={lag}: {rates[lag]:.0f} steps an hour, lag up to {max(row['lag'] for row in rows)}, "
                 f"{statistics.fmean(row['seconds/update'] for row in rows):.2f} s an update; "

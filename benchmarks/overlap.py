@@ -4,8 +4,9 @@ A step is 8 tasks x 8 episodes, which share a system prompt. An episode is one s
 for a log-normal time. Both runs meet the same waits in the same episodes. The engine has a process of its own, and it
 and the trainer get one thread each.
 
-It gives two shares of the update's time with `overlap=False`, optimizer included. The first is how much less is left to
-do after the last group. The second is how much shorter the step is, which also holds any change in the rollouts' time.
+The update is all that lies between a step's last group and the sending of its weights, optimizer included. The hidden
+share is how much of that time with `overlap=False` the default saves. If the rollouts become slower, that counts
+against it. If they become quicker, that is noise, and earns nothing.
 """
 
 import argparse
@@ -23,7 +24,8 @@ import agentrl
 from benchmarks.workloads import CITIES, random_model
 
 SIZES = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 6, "head_dim": 64}
-WARM_UP_STEPS = 1
+WARM_UP_STEPS = 2
+"""They pay for new memory, and the default overlaps only from the second."""
 
 
 async def agent(session, task):
@@ -50,6 +52,10 @@ def mean(rows: list[dict], name: str) -> float:
     return statistics.fmean(row.get(name, 0) for row in rows)
 
 
+def after_rollouts(rows: list[dict]) -> float:
+    return mean(rows, "step_seconds") - mean(rows, "seconds/rollout") - mean(rows, "seconds/weights")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--steps", type=int, default=6, help="that are timed")
@@ -74,10 +80,12 @@ def main() -> None:
                 flush=True,
             )
     whole, overlapped = runs.values()
-    update = mean(whole, "seconds/update")
-    saved = mean(whole, "step_seconds") - mean(overlapped, "step_seconds")
-    hidden = saved + mean(overlapped, "seconds/rollout") - mean(whole, "seconds/rollout")
-    print(f"{hidden / update:.0%} of the update is hidden, and a step saves {saved / update:.0%} of it")
+    update, left = after_rollouts(whole), after_rollouts(overlapped)
+    delay = max(0.0, mean(overlapped, "seconds/rollout") - mean(whole, "seconds/rollout"))
+    print(
+        f"{1 - (left + delay) / update:.0%} of the update is hidden: of {update:.2f} s, {left:.2f} s are left after "
+        f"the last group, and the rollouts take {delay:.2f} s longer"
+    )
 
 
 if __name__ == "__main__":

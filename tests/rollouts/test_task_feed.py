@@ -20,7 +20,7 @@ DONE = {"reward": 1.0, "outcome": "finished", "stop_reason": "done", "counters":
 
 
 class Runner:
-    """A group takes so many turns of the event loop, and some have no reward."""
+    """A group takes so many turns of the event loop, and some have no reward. It keeps its age across a restart."""
 
     def __init__(self, seed):
         self.seed = seed
@@ -29,7 +29,7 @@ class Runner:
 
     async def run_group(self, job):
         position = int(job.group.rpartition("-")[2])
-        self.began[position] = self.version
+        self.began.setdefault(position, self.version)
         draws = random.Random(f"{self.seed} {position}")
         if draws.random() < 0.1:
             return Group(skipped="no such task")
@@ -45,8 +45,9 @@ async def test_across_restarts_each_task_is_taken_once_and_in_time(seed):
     bound = rng.choice([LAG + 1, 6, 20])
     overtaking = Overtaking(max_staleness=bound, groups_per_step=PER_STEP, version=lambda: runner.version)
     state, taken, skipped = {}, [], 0
-    for stop in (rng.randrange(1, STEPS), STEPS):
-        feed = TaskFeed(PLAN, runner, {}, overtaking=overtaking, **state)
+    for stop in (*sorted(rng.sample(range(1, STEPS), 3)), STEPS):
+        logged = {PLAN.group_name(position): version for position, version in runner.began.items()}
+        feed = TaskFeed(PLAN, runner, {}, overtaking=overtaking, logged=logged, **state)
         feed.open(min(LAG + 1, STEPS - runner.version) * PER_STEP)
         while runner.version < stop:
             await asyncio.sleep(0)

@@ -8,7 +8,7 @@ The long episodes come from a real session under Qwen3's template, which forks a
 
 Before each start the run's files are dropped from the page cache. The clock starts before the process does. The
 viewer keeps no index on disk. Each page is timed on its first visit: as HTML from one viewer, and until Chromium has
-drawn it from another. The browser is already open.
+drawn it from another. The browser is already open. A long search first gives what it has found so far, and goes on.
 """
 
 import argparse
@@ -163,21 +163,22 @@ def listed(html):
 
 def one_round(folder, browser):
     def drawn(url):
-        """Waits until the page is painted, and any search in it has finished."""
+        """Yields when the page is painted, and goes on yielding until any search in it has finished."""
         browser.get(url)
         while browser.execute_async_script(IS_UNFINISHED):
-            pass
+            yield
+        yield
 
-    def whole(url):
+    def fetched(url):
         while "data-unfinished" in (html := get(url)):
-            pass
-        return html
+            yield html
+        yield html
 
-    for how, load in {"HTML": whole, "Chromium": drawn}.items() if browser else [("HTML", whole)]:
+    for how, load in {"HTML": fetched, "Chromium": drawn}.items() if browser else [("HTML", fetched)]:
         drop_from_cache(folder)
         start = time.perf_counter()
         with viewing(folder) as url:
-            load(f"{url}/curves")
+            list(load(f"{url}/curves"))
             yield "process start to the curves", how, time.perf_counter() - start
         drop_from_cache(folder)
         start = time.perf_counter()
@@ -191,9 +192,13 @@ def one_round(folder, browser):
             assert len(first) == 50 and first == listed(get(f"{url}/episodes")), "the first page was not the final one"
             for name, path, expected in PAGES:
                 start = time.perf_counter()
-                page = load(f"{url}/{path}")
-                yield f"then {name}", how, time.perf_counter() - start
-                assert expected in (page or browser.page_source), name
+                times, pages = zip(
+                    *((time.perf_counter() - start, page) for page in load(f"{url}/{path}")), strict=True
+                )
+                yield f"then {name}", how, times[0]
+                if name.startswith("a search"):
+                    yield f"then {name}, to its end", how, times[-1]
+                assert expected in (pages[-1] or browser.page_source), name
             if browser:
                 browser.get("about:blank")
 

@@ -81,7 +81,8 @@ def group_html(members: Sequence[GroupMember], tokenizer: Any = None) -> Markup:
     shared = _shared_opening(openings)
     columns = []
     for member in _as_tree(members, turns):
-        own = [turn for turn in turns[member.name] if not turn.is_shared]
+        every = turns[member.name]
+        own = [turn for turn in every if not turn.record.shared]
         is_long = len(own) > 2 * TURNS_AT_EACH_END + 1
         left_out = own[TURNS_AT_EACH_END:-TURNS_AT_EACH_END] if is_long else []
         shown = own[:TURNS_AT_EACH_END] + own[-TURNS_AT_EACH_END:] if is_long else own
@@ -89,16 +90,20 @@ def group_html(members: Sequence[GroupMember], tokenizer: Any = None) -> Markup:
             (turn, _turn_messages(turn, member.trajectory, tokenizer)[shared if turn.number == 1 else 0 :])
             for turn in shown
         ]
-        every = turns[member.name]
         column = {"member": member, "facts": _facts(member.trajectory, every), "turns": every}
-        columns.append(column | {"shared": len(every) - len(own), "said": said, "gap": left_out})
+        columns.append(column | {"shared": _fork_of(every), "said": said, "gap": left_out})
     largest = _largest(turn.advantage or 0.0 for each in turns.values() for turn in each)
     return macros("group.html").group(_messages(openings[0][:shared]) if shared else [], columns, largest)
 
 
+def _fork_of(turns: Sequence[ShownTurn]) -> int:
+    """How many turns come before the first of its own. With calls in parallel, later ones may be shared too."""
+    return next((at for at, turn in enumerate(turns) if not turn.record.shared), len(turns))
+
+
 def _as_tree(members: Sequence[GroupMember], turns: Mapping[str, list[ShownTurn]]) -> list[GroupMember]:
     """Each parent, then its branches. Those that leave last come first, so that no lines cross."""
-    latest_first = sorted(members, key=lambda member: -sum(turn.is_shared for turn in turns[member.name]))
+    latest_first = sorted(members, key=lambda member: -_fork_of(turns[member.name]))
     ordered = []
     for member in members:
         if member.parent not in turns:
@@ -124,13 +129,15 @@ def _largest(values: Iterable[float]) -> float:
 def _facts(trajectory: Trajectory, turns: Sequence[ShownTurn]) -> dict[str, Any]:
     facts: dict[str, Any] = {"role": str(trajectory.role)} if trajectory.role else {}
     facts |= {"reward": trajectory.reward, "stop": trajectory.stop_reason.value}
-    if advantages := [value for turn in turns if not turn.is_shared for value in turn.advantages]:
+    if advantages := [value for turn in turns for value in turn.advantages]:
         facts["advantage" if len(set(advantages)) == 1 else "mean advantage"] = sum(advantages) / len(advantages)
     if turns:
         facts["turns"] = len(turns)
     if segments := trajectory.segments:
         facts["tokens" if len(segments) == 1 else "longest context"] = max(segment.length for segment in segments)
-        facts["sampled"] = sum(turn.end - turn.start for turn in trajectory.turns)
+        facts["sampled"] = sum(turn.end - turn.start for turn in trajectory.turns if not turn.shared)
+        if shared := sum(turn.end - turn.start for turn in trajectory.turns if turn.shared):
+            facts["shared"] = shared
     return facts | {str(name).replace("_", " "): count for name, count in trajectory.counters.items() if count}
 
 

@@ -80,7 +80,7 @@ def _context(segment: Segment, tokens: list[tuple[int, int, str]], itemised: boo
 
 def _sampled(segment: Segment, turn: ShownTurn, tokens: list[tuple[int, int, str]], largest: float) -> Iterator[Piece]:
     logprobs, versions = (iter(segment.peek(name, turn.record.start)) for name in ("logprobs", "versions"))
-    advantages = iter(() if turn.is_shared else turn.advantages)
+    advantages = iter(turn.advantages)
     for (at, token, text), logprob in zip(tokens, logprobs, strict=False):
         probability = math.exp(min(logprob, 0.0))
         classes = f"p{shade(1 - probability)}"
@@ -90,6 +90,9 @@ def _sampled(segment: Segment, turn: ShownTurn, tokens: list[tuple[int, int, str
             about += f", advantage {number(advantage)}"
         if (version := next(versions, None)) is not None:
             about += f", policy version {version}"
+        if turn.record.shared:
+            classes += " shared"
+            about += ", sampled and trained in the parent"
         yield Piece(text, classes, about)
 
 

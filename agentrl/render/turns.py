@@ -25,19 +25,14 @@ class ShownTurn:
     record: Turn
     exchange: Exchange
     advantages: Sequence[float] = ()
-    """Of its tokens. Empty if none are stored."""
+    """Of its tokens. Empty if none are stored, or if the episode that this one branched from trains it."""
     depth: int = 0
     """How many side branches deep it lies."""
     parent: ShownTurn | None = field(default=None, repr=False)
 
     @property
-    def is_shared(self) -> bool:
-        """Whether it belongs to the episode that this one branched from."""
-        return getattr(self.record, "shared", False)
-
-    @property
     def advantage(self) -> float | None:
-        return sum(self.advantages) / len(self.advantages) if self.advantages and not self.is_shared else None
+        return sum(self.advantages) / len(self.advantages) if self.advantages else None
 
     @property
     def reply_at(self) -> int:
@@ -71,7 +66,7 @@ def turns_of(trajectory: Trajectory, advantages: Sequence[float] = ()) -> list[S
     start = 0
     for turn in sorted(turns, key=lambda turn: (turn.record.segment, turn.record.start)):
         end = start + turn.record.end - turn.record.start
-        turn.advantages = advantages[start:end]
+        turn.advantages = () if turn.record.shared else advantages[start:end]
         start = end
     last_child = {turn.exchange["after"]: turn for turn in turns}
     for turn in turns:

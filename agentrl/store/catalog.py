@@ -20,7 +20,7 @@ from agentrl.trajectory import Image
 
 LISTED = (
     *("group", "role", "task_id", "parent", "step", "taken", "taken_with", "ended"),
-    *("reward", "outcome", "error", "stop_reason", "turns", "sampled_tokens"),
+    *("reward", "outcome", "error", "stop_reason", "turns", "sampled_tokens", "shared_tokens"),
 )
 """The tags that stay in memory, beside the counters `tool_errors` and `forks`."""
 _PREVIEW_WINDOWS = (2**19, 2**21, 2**23, 2**25)

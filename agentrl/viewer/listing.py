@@ -19,7 +19,7 @@ from agentrl.viewer.search import EpisodeText, Excerpt, Phrase
 SLICE_SECONDS = 0.004
 PATIENCE_SECONDS = 0.05
 """How long the first page waits for the whole index before it settles for a preview."""
-SEARCH_SECONDS = 0.75
+SEARCH_SECONDS = 0.5
 """How long one request searches. The next one for that text goes on from there."""
 REMEMBERED_SEARCHES = 4
 
@@ -72,8 +72,11 @@ class Listing:
         await _in_slices(self._search(unknown, Phrase(query.text), known), SEARCH_SECONDS)
         return Matches(query.sorted([entry for entry in entries if known.get(entry)]), len(entries) - len(known))
 
-    def excerpt(self, entry: Entry, phrase: Phrase | None = None) -> Excerpt:
+    def excerpt(self, entry: Entry, phrase: Phrase | None) -> Excerpt:
         return EpisodeText.of(entry.read(), entry.tags.get("error")).excerpt(entry.tags.get("turns", 0), phrase)
+
+    def task_label(self, entry: Entry) -> str:
+        return EpisodeText.of(entry.read(), None).task_label(entry.tags.get("turns", 0))
 
     def _search(self, entries: list[Entry], phrase: Phrase, found: dict[Entry, bool]) -> Iterator[None]:
         for entry in entries:

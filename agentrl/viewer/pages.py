@@ -106,7 +106,7 @@ class Page:
         return self._table(
             "tasks",
             page=page,
-            prompts=[self._listing.excerpt(task.newest).prompt for task in page.rows],
+            labels=[self._listing.task_label(task.newest) for task in page.rows],
             rates=[task.rate for task in tasks],
             periods=periods,
             pass_reward=pass_reward,

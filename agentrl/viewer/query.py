@@ -39,9 +39,15 @@ def task_of(tags: Tags) -> str:
     return tags.get("task_id") or tags.get("group", "")
 
 
+def _own_tokens(tags: Tags) -> int | None:
+    """As in the metrics, those that a branch took from its parent were not sampled again."""
+    return tags["sampled_tokens"] - tags["shared_tokens"] if "shared_tokens" in tags else tags.get("sampled_tokens")
+
+
 def reader_of(column: str) -> Callable[[Tags], Any]:
     """A function from an episode's tags to its value in a column."""
-    return {"step": step_of, "outcome": outcome_in}.get(column) or methodcaller("get", column)
+    derived = {"step": step_of, "outcome": outcome_in, "sampled_tokens": _own_tokens}
+    return derived.get(column) or methodcaller("get", column)
 
 
 @dataclass(frozen=True, kw_only=True)

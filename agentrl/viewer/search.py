@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Self
 
 import pydantic_core
 
-from agentrl.messages import Message
+from agentrl.messages import Message, abridged
 from agentrl.render.turns import arguments_by_name
 from agentrl.store.episode_row import prompt_of
 
@@ -88,6 +88,14 @@ class EpisodeText:
                 return Excerpt(prompt, lead_in, found[0], text[found.end() :][:EXCERPT])
         replies = [message["content"] for message in messages if message["role"] == "assistant" and turns]
         return Excerpt(prompt, (self.error or "".join(replies[-1:]))[:EXCERPT])
+
+    def task_label(self, turns: int) -> str:
+        """From the task itself where it can be: an agent may open many tasks with the same words."""
+        if isinstance(prompt := self.task.get("prompt"), str):
+            return prompt[:EXCERPT]
+        if not self.task or prompt or "messages" in self.task:
+            return self.excerpt(turns, None).prompt
+        return "; ".join(f"{name}: {abridged(value)}" for name, value in self.task.items())[:EXCERPT]
 
     def _messages(self) -> list[Message]:
         """For an episode that failed before it had any, its task's prompt."""

@@ -45,6 +45,12 @@ def thinking_run(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def branching_run(runs, tmp_path_factory):
+    real_runs.train_branching(str(runs / "toy"), folder := tmp_path_factory.mktemp("branching"))
+    return folder
+
+
+@pytest.fixture(scope="session")
 def ray_run(runs, ray_session, tmp_path_factory):
     real_runs.train_on_ray(str(runs / "toy"), folder := tmp_path_factory.mktemp("ray"))
     return folder

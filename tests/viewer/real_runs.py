@@ -14,6 +14,7 @@ from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.testing import ScriptedEngine
 from agentrl.tools.workspace_handle import reply_of
 from tests.chat.kit import TEMPLATES, tokenizer_for
+from tests.commands.test_branching import four_turns
 from tests.commands.toy import SIZES, toy_recipe
 
 DIP = 199
@@ -94,6 +95,13 @@ def train_thinking(folder):
         mock.patch("agentrl.commands.train.gap_limit", return_value=math.inf),  # a script's logprobs are no model's
     ):
         agentrl.train(recipe, folder, token_budget=8192)
+
+
+def train_branching(model, folder):
+    """One group of three episodes of four turns, and six branches of those."""
+    sizes = {"steps": 1, "groups_per_step": 1, "group_size": 9, "branches": 6}
+    recipe = toy_recipe(model, agent=four_turns, reward=None, eval_tasks=None, turn_credit=True, **sizes)
+    agentrl.train(recipe, folder)
 
 
 async def debate(session, task):

@@ -69,10 +69,54 @@ def test_text_stays_text_and_only_raster_images_show(tab):
         assert loaded and all(name.startswith(tab.url) for name in loaded)
 
 
-def episode_that(run, compacts):
+def with_advantages(run):
     catalog = Catalog(run / "store")
     list(catalog.update())
-    return next(found for found in map(catalog.episode, catalog.entries) if found[0].task["compacts"] == compacts)
+    return list(map(catalog.episode, catalog.entries))
+
+
+def episode_that(run, compacts):
+    return next(found for found in with_advantages(run) if found[0].task["compacts"] == compacts)
+
+
+def test_a_group_with_branches_is_a_tree_with_each_turns_advantage(tab_on, branching_run):
+    episodes, trained = {}, {}
+    for episode, advantages in with_advantages(branching_run):
+        [segment] = episode.trajectory.segments
+        episodes[episode.key] = episode
+        own = [(number, turn) for number, turn in enumerate(episode.trajectory.turns, 1) if not turn.shared]
+        trained[episode.key] = {number: advantages[sum(segment.mask[: turn.start])] for number, turn in own}
+    assert any(len(set(turns.values())) > 1 for turns in trained.values())
+
+    tab = tab_on(branching_run)
+    tab.open("group?id=train-0")
+    rows = tab.each(".tree tbody tr", "[...e.cells].map(cell => [cell.textContent, cell.className])")
+    assert sorted(name for (name, _), *_ in rows) == sorted(episodes)
+    root = None
+    for (name, _), _, *cells in rows:
+        tags = episodes[name].tags
+        shown = {number: float(text) for number, (text, _) in enumerate(cells, 1) if text}
+        assert shown == pytest.approx(trained[name], abs=0.0051)
+        elbows = [number for number, (_, classes) in enumerate(cells, 1) if "elbow" in classes]
+        if "parent" in tags:
+            assert tags["parent"] == root and elbows == [tags["shared_turns"]]
+        else:
+            root = name
+            assert not elbows
+
+    name = tab.each(".tree .branch th")[0]
+    tab.find(".tree .branch .cell a").click()
+    tab.at(r"episode\?.*#turn-")
+    tags = episodes[name].tags
+    assert tab.text(".bar .fork") == f"branch of {tags['parent']}"
+    shown = [float(text) for text in tab.each(".turn .advantage")]
+    assert shown == pytest.approx(list(trained[name].values()), rel=1e-3)
+    assert len(tab.each("mark.shared")) == tags["shared_tokens"]
+
+    row = agentrl.Run.load(branching_run).metrics[-1]
+    tab.open("episodes?step=1")
+    assert float(tab.text("#mean").split()[2]) == pytest.approx(row["reward"], rel=1e-3)
+    assert sum(map(int, tab.each("td.sampled_tokens"))) == row["sampled_tokens"]
 
 
 @pytest.mark.slow

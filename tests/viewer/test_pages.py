@@ -179,6 +179,14 @@ async def test_a_search_reads_a_calls_arguments_as_they_are_shown(tmp_path):
     assert listed(await client(tmp_path).get("/episodes", params={"text": 'echo "É" ls'})) == ["g/0"]
 
 
+async def test_tasks_that_open_with_the_same_words_are_told_apart(tmp_path):
+    tasks = [{"prompt": "Fix it."}, {"repo": "a", "issue": 7}, {"messages": said().messages[:1]}, {}]
+    async with await LocalStore.open(new_run(tmp_path / "run") / "store") as store:
+        for number, task in enumerate(tasks):
+            await put(Episodes(store), f"g-{number}/0", said(reward=number / 4), task)
+    assert sorted(listed(await client(tmp_path).get("/tasks"))) == ["Fix it.", "hello", "hello", "repo: a; issue: 7"]
+
+
 async def test_the_viewer_waits_for_a_folder_that_is_about_to_be_made(tmp_path, capsys):
     viewer = asyncio.create_task(app.view([tmp_path / "new"], port=0))
     await asyncio.sleep(0)

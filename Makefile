@@ -35,6 +35,7 @@ test-packaging: .venv/test
 bench: .venv/test .venv/vllm/installed
 	$(BIN)/python -m benchmarks.step --device cpu $(ARGS)
 	$(BIN)/python -m benchmarks.decode
+	$(BIN)/python -m benchmarks.decode --long
 	$(BIN)/python -m benchmarks.features
 
 bench-gpu: .venv/test

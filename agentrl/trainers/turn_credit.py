@@ -1,7 +1,7 @@
 """An advantage for each turn of a group's episodes.
 
 Episodes form a tree: they share a node for as long as they have seen and said the same, as a branch and its parent do.
-A turn's value is the mean over the turns that were sampled after it, each of which has its own value in the same way.
+A turn's value is the mean over what came straight after it: an episode's end, or a sampled turn with its own value.
 So a turn with many branches below it is known better, but weighs no more than its siblings.
 """
 
@@ -28,6 +28,10 @@ class Move:
 class Place(NamedTuple):
     episode: str
     turn: int
+
+    @property
+    def next(self) -> "Place":
+        return Place(self.episode, self.turn + 1)
 
 
 def moves_of(trajectory: Trajectory, total: float, limit: float) -> list[Move]:
@@ -80,25 +84,25 @@ class _Tree:
     def __init__(self, episodes: Mapping[str, Sequence[Move]]) -> None:
         self.moves = {Place(key, turn): move for key, moves in episodes.items() for turn, move in enumerate(moves)}
         self._nodes: list[list[Place]] = []
-        """The turns that have one history. A node comes after those above it."""
+        """The turns that have one history and one reply. A node comes after those above it."""
         numbers: dict[Hashable, int] = {}
         for key, moves in episodes.items():
-            before = None
+            number = None
             for turn, move in enumerate(moves):
-                number = numbers.setdefault((before, move.observation), len(numbers))
+                number = numbers.setdefault((number, move.observation, move.reply), len(numbers))
                 if number == len(self._nodes):
                     self._nodes.append([])
                 self._nodes[number].append(Place(key, turn))
-                before = (number, move.reply)
 
     def values(self, rewards: Mapping[Place, float], discount: float) -> dict[Place, float]:
-        """Each turn's reward, and the discounted mean value of the turns at the node that it led to."""
+        """For each turn, the mean over its node of a reward and the discounted value of the next turn."""
         values: dict[Place, float] = {}
-        ahead: dict[Place, float] = {}
         for places in reversed(self._nodes):
-            values |= {place: rewards.get(place, 0.0) + discount * ahead.get(place, 0.0) for place in places}
-            # A shared turn repeats its parent's, and only stands in where the parent is missing.
-            draws = [place for place in places if not self.moves[place].shared] or places
-            value = mean(values[place] for place in draws)  # exact, so that equal values leave no advantage
-            ahead |= {Place(place.episode, place.turn - 1): value for place in places}
+            # A branch that goes on sharing only repeats its parent, so it counts only where the parent is missing.
+            draws = [place for place in places if not self._is_shared(place.next)] or places
+            gains = (rewards.get(place, 0.0) + discount * values.get(place.next, 0.0) for place in draws)
+            values |= dict.fromkeys(places, mean(gains))  # exact, so that equal values leave no advantage
         return values
+
+    def _is_shared(self, place: Place) -> bool:
+        return place in self.moves and self.moves[place].shared

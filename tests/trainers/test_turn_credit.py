@@ -28,7 +28,9 @@ def random_group(rng, branches, kinds=2):
         at = rng.randrange(len(parent))
         first, *rest = moves()
         shared = [replace(move, shared=True) for move in parent[:at]]
-        episodes[f"branch {number}"] = [*shared, replace(first, observation=parent[at].observation), *rest]
+        if rng.random() < 0.7:  # or else the env, or another seat, answered otherwise
+            first = replace(first, observation=parent[at].observation)
+        episodes[f"branch {number}"] = [*shared, first, *rest]
     return episodes
 
 
@@ -41,19 +43,22 @@ def naive(episodes, scores, discount):
     sampled = [(key, at) for key, moves in episodes.items() for at, move in enumerate(moves) if not move.shared]
 
     def history(key, at):
-        return [(move.observation, move.reply) for move in episodes[key][:at]], episodes[key][at].observation
+        return [(move.observation, move.reply) for move in episodes[key][: at + 1]]
 
-    def below(key, at):
-        return [other for other in sampled if history(*other) == history(key, at + 1)]
+    def draws(key, at):
+        """The episodes that have this turn, and then end or sample for themselves."""
+        alike = [other for other in episodes if history(other, at) == history(key, at)]
+        return [other for other in alike if is_last(other, at) or (other, at + 1) in sampled]
+
+    def is_last(key, at):
+        return at == len(episodes[key]) - 1
 
     def outcome(key, at):
-        if at == len(episodes[key]) - 1:
-            return scores[key]
-        return statistics.fmean(outcome(*other) for other in below(key, at))
+        return statistics.fmean(scores[k] if is_last(k, at) else outcome(k, at + 1) for k in draws(key, at))
 
     def gain(key, at):
-        later = [gain(*other) for other in below(key, at)] if at < len(episodes[key]) - 1 else [0.0]
-        return episodes[key][at].reward + discount * statistics.fmean(later)
+        later = {k: 0.0 if is_last(k, at) else gain(k, at + 1) for k in draws(key, at)}
+        return statistics.fmean(episodes[k][at].reward + discount * later[k] for k in later)
 
     baseline = statistics.fmean(outcome(key, at) for key, at in sampled if at == 0)
     advantages = {key: [0.0] * len(moves) for key, moves in episodes.items()}
@@ -102,6 +107,21 @@ def test_a_branch_whose_parent_was_left_out_still_gets_credit():
     assert found["branch"][0] == 0 and found["branch"][1] > 0
 
 
+@pytest.mark.parametrize("goes_on", [True, False], ids=["an opponent answers otherwise", "the seat has no more turns"])
+def test_a_shared_turn_gets_credit_for_its_branch_whatever_follows_it(goes_on):
+    def after(opening, observation):
+        return [opening, Move(observation=observation, reply=0, reward=0.0)] if goes_on else [opening]
+
+    opening = Move(observation="start", reply=0, reward=0.0)
+    episodes = {
+        "parent": after(opening, "a"),
+        "other": after(replace(opening, reply=1), "b"),
+        "branch": after(replace(opening, shared=True), "c"),
+    }
+    found = turn_advantages(episodes, {"parent": -1.0, "other": -1.0, "branch": 2.0}, standard_scores, 1.0)
+    assert (found["parent"][0], found["other"][0]) == (0.75, -0.75)
+
+
 def test_a_turn_keeps_its_clipped_reward_and_the_last_gets_the_rest():
     moves = moves_of(episode([0, 1, 1, 1], rewards={0: 5.0, 2: 0.5}), total=1.0, limit=2.0)
     assert [move.reward for move in moves] == [2.0, 0.0, -1.0]
@@ -117,7 +137,9 @@ def played(*observations, shared=0, token=1):
 
 
 async def test_a_shared_turn_is_trained_once_with_what_followed_it_in_both_episodes():
-    group = [(played("a", "b"), 1.0), (played("a", "c", token=2), 0.0), (played("a", "b", "d", shared=1), 0.0)]
+    branch = played("a", "b", "d", shared=1)
+    branch.segments[0].ids[2] = 3
+    group = [(played("a", "b"), 1.0), (played("a", "c", token=2), 0.0), (branch, 0.0)]
     backend, _ = await step([group], algorithm="dr_grpo", turn_credit=True, max_new_tokens=1)
     [batch] = backend.batches
     # The first turn is worth 1/2 where the other opening is worth 0, so the baseline is 1/4.

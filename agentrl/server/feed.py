@@ -69,6 +69,8 @@ class SessionFeed(Feed):
         self._has_overbooked = False
         self._step_waits = False
         """Whether the trainer is waiting for sessions."""
+        self._newest_version = 0
+        """Of the weights that any session began with. After a kill, it may be ahead of the trainer's."""
 
     async def admit(self, conversation: Conversation, name: GroupName) -> None:
         """Wait until a session may make a call. Only its first has to wait, or its first after a restart."""
@@ -78,14 +80,16 @@ class SessionFeed(Feed):
                 self._running[conversation.id] = _Running(conversation, name, self._version())
                 self._gate.count(name, 1)
 
-        if conversation.id in self._running:
-            await self._catch_up_with(conversation.id)
+        await self._catch_up()
+        if running := self._running.get(conversation.id):
+            self._running[conversation.id] = replace(running, version=min(running.version, self._version()))
         elif conversation.id not in self.late:
             await self._gate.wait(name, enter)
 
     def readmit(self, conversation: Conversation, name: GroupName, version: int) -> None:
         """Take back a session that an earlier server had let in. `version` is of its oldest weights."""
         self._running[conversation.id] = _Running(conversation, name, version)
+        self._newest_version = max(self._newest_version, version)
         self._gate.count(name, 1)
 
     def add(self, key: str, summary: Summary) -> None:
@@ -99,6 +103,7 @@ class SessionFeed(Feed):
                 self._gate.count(running.name, -1)
             self.passed_over.append(key)
             return
+        self._newest_version = max(self._newest_version, summary["version"] or 0)
         name = GroupName(None if summary["group"] == key else summary["group"], summary.get("role"))
         if not self._running.pop(key, None):
             self._gate.count(name, 1)
@@ -151,16 +156,13 @@ class SessionFeed(Feed):
         self.closed = True
         self.open(sys.maxsize)  # There will be no newer weights to wait for.
 
-    async def _catch_up_with(self, key: str) -> None:
-        """After a kill, the steps since the last checkpoint are trained again. A session that began later waits.
+    async def _catch_up(self) -> None:
+        """After a kill, the steps since the last checkpoint are trained again, and every call waits for that.
 
-        Going on with the older weights would make it too stale. It does go on if a step cannot be taken without it.
+        Older weights would make a session too stale. Calls do go on if a step cannot be taken without them.
         """
-        while (running := self._running.get(key)) and running.version > self._version():
-            if self._step_waits or self.closed:
-                self._running[key] = replace(running, version=self._version())
-            else:
-                await asyncio.sleep(CATCH_UP_POLL_SECONDS)
+        while self._version() < self._newest_version and not (self._step_waits or self.closed):
+            await asyncio.sleep(CATCH_UP_POLL_SECONDS)
 
     def _is_due(self, version: float) -> bool:
         return version + self._max_staleness <= self._version()

@@ -130,3 +130,24 @@ async def test_an_open_session_waits_while_the_steps_that_a_kill_undid_are_train
         await asyncio.gather(steps, *map(go_on, sessions, histories, (0.0, 1.0)))
     assert set(training.step_sizes) == {1}
     assert [training.lags[session["id"]] for session in sessions] == [0, 0]
+
+
+@pytest.mark.parametrize("has_finished", [True, False])
+async def test_a_session_with_no_reply_yet_waits_for_the_weights_that_the_rest_of_its_group_had(tmp_path, has_finished):
+    async def play(session, reward):
+        await served.ask(at(served, session), messages=QUESTION * 2)
+        await served.finish(session, reward=reward)
+
+    killed = Training(places=2)
+    async with serve(killed, feed=killed.feed, folder=tmp_path) as served:
+        for reward in (0.0, 1.0):
+            await play(await served.create(group="first"), reward)
+        killed.version = 1
+        early, late = [await served.create(group="second") for _ in range(2)]
+        await (play(early, 0.0) if has_finished else served.ask(early))
+    training = Training(places=1)
+    async with serve(training, feed=training.feed, folder=tmp_path) as served:
+        playing = asyncio.gather(play(late, 1.0), *([] if has_finished else [play(early, 0.0)]))
+        await asyncio.sleep(0.2)  # The trainer is still busy.
+        await asyncio.gather(training.run(2), playing)
+    assert training.step_sizes == [1, 1] and training.lags[early["id"]] == training.lags[late["id"]] == 0

@@ -3,7 +3,6 @@
 import asyncio
 import json
 import math
-import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import AsyncExitStack, aclosing, closing
@@ -213,6 +212,6 @@ def _report(groups: list[Group], played: _Played, new: RunFolder, display: Displ
         display.say(f"{row['group']}{role}: ranks {before} -> {after}")
     changed = len({row["group"] for row in changes})
     display.say(f"ranks changed in {changed} of {len(groups)} groups, which {file} lists")
-    old = [reward for reward in played.rewards.values() if reward is not None]
-    comparison = {"old_reward": statistics.fmean(old) if old else None, "groups": len(groups)}
+    old = summarize([group.with_rewards(played.rewards) for group in groups])
+    comparison = {"old_reward": old["reward"], "groups": len(groups)}
     return summarize(groups) | comparison | {"changed_groups": changed, "rank_changes": changes}

@@ -112,7 +112,7 @@ class Group:
             self.counted_rewards({key: summary.get("reward") for key, summary in self.episodes.items()})
         )
 
-    def with_rewards(self, rewards: Mapping[str, float]) -> Self:
+    def with_rewards(self, rewards: Mapping[str, float | None]) -> Self:
         return replace(
             self, episodes={key: summary | {"reward": rewards.get(key)} for key, summary in self.episodes.items()}
         )

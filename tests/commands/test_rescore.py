@@ -11,6 +11,7 @@ from agentrl import AgentLoop, ConfigError, OutageError, Recipe, Reward, Source
 from agentrl.cli import main
 from agentrl.store import read_episodes
 from agentrl.viewer.runs import ShownRun
+from tests.commands.test_branching import BRANCHING, four_turns
 from tests.commands.test_run_as_model import contents
 from tests.commands.toy import save_model, toy_recipe
 from tests.released.test_released import runs  # noqa: F401
@@ -68,6 +69,13 @@ def test_the_scores_are_those_of_a_fresh_run_with_that_reward(toy, tmp_path, age
         agentrl.rescore(new, tmp_path / "old", tmp_path / name / "new")
         assert scores(tmp_path / name / "new") == scores(tmp_path / name / "fresh")
     assert contents(tmp_path / "old") == before
+
+
+def test_the_same_reward_gives_the_same_mean_for_a_run_with_branches(toy, tmp_path):
+    recipe = small(toy, agent=four_turns, reward=None, **BRANCHING | {"steps": 1})
+    run = agentrl.train(recipe, tmp_path / "old")
+    metrics = agentrl.rescore(recipe, tmp_path / "old", tmp_path / "new")
+    assert metrics["old_reward"] == metrics["reward"] == run.metrics[-1]["reward"]
 
 
 def test_what_the_agent_gave_counts_only_if_the_recipe_could_give_it(toy, tmp_path):

@@ -27,16 +27,17 @@ def likely_cause(groups: Sequence[Group], pass_reward: float) -> str:
     if most(lambda summary: summary.get("error")):
         return f"most episodes end in an error, such as {next(filter(None, (group.problem for group in groups)))}"
     causes = []
+    # Tools come first: a model that cannot use them rambles or retries, and so also runs into the limits.
+    if most(lambda summary: summary["counters"].get("tool_errors")):
+        causes.append("most episodes have tool calls that fail. Read the errors that the tools give")
+    elif most(lambda summary: summary.get("offered_tools") and not summary.get("called_tools")):
+        causes.append("the model makes almost no tool calls. Try a worked example in the prompt, or sft first")
     if most(lambda summary: summary["stop_reason"] == StopReason.TIMEOUT):
         causes.append("most episodes time out. Try a higher episode_timeout or env_timeout")
     if most(lambda summary: summary["stop_reason"] == StopReason.MAX_TOKENS):
         causes.append("most episodes fill their context. Try a higher max_tokens")
     if most(lambda summary: summary["stop_reason"] == StopReason.MAX_NEW_TOKENS):
         causes.append("most replies are cut at their limit. Try a higher max_new_tokens")
-    if most(lambda summary: summary["counters"].get("tool_errors")):
-        causes.append("most episodes have tool calls that fail. Read the errors that the tools give")
-    elif most(lambda summary: summary.get("offered_tools") and not summary.get("called_tools")):
-        causes.append("the model makes almost no tool calls. Try a worked example in the prompt, or sft first")
     if most(lambda summary: summary["stop_reason"] == StopReason.MAX_TURNS):
         causes.append("most episodes run out of turns. Try a higher max_turns")
     if causes:

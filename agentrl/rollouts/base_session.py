@@ -141,6 +141,7 @@ class BaseSession(ABC):
         tools: Iterable[Any] | None = None,
         *,
         sampling: Sampling | None = None,
+        json_schema: dict[str, Any] | None = None,
         stop: Sequence[str] = (),
         tool_choice: str | dict[str, Any] = "auto",
         top_logprobs: int = 0,
@@ -151,11 +152,14 @@ class BaseSession(ABC):
     ) -> Reply:
         """Like `chat`, with OpenAI's other options. `on_delta(kind, text)` gets content and reasoning as they come.
 
+        `sampling` replaces all of the session's sampling settings, where `json_schema` only adds a schema to them.
         `on_call` gets each tool call as it comes. `thinking` overrides what the recipe's `template_kwargs` say.
         With `keep=False`, the reply is trained on only if a later call or `finish` quotes it, or it is rewarded.
         """
-        number = next(self._call_numbers)
         sampling = sampling or self.sampling
+        if json_schema is not None:
+            sampling = replace(sampling, json_schema=json_schema)
+        number = next(self._call_numbers)
         if self.in_training and self.trained:
             sampling = sampling.for_training(self.sampling)
         seed = self.sampling.seed if sampling.seed is None else sampling.seed

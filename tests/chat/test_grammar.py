@@ -377,3 +377,13 @@ async def test_a_random_model_gives_only_valid_replies(count):
         jsonschema.validate(json.loads(reply.message["content"]), schema, format_checker=jsonschema.FormatChecker())
 
     await asyncio.gather(*map(one, range(count)))
+
+
+async def test_a_schema_for_one_call_keeps_the_sessions_other_settings():
+    chat = chat_format("qwen2_5")
+    session = scripted(chat, '{"name": "a"}', "b", sampling=Sampling(max_new_tokens=600, temperature=0.5))
+    await session.complete([user("Hi")], json_schema=ANSWER)
+    await session.complete([user("Hi")])
+    first, second = session.engine.requests
+    assert first.sampling == Sampling(max_new_tokens=600, temperature=0.5, json_schema=ANSWER) and first.grammar
+    assert second.sampling == session.sampling and not second.grammar

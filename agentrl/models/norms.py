@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.func import functional_call
 from torch.nn.functional import rms_norm
 
 from agentrl.models.attention import agree
@@ -18,9 +19,22 @@ class FusedRMSNorm(torch.nn.Module):
         self.variance_epsilon = epsilon
 
     def forward(self, inputs: Tensor) -> Tensor:
+        return self._scaled(inputs, self.weight)
+
+    def _scaled(self, inputs: Tensor, weight: Tensor) -> Tensor:
         if not inputs.is_cuda:  # torch fuses the backward pass only on a GPU
-            return _RMSNorm.apply(inputs.contiguous(), self.weight, self.variance_epsilon)
-        return rms_norm(inputs, self.weight.shape, self.weight.to(inputs.dtype), self.variance_epsilon)
+            return _RMSNorm.apply(inputs.contiguous(), weight, self.variance_epsilon)
+        return rms_norm(inputs, weight.shape, weight.to(inputs.dtype), self.variance_epsilon)
+
+
+class CenteredRMSNorm(FusedRMSNorm):
+    """Scales by 1 plus its weight. That sum is never held in bfloat16, which would round a small weight away."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        if inputs.is_cpu:
+            return self._scaled(inputs, self.weight.float() + 1)
+        normed = self._scaled(inputs, torch.ones_like(self.weight))
+        return torch.addcmul(normed, normed, self.weight.to(inputs.dtype))
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -43,15 +57,23 @@ class _RMSNorm(torch.autograd.Function):
 
 @torch.no_grad()
 def fuse_norms(model: Any) -> None:
-    """Replaces the norms that hold one weight and give the plain formula's result with it."""
+    """Replaces the norms that hold one weight and give the result of one of the fused ones with it."""
     for name, module in list(model.named_modules()):
-        epsilon = getattr(module, "variance_epsilon", None)
+        epsilon = getattr(module, "variance_epsilon", None) or getattr(module, "eps", None)
         if not (type(module).__name__.endswith("RMSNorm") and epsilon):
             continue
         has_one_weight = list(dict(module.named_parameters())) == ["weight"] and module.weight.ndim == 1
         if has_one_weight and len(inspect.signature(module.forward).parameters) == 1:
-            fused = FusedRMSNorm(module.weight, epsilon)
-            row = torch.arange(len(module.weight)).sin()
-            sample = torch.stack([row, row * epsilon**0.5]).to(module.weight)[None]
-            if sample.is_meta or agree(fused(sample), module(sample)):  # a skeleton has no values to compare
-                model.set_submodule(name, fused)
+            for kind in (FusedRMSNorm, CenteredRMSNorm):
+                if _is_like(module, kind, epsilon):
+                    model.set_submodule(name, kind(module.weight, epsilon))
+                    break
+
+
+def _is_like(stock: Any, kind: type[FusedRMSNorm], epsilon: float) -> bool:
+    """On the host and with a made-up weight, since a skeleton has none."""
+    steps = torch.arange(len(stock.weight), device="cpu")
+    weight = torch.nn.Parameter(steps.cos())
+    row = steps.sin() + steps / len(steps)  # uneven, so that a norm over groups or with a mean differs
+    sample = torch.stack([row, row * epsilon**0.5])[None]
+    return agree(kind(weight, epsilon)(sample), functional_call(stock, {"weight": weight}, sample))

@@ -4,6 +4,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from transformers.models.llama.modeling_llama import LlamaRMSNorm
+from transformers.models.qwen3_5.modeling_qwen3_5 import Qwen3_5RMSNorm
 
 from agentrl import ConfigError
 from agentrl.models import attention, attention_blocks, logprobs, tree_logprobs
@@ -91,9 +93,10 @@ def test_long_episodes_share_their_prompt_by_default():
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])
-def test_a_fused_norm_matches_the_stock_one(dtype, tolerance):
+@pytest.mark.parametrize("kind", [LlamaRMSNorm, Qwen3_5RMSNorm])
+def test_a_fused_norm_matches_the_stock_one(kind, dtype, tolerance):
     torch.manual_seed(0)
-    stock = transformers.models.llama.modeling_llama.LlamaRMSNorm(64, 0.1)
+    stock = kind(64, 0.1)
     stock.weight.data.normal_()
     fused = torch.nn.Sequential(copy.deepcopy(stock))
     fuse_norms(fused)

@@ -58,7 +58,8 @@ def target_logprobs(
 ) -> tuple[Tensor, Tensor]:
     """The logprob of each (row, target) pair, and that row's entropy. `rows` is on the host, sorted, and may repeat.
 
-    Only a chunk of the distribution exists at a time, and the backward pass overwrites `logits` with their gradient.
+    Only a chunk of the distribution exists in float32 at a time. If `logits` need a gradient, they are overwritten: now
+    with the probabilities, and in the backward pass with that gradient.
     """
     return _TargetLogprobs.apply(logits, temperatures, banned_ids, rows, targets, allowed)
 
@@ -111,29 +112,36 @@ class _TargetLogprobs(torch.autograd.Function):
         targets: Tensor,
         allowed: Sequence[bytes],
     ) -> tuple[Tensor, Tensor]:
-        ctx.chunks = _chunks(logits, rows)
+        chunks = _chunks(logits, rows)
+        logits = logits.detach()
         rows = upload(rows, logits.device)
         logprobs = temperatures.new_empty(len(rows))
         entropy = torch.empty_like(temperatures)
-        for chunk, pairs in ctx.chunks:
+        for chunk, pairs in chunks:
             distribution = log_distribution(logits[chunk], temperatures[chunk], banned_ids, allowed[chunk])
             logprobs[pairs] = distribution[rows[pairs] - chunk.start, targets[pairs]]
-            entropy[chunk] = -probabilities(distribution).mul_(distribution).nansum(-1)
-        ctx.save_for_backward(logits, temperatures, rows, targets)
-        ctx.banned_ids = banned_ids
-        ctx.allowed = allowed
+            chances = probabilities(distribution)
+            if ctx.needs_input_grad[0]:
+                logits[chunk] = chances
+            entropy[chunk] = -chances.mul_(distribution).nansum(-1)
+        ctx.save_for_backward(logits, logprobs, temperatures, rows, targets)
         entropy = entropy[rows]
         ctx.mark_non_differentiable(entropy)
         return logprobs, entropy
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        logits, temperatures, rows, targets = ctx.saved_tensors
+        chances, logprobs, temperatures, rows, targets = ctx.saved_tensors
         weights = gradients[0] / temperatures[rows]
         row_weights = torch.zeros_like(temperatures).index_add_(0, rows, weights)
-        for chunk, pairs in ctx.chunks:
-            distribution = log_distribution(logits[chunk], temperatures[chunk], ctx.banned_ids, ctx.allowed[chunk])
-            gradient = probabilities(distribution)
-            gradient *= -row_weights[chunk, None]
-            logits[chunk] = gradient.index_put_((rows[pairs] - chunk.start, targets[pairs]), weights[pairs], True)
-        return logits.detach(), None, None, None, None, None
+        gradient = chances.detach().mul_(-row_weights[:, None].to(chances.dtype))
+        # At a likely target the two terms nearly cancel, so these are worked out in float32.
+        of_targets = _sums_by_key(rows * chances.shape[1] + targets, weights) - row_weights[rows] * logprobs.exp()
+        gradient[rows, targets] = of_targets.to(chances.dtype)
+        return gradient, None, None, None, None, None
+
+
+def _sums_by_key(keys: Tensor, values: Tensor) -> Tensor:
+    """For each value, the sum of all that have its key. `unique` would make the host wait for a GPU."""
+    groups = torch.searchsorted(keys.sort().values, keys)
+    return torch.zeros_like(values).index_add_(0, groups, values)[groups]

@@ -159,6 +159,16 @@ def test_a_checkpoint_that_loads_but_is_no_causal_model_is_refused(kind, config,
         Policy.load(str(tmp_path), torch.device("cpu"))
 
 
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 1e-2)])
+def test_the_gradient_of_a_nearly_certain_target_is_exact_when_rows_and_targets_repeat(dtype, tolerance):
+    logits = torch.tensor([[8.0, 0, 1, -1], [0, 1, 2, 0.5], [0, 7, 0, 0]], requires_grad=True)
+    rows, targets = torch.tensor([0, 0, 1, 1, 1, 2]), torch.tensor([0, 0, 3, 1, 3, 1])
+    weights = torch.tensor([1.0, -0.3, 0.7, 2.0, -1.1, 0.9])
+    [expected] = torch.autograd.grad(logits.double().log_softmax(-1)[rows, targets], logits, weights.double())
+    found, _ = logprobs.target_logprobs(logits.to(dtype) * 1, torch.ones(3), [], rows, targets)
+    torch.testing.assert_close(torch.autograd.grad(found, logits, weights)[0], expected, rtol=tolerance, atol=1e-6)
+
+
 def test_entropy_is_that_of_the_distribution():
     logits = torch.randn(3, 7)
     _, entropy = logprobs.target_logprobs(logits, torch.full([3], 0.5), [6], torch.arange(3), torch.zeros(3).long())

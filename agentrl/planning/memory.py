@@ -119,9 +119,10 @@ class Footprint:
         if self.settings.activation_checkpointing:
             kept = self.compute_bytes * tokens * model.width * sum(map(bool, by_layer))
             in_a_layer += max(by_layer)
-        trains_head = not self.settings.lora_rank
-        head_gradient = self.compute_bytes * model.vocabulary * model.width if trains_head else 0
-        return self._trunks() * kept + head_gradient + max(self._logits(tokens, head_gradient), in_a_layer)
+        table_gradient = 0 if self.settings.lora_rank else self.compute_bytes * model.vocabulary * model.width
+        head_gradient = table_gradient if self.settings.ranks else 0  # else it goes straight into its sum
+        peak = self._trunks() * kept + head_gradient + max(self._logits(tokens, head_gradient), in_a_layer)
+        return max(peak, table_gradient)  # embeddings with code of their own make theirs, at the very end
 
     def _logits(self, tokens: int, head_gradient: float) -> float:
         """They are made in parts. The projection's gradient from one part is added to that of the others."""

@@ -4,15 +4,19 @@ import threading
 
 import pytest
 import torch
+import transformers
 from safetensors.torch import load_file
 
 import agentrl
+from agentrl.models.tree_logprobs import logprobs_by_tree
 from agentrl.trainers import loop
-from agentrl.trainers.torch import optimizer
+from agentrl.trainers.backend import Batch
+from agentrl.trainers.torch import gradient_sums, optimizer
 from agentrl.trainers.torch.offload import Offload
-from tests.architectures import stock_model
+from tests.architectures import SIZES, assert_same_gradients, naive_sampled_logprobs, segment, stock_model
 from tests.commands.toy import toy_recipe
 from tests.engines.contract import save_model
+from tests.peak_memory import PeakMemory
 from tests.trainers.test_torch_backend import backend_of, branching_segments, on_policy_batch, snapshot, weighted
 
 
@@ -27,6 +31,24 @@ def test_on_the_host_it_reaches_the_same_weights_and_either_resumes_the_other(dt
         backends[step % 2].save(tmp_path)
         backends[1 - step % 2].load(tmp_path)
     assert all(master.grad is None for master in backends[1].masters.values())
+
+
+@pytest.mark.parametrize("tied", [True, False])
+def test_the_vocabularys_matrices_get_the_plain_gradient_with_no_temporary_of_their_size(tied, monkeypatch):
+    monkeypatch.setattr(gradient_sums, "TOKENS_AT_ONCE", 700)
+    torch.manual_seed(0)
+    sizes = SIZES | {"vocab_size": 10_000, "pad_token_id": 5, "tie_word_embeddings": tied}
+    model = transformers.PhiForCausalLM(transformers.PhiConfig(**sizes)).eval()  # its projection has a bias
+    model.model.embed_tokens.padding_idx = 5
+    segments = [segment([3, 5, 3, 9000, 7, 5, last], [0, 1, 1, 1, 1, 1, 1]) for last in (8, 9999)]
+    backend = backend_of(model, token_budget=2, max_grad_norm=1e9)
+    backend.update(Batch(segments=segments, columns={}, weights=torch.ones(12)), lambda logprobs, _: (logprobs, {}))
+    naive_sampled_logprobs(model, segments).sum().backward()
+    assert_same_gradients({name: master.grad for name, master in backend.masters.items()}, model)
+    with PeakMemory() as memory:
+        for tree in logprobs_by_tree(backend.policy, segments, 2):
+            tree.logprobs.sum().backward()
+    assert memory.peak < model.lm_head.weight.nbytes / 2
 
 
 def test_offloading_reuses_its_host_memory_and_copies_frozen_weights_once():

@@ -23,6 +23,7 @@ from agentrl.trainers.backend import Batch, Loss, Needs
 from agentrl.trainers.torch import layers
 from agentrl.trainers.torch.config import TorchConfig
 from agentrl.trainers.torch.export import TorchWeights, TrainedModel
+from agentrl.trainers.torch.gradient_sums import sum_vocabulary_in_place
 from agentrl.trainers.torch.lora import Lora
 from agentrl.trainers.torch.offload import Offload
 from agentrl.trainers.torch.optimizer import MasterOptimizer
@@ -77,6 +78,7 @@ class TorchBackend:
         for trunk in backend._trunks():
             sharding.compute_in(trunk, dtype)
         for trunk in filter(None, (policy, backend.critic)):
+            sum_vocabulary_in_place(trunk.model, backend.optimizer.unsharded_sums())
             if config.compile:
                 layers.compile_layers(trunk.model)
             if config.activation_checkpointing:

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from agentrl.runs.backend_state import Corner, read_state, write_state
 from agentrl.trainers.torch.config import TorchConfig
+from agentrl.trainers.torch.gradient_sums import move_gradient
 from agentrl.trainers.torch.offload import Offload
 from agentrl.trainers.torch.sharding import Sharding
 
@@ -38,9 +39,13 @@ class MasterOptimizer:
             self.masters[name] = part.to("cpu", copy=True) if config.offload_optimizer else part
             self.sums[name] = part.new_empty(()).expand(part.shape) if config.offload_optimizer else part
             if not sharding.is_sharded(parameter):
-                parameter.register_post_accumulate_grad_hook(partial(_move_gradient, self.sums[name]))
+                parameter.register_post_accumulate_grad_hook(partial(move_gradient, self.sums[name]))
         masters = [{"params": [self.masters[name] for name in parameters]} for parameters, _ in groups]
         self.adamw = torch.optim.AdamW(masters, weight_decay=config.weight_decay, fused=True)
+
+    def unsharded_sums(self) -> dict[Tensor, Tensor]:
+        """`sums` by parameter, for those that this process holds whole."""
+        return {each: self.sums[name] for name, each in self.working.items() if not self._sharding.is_sharded(each)}
 
     def zero_grad(self) -> None:
         for total in self.sums.values():
@@ -61,8 +66,9 @@ class MasterOptimizer:
             owned = [self.sums[name].grad for name, parameter in parameters.items() if sharding.owns(parameter)]
             own = torch.nn.utils.get_total_norm([gradient for gradient in owned if gradient is not None])
             norms.append(math.sqrt(sharding.total({"square": own.item() ** 2})["square"]))
-            sums = [self.sums[name] for name in parameters]
-            torch.nn.utils.clip_grads_with_norm_(sums, self._config.max_grad_norm, own.new_full((), norms[-1]))
+            if norms[-1] > self._config.max_grad_norm:
+                sums = [self.sums[name] for name in parameters]
+                torch.nn.utils.clip_grads_with_norm_(sums, self._config.max_grad_norm, own.new_full((), norms[-1]))
         return norms
 
     def step(self, share: float) -> None:
@@ -147,17 +153,3 @@ class MasterOptimizer:
         if len(self._staging) < size:
             self._staging = torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
         return self._staging[:size].view(dtype).view(tensor.shape).copy_(tensor)
-
-
-def _move_gradient(total: Tensor, parameter: Tensor) -> None:
-    """Micro-batches add up in float32, and each working gradient is freed as soon as it exists."""
-    gradient = parameter.grad
-    parameter.grad = None
-    assert gradient is not None
-    if total.grad is None:
-        total.grad = gradient.float()
-    elif gradient.is_cpu and gradient.ndim > 1:  # adding converts to a temporary, which should fit the cache
-        for rows, part in zip(total.grad.split(512), gradient.split(512), strict=True):
-            rows.add_(part)
-    else:
-        total.grad.add_(gradient)

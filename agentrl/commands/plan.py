@@ -8,7 +8,7 @@ from agentrl.commands.setup import algorithm_of, check_context
 from agentrl.commands.trainable import check_trainable
 from agentrl.engines.provider import provider_named
 from agentrl.errors import ConfigError
-from agentrl.models.tree_logprobs import TREE_TOKENS
+from agentrl.models.tree_logprobs import default_budget
 from agentrl.planning.estimate import estimate
 from agentrl.planning.hardware import Hardware
 from agentrl.planning.report import plan_lines
@@ -33,7 +33,7 @@ def show_plan(recipe: Recipe, gpus: int | None = None, gpu_gb: float | None = No
             recipe.settings,
             engine=recipe.engine_without_plan,
             max_tokens=max_tokens,
-            token_budget=recipe.token_budget or TREE_TOKENS["cpu"],
+            token_budget=recipe.token_budget or default_budget("cpu", hardware.dtype),
             cache_gb=recipe.cache_gb or CPU_CACHE_GB,
         )
         found = estimate(settings, planner.work, hardware)

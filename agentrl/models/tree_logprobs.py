@@ -20,7 +20,6 @@ from agentrl.models.targets import SegmentTree, Targets, segment_trees
 from agentrl.models.walk import PackedRow, Walk
 from agentrl.trajectory import Segment
 
-TREE_TOKENS = {"cpu": 1024, "cuda": 8192}
 LOGITS_AT_ONCE = 2**27
 """On a CPU. A GPU takes eight times as many."""
 FILLER = Segment(ids=[1, 1, 1], mask=[0, 0, 1]).fill()
@@ -69,6 +68,13 @@ def end_to_end(trees: Sequence[TreeLogprobs], name: str) -> Tensor:
     return torch.cat([getattr(tree, name) for tree in trees])[order].cpu()
 
 
+def default_budget(device: str, dtype: torch.dtype) -> int:
+    """The tokens of a pass on that kind of device. On a CPU, more would add much memory and no speed."""
+    if device != "cpu":
+        return 8192
+    return 512 if dtype == torch.float32 else 1024
+
+
 def logprobs_by_tree(
     policy: Policy,
     segments: Sequence[Segment],
@@ -83,7 +89,7 @@ def logprobs_by_tree(
     To train, call `backward` on a loss of each result before asking for the next. That gradient then goes on into the
     model, and is complete when the iteration ends.
     """
-    budget = token_budget or TREE_TOKENS.get(policy.device.type, TREE_TOKENS["cuda"])
+    budget = token_budget or default_budget(policy.device.type, policy.model.dtype)
     learning = torch.is_grad_enabled()
     results = _Results(policy, critic, value_head, sum(len(segment.sampled_positions()) for segment in segments))
     trees = segment_trees(policy, segments, budget)

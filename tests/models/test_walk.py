@@ -93,8 +93,8 @@ def test_a_forking_episode_is_trained_through_once(name, budget):
     reported = sum(tree.computed_tokens for tree in logprobs_by_tree(policy, segments, budget))
     trained = [size for size, learning in passes if learning]
     assert reported == sum(trained) == distinct(segments)
-    assert max(trained) <= (budget or 1024)
-    assert len(trained) <= reported // (budget or 1024) * 1.3 + 1
+    assert max(trained) <= (budget or 512)
+    assert len(trained) <= reported // (budget or 512) * 1.3 + 1
     assert len(passes) == 1 or budget
 
 

@@ -88,9 +88,9 @@ async def test_the_trainer_replays_the_experts_and_allowed_tokens_that_were_samp
         tree.logprobs.sum().backward()
         trees.append(tree)
     assert (end_to_end(trees, "logprobs") - sampler_logprobs(segments)).abs().mean() < 0.05
-    assert policy.take_route_counts()[1] == 2 * (
-        len(prompt) + len({tuple(s.ids[:n]) for s in segments for n in range(7, 12)})
-    )
+    in_replies = len({tuple(s.ids[:n]) for s in segments for n in range(7, 12)})
+    in_the_last_layer = 1 + in_replies
+    assert policy.take_route_counts()[1] == len(prompt) + in_replies + in_the_last_layer
 
 
 @pytest.mark.parametrize("name", KINDS)

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
@@ -39,6 +39,20 @@ def new_slots(paths: Paths) -> Tensor:
     return torch.from_numpy(np.concatenate([path[-length:] for path, length in paths]))
 
 
+class ReadRows(NamedTuple):
+    """The rows of a pass whose output of the last layer is read."""
+
+    layer: int
+    mask: np.ndarray
+    rows: Tensor
+
+    @classmethod
+    def of(cls, rows: Sequence[int], count: int, layer: int, device: torch.device) -> Self:
+        mask = np.zeros(count, bool)
+        mask[list(rows) or [0]] = True  # never none, since ranks must all go through the same modules
+        return cls(layer, mask, upload(np.flatnonzero(mask), device))
+
+
 @dataclass
 class TreePlan:
     """How tokens see each other in one forward pass. Without a cache, a token's slot is its place in the row."""
@@ -56,6 +70,8 @@ class TreePlan:
     """For each image whose tokens look ahead: its first row, its length, and the path to its end."""
     looks_ahead: Collection[int | None] = ()
     """The windows of the layers in which they do."""
+    read: ReadRows | None = None
+    """If set, the last layer may leave the other rows out."""
     calls: Counter[str] = field(default_factory=Counter)
 
     @contextmanager

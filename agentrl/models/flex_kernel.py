@@ -93,6 +93,10 @@ def _block_mask(sight: Sight, first: int, rows: int) -> BlockMask:
     keys = earlier + rows
     reach = _whole_blocks(sight.reach - first, rows, "constant")
     horizon = _whole_blocks(sight.horizon + earlier, rows, "constant")
+    if sight.read is not None:  # only whole blocks are left out, since one with a mask is slower than a full one
+        attends = _whole_blocks(sight.read, rows, "constant").reshape(-1, BLOCK).any(1).repeat(BLOCK)
+        reach *= attends
+        horizon *= attends
     lowest = _whole_blocks(sight.depths - sight.window + 1 if sight.window else 0 * sight.depths, rows, "edge")
     ends = _whole_blocks(np.concatenate([np.zeros(earlier), sight.ends]), keys, "constant")
     depths = _whole_blocks(np.concatenate([np.arange(first, sight.start), sight.depths]), keys, "edge")
@@ -161,13 +165,22 @@ def _is_exact(
     softcap: float,
     sinks: bool,
 ) -> bool:
-    """Whether it gives the plain outputs and gradients, for two twigs of equal length after some earlier tokens."""
+    """Whether it gives the plain outputs and gradients, for two twigs of equal length after some earlier tokens.
+
+    Nobody reads the second block of rows.
+    """
     half = rows // 2
     index = np.arange(rows)
     twig = index // half
-    reach = np.full(rows, earlier)
+    read = index // BLOCK != 1
     sight = Sight(
-        stem=0, depths=earlier + index % half, reach=reach, horizon=index + 1, ends=(twig + 1) * half, device=device
+        stem=0,
+        depths=earlier + index % half,
+        reach=np.full(rows, earlier),
+        horizon=index + 1,
+        ends=(twig + 1) * half,
+        device=device,
+        read=read,
     )
     visible = np.hstack([np.ones((rows, earlier), bool), (twig == twig[:, None]) & (index <= index[:, None])])
     generator = torch.Generator().manual_seed(0)
@@ -177,6 +190,7 @@ def _is_exact(
     query, key, value = inputs[:3]
     found = FlexPiece(sight)(query, key, value, **how)
     expected = masked_attention(query, key, value, torch.from_numpy(~visible).to(device), wide=True, **how)
+    expected = expected * torch.from_numpy(read).to(device)[:, None, None]
     results = [[output, *torch.autograd.grad(output.square().sum(), inputs)] for output in (found, expected)]
     if earlier:
         with torch.no_grad():  # that is another kernel

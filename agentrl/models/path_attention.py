@@ -33,6 +33,13 @@ class Stack:
         return [Lasting.zeros(part, *part.shape).tensor() for part in self.parts]
 
 
+class _Kind(NamedTuple):
+    """Layers of one kind see the same."""
+
+    window: int | None
+    skips_unread: bool
+
+
 @dataclass(kw_only=True)
 class PiecePlan(TreePlan):
     """The plan of a pass that goes on from the stacks."""
@@ -41,18 +48,18 @@ class PiecePlan(TreePlan):
     """For a layer with no window, in which no token looks ahead."""
     stacks: dict[int, Stack]
     capacity: int
-    _sights: dict[tuple[int | None, bool], tuple[Sight, list[Tile]]] = field(default_factory=dict)
-    _flex: dict[int | None, FlexPiece] = field(default_factory=dict)
+    _tiles: dict[tuple[_Kind, bool], list[tuple[Tile, Tensor | None]]] = field(default_factory=dict)
+    _flex: dict[_Kind, FlexPiece] = field(default_factory=dict)
 
     def by_kernel(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
         attend = self._by_flex if flex_suits(query, key, value, scale, **extras) else self._by_tiles
         return attend(layer, query, key, value, scale, **extras)
 
     def _by_flex(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
-        window = self.windows[layer]
-        if window not in self._flex:
-            self._flex[window] = FlexPiece(self._sight(window))
-        kernel = self._flex[window]
+        kind = self._kind(layer)
+        if kind not in self._flex:
+            self._flex[kind] = FlexPiece(self._sight(kind))
+        kernel = self._flex[kind]
         own = [kernel.padded(key), kernel.padded(value)]
         if not (self.sight.stem or self.sight.start):
             return kernel(query, own[0], own[1], scale, **extras)
@@ -63,7 +70,7 @@ class PiecePlan(TreePlan):
         return kernel(query, keys, values, scale, **extras)
 
     def _by_tiles(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float, **extras: Any) -> Tensor:
-        key, value = key.transpose(0, 1), value.transpose(0, 1)
+        key, value = (part.transpose(0, 1).contiguous() for part in (key, value))
         call = self.next_call("attention")
         if call not in self.stacks:
             self.stacks[call] = Stack(
@@ -71,25 +78,28 @@ class PiecePlan(TreePlan):
             )
         plain = PlainTiles(scale, extras.get("softcap", 0), wide=self.large_scores[layer])
         fused = not plain.softcap and fused_works(query.device, query.dtype, key.shape[2], value.shape[2])
-        window = self.windows[layer]
-        if (window, fused) not in self._sights:
-            sight = self._sight(window)
-            self._sights[window, fused] = sight, list(sight.tiles(fused))
-        job = _LayerAttention(
-            self.stacks[call], *self._sights[window, fused], plain, FusedTiles(scale) if fused else plain
-        )
+        kind = self._kind(layer)
+        if (kind, fused) not in self._tiles:
+            sight = self._sight(kind)
+            self._tiles[kind, fused] = [(tile, sight.hidden(tile)) for tile in sight.tiles(fused)]
+        kernel = FusedTiles(scale) if fused else plain
+        job = _LayerAttention(self.stacks[call], self.sight, self._tiles[kind, fused], kernel)
         # Query heads that share a key head become extra queries of it: `[key head, row, repeat, dim]`.
         query = query.unflatten(1, (len(key), -1)).transpose(0, 1).contiguous()
         return _TiledAttention.apply(query, key, value, extras.get("s_aux"), job).transpose(0, 1).flatten(1, 2)
 
-    def _sight(self, window: int | None) -> Sight:
+    def _kind(self, layer: int) -> _Kind:
+        return _Kind(self.windows[layer], self.read is not None and layer == self.read.layer)
+
+    def _sight(self, kind: _Kind) -> Sight:
         reach = self.sight.reach.copy()
         horizon = self.sight.horizon.copy()
-        for row, length, path in self.images if window in self.looks_ahead else ():
+        for row, length, path in self.images if kind.window in self.looks_ahead else ():
             horizon[row : row + length] = row + length
             if row < self.sight.stem:
                 reach[row : row + length] = len(path)
-        return replace(self.sight, reach=reach, horizon=horizon, window=window)
+        read = self.read.mask if self.read and kind.skips_unread else None
+        return replace(self.sight, reach=reach, horizon=horizon, window=kind.window, read=read)
 
 
 class _OnStack(torch.autograd.Function):
@@ -122,9 +132,9 @@ class _OnStack(torch.autograd.Function):
 class _LayerAttention(NamedTuple):
     stack: Stack
     sight: Sight
-    tiles: list[Tile]
-    masked: PlainTiles
-    unmasked: PlainTiles | FusedTiles
+    tiles: list[tuple[Tile, Tensor | None]]
+    """Each with what its rows must not see."""
+    kernel: PlainTiles | FusedTiles
 
     @property
     def stem(self) -> slice:
@@ -132,11 +142,19 @@ class _LayerAttention(NamedTuple):
         start = self.sight.start if self.sight.stem else 0
         return slice(start, start + self.sight.stem)
 
-    def kernel(self, tile: Tile) -> PlainTiles | FusedTiles:
-        return self.masked if tile.masked else self.unmasked
+    def read(self, tile: Tile, own: list[Tensor]) -> list[Tensor]:
+        """A tile's keys and values, from the stack or from the piece's own."""
+        if isinstance(tile.keys, slice):
+            return [part[:, tile.keys] for part in self.stack.parts]
+        return [part.index_select(1, tile.keys) for part in own]
 
-    def keys(self, tile: Tile, stacked: list[Tensor], own: list[Tensor]) -> list[Tensor]:
-        return [part[:, tile.keys] for part in (stacked if tile.on_stack else own)]
+    def add_gradients(self, tile: Tile, of_own: list[Tensor], gradients: list[Tensor]) -> None:
+        """Of a tile's keys and values."""
+        for stacked, own, gradient in zip(self.stack.gradients, of_own, gradients, strict=True):
+            if isinstance(tile.keys, slice):
+                stacked[:, tile.keys].add_(gradient)
+            else:
+                own.index_add_(1, tile.keys, gradient.float())
 
 
 class _TiledAttention(torch.autograd.Function):
@@ -147,9 +165,9 @@ class _TiledAttention(torch.autograd.Function):
         for stacked, own in zip(job.stack.parts, (key, value), strict=True):
             stacked[:, job.stem] = own[:, : job.sight.stem]
         result = TileSum(query, value.shape[2], sinks)
-        for tile in job.tiles:
-            keys, values = job.keys(tile, job.stack.parts, [key, value])
-            result.add(tile.rows, *job.kernel(tile).forward(query[:, tile.rows], keys, values, job.sight.hidden(tile)))
+        for tile, hidden in job.tiles:
+            keys, values = job.read(tile, [key, value])
+            result.add(tile.rows, *job.kernel.forward(query[:, tile.rows], keys, values, hidden))
         output = result.output.to(query.dtype)
         ctx.save_for_backward(query, key, value, sinks, output, result.totals)
         ctx.job = job
@@ -161,13 +179,12 @@ class _TiledAttention(torch.autograd.Function):
         job: _LayerAttention = ctx.job
         upstream = gradients[0].contiguous()
         of_query, *of_own = (torch.zeros_like(part, dtype=torch.float32) for part in (query, key, value))
-        for tile in job.tiles:
-            keys, values = job.keys(tile, job.stack.parts, [key, value])
+        for tile, hidden in job.tiles:
+            keys, values = job.read(tile, [key, value])
             by_row = (part[:, tile.rows] for part in (upstream, output, totals))
-            found = job.kernel(tile).backward(query[:, tile.rows], keys, values, job.sight.hidden(tile), *by_row)
-            sums = [of_query[:, tile.rows], *job.keys(tile, job.stack.gradients, of_own)]
-            for total, part in zip(sums, found, strict=True):
-                total += part
+            of_rows, *of_keys = job.kernel.backward(query[:, tile.rows], keys, values, hidden, *by_row)
+            of_query[:, tile.rows].add_(of_rows)
+            job.add_gradients(tile, of_own, of_keys)
         for stacked, own in zip(job.stack.gradients, of_own, strict=True):
             own[:, : job.sight.stem] = stacked[:, job.stem]
             stacked[:, job.stem] = 0

@@ -16,6 +16,7 @@ from agentrl.errors import ConfigError
 from agentrl.models.attention import KeyValues, TreePlan, agree, new_slots, register_tree_attention
 from agentrl.models.attention_blocks import Paths
 from agentrl.models.hardware import upload
+from agentrl.models.last_layer import LastLayer
 from agentrl.models.layer_kinds import RECURRENT, TRIAL_WINDOW, attention_windows, layer_kinds, narrow_window
 from agentrl.models.mixers import StateCheck, TreeMixer, find_mixers
 from agentrl.models.norms import fuse_norms
@@ -58,6 +59,8 @@ class Policy:
         """What the model multiplies its logits by, if `project` can stand in for the end of its forward pass."""
         self.routers: Routers | None = None
         """Set if it is a mixture whose experts are recorded and replayed."""
+        self.last_layer: LastLayer | None = None
+        """Set if that layer can leave out the tokens that predict nothing."""
         self._route_counts: tuple[Tensor | int, int] = 0, 0
 
     @classmethod
@@ -82,6 +85,10 @@ class Policy:
         windows = attention_windows(model)
         if windows is not None:
             policy._try_trees(windows)
+        if policy.shares_prefixes:
+            policy.last_layer = LastLayer.of(
+                model, policy._whole_plan([probe]), lambda plan: policy.logits([probe], [len(probe) - 1], plan=plan)
+            )
         if "logits_to_keep" in policy.arguments and model.get_output_embeddings() is not None:
             policy._try_projecting()
         return policy
@@ -139,13 +146,14 @@ class Policy:
         self, spans: Sequence[Span], rows: Sequence[int], cache: KeyValues | None = None, plan: TreePlan | None = None
     ) -> Tensor:
         """`[row, vocabulary]`, for the given rows of the spans laid end to end."""
-        if self.windows is None:
-            return self.forward(spans, rows, use_cache=False).logits[0]
-        if plan is None:
-            paths = [(span.path, len(span)) for span in spans]
-            runs = Runs(paths, self.device) if self.recurrent else None
-            plan = self.plan(paths, new_slots(paths).to(self.device), cache, {}, runs)
-        return self.forward(spans, rows, use_cache=False, tree=plan).logits[0]
+        options = {} if self.windows is None else {"tree": plan or self._whole_plan(spans, cache)}
+        # Unlike an index, `squeeze` does not copy the logits' gradient.
+        return self.forward(spans, rows, use_cache=False, **options).logits.squeeze(0)
+
+    def _whole_plan(self, spans: Sequence[Span], cache: KeyValues | None = None) -> TreePlan:
+        paths = [(span.path, len(span)) for span in spans]
+        runs = Runs(paths, self.device) if self.recurrent else None
+        return self.plan(paths, new_slots(paths).to(self.device), cache, {}, runs)
 
     def plan(
         self,

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from agentrl.errors import ConfigError
+from agentrl.models.attention import ReadRows
 from agentrl.models.hardware import upload
 from agentrl.models.routers import Choose, Routers
 from agentrl.trajectory import Segment, experts_by_token
@@ -47,19 +48,23 @@ class RouteReplay:
         blank = bytes(size)
         table = torch.frombuffer(bytearray().join(each or blank for each in experts), dtype=routers.dtype)
         self._table = upload(table.view(len(experts), routers.layers, routers.k), device)
-        self._is_known = upload([bool(each) for each in experts], device)
-        self._known = sum(map(bool, experts))
+        self._known = np.array([bool(each) for each in experts])
+        self._is_known = upload(self._known, device)
         self._overruled: dict[int, Tensor] = {}
         """By layer, so that one which is run again in the backward pass counts once."""
+        self._replayed: dict[int, int] = {}
 
-    def __call__(self, layer: int, own: Tensor) -> Tensor:
-        chosen = torch.where(self._is_known[:, None], self._table[:, layer].long(), own)
+    def __call__(self, layer: int, own: Tensor, read: ReadRows | None = None) -> Tensor:
+        """With `read`, the router was given only those rows."""
+        rows = read.rows if read else slice(None)
+        chosen = torch.where(self._is_known[rows, None], self._table[rows, layer].long(), own)
         self._overruled[layer] = (own[:, :, None] != chosen[:, None]).all(2).any(1).sum()
+        self._replayed[layer] = int((self._known[read.mask] if read else self._known).sum())
         return chosen
 
     def counts(self) -> tuple[Tensor | int, int]:
         """How many choices the routers would have made otherwise, and how many were replayed."""
-        return sum(self._overruled.values()), self._known * len(self._overruled)
+        return sum(self._overruled.values()), sum(self._replayed.values())
 
 
 def warn_of_no_replay(config: Any) -> None:

@@ -22,7 +22,9 @@ class TileSum:
     """Joins the outputs of tiles, each weighted by its share of a query's attention."""
 
     def __init__(self, query: Tensor, value_width: int, sinks: Tensor | None) -> None:
-        self.output = query.new_zeros(*query.shape[:3], value_width, dtype=torch.float32)
+        heads, rows, repeats, _ = query.shape
+        # Laid out by row, as the model takes it. A copy would be kept for the backward pass too.
+        self.output = query.new_zeros(rows, heads, repeats, value_width, dtype=torch.float32).transpose(0, 1)
         self.totals = self.output.new_full(query.shape[:3], -torch.inf)
         """The log-sum-exp of each query's scores so far."""
         if sinks is not None:
@@ -86,20 +88,29 @@ def _hide(scores: Tensor, hidden: Tensor | None) -> Tensor:
 
 @dataclass(frozen=True)
 class FusedTiles:
-    """By torch's FlashAttention for CPUs, for tiles in which every row sees every key."""
+    """By torch's FlashAttention for CPUs."""
 
     scale: float
 
     def forward(self, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor]:
-        output, total = flash_forward(query.flatten(1, 2)[None], key[None], value[None], self.scale)
+        mask = _additive(hidden, query)
+        output, total = flash_forward(query.flatten(1, 2)[None], key[None], value[None], mask, self.scale)
         return output[0].unflatten(1, query.shape[1:3]), total[0].unflatten(1, query.shape[1:3])
 
     def backward(
         self, query: Tensor, key: Tensor, value: Tensor, hidden: Tensor | None, *by_row: Tensor
     ) -> tuple[Tensor, ...]:
         rows, upstream, output, totals = (part.flatten(1, 2)[None].contiguous() for part in (query, *by_row))
-        found = flash_backward(upstream, rows, key[None], value[None], output, totals, self.scale)
+        mask = _additive(hidden, query)
+        found = flash_backward(upstream, rows, key[None], value[None], output, totals, mask, self.scale)
         return found[0][0].unflatten(1, query.shape[1:3]), found[1][0], found[2][0]
+
+
+def _additive(hidden: Tensor | None, query: Tensor) -> Tensor | None:
+    """The mask to add to the scores, with a row for each row and repeat of the queries."""
+    if hidden is None:
+        return None
+    return hidden.to(query.dtype).mul_(HIDDEN)[:, None].expand(-1, query.shape[2], -1).flatten(0, 1)
 
 
 @cache
@@ -112,8 +123,9 @@ def fused_works(device: torch.device, dtype: torch.dtype, key_width: int, value_
     shapes = [(2, 5, 3), (2, 5, 3), (2, 9), (2, 9)]
     query, upstream, key, value = (torch.randn(*s, key_width, generator=generator).to(device, dtype) for s in shapes)
     plain = PlainTiles(0.1)
-    output, totals = plain.forward(query, key, value, None)
-    inputs = query, key[:, 2:], value[:, 2:], None
+    hidden = torch.ones(5, 9, dtype=torch.bool, device=device).triu(2)  # the first row sees none of the tile's keys
+    output, totals = plain.forward(query, key, value, hidden)
+    inputs = query, key[:, 2:], value[:, 2:], hidden[:, 2:]
     try:
         results = [
             [*kernel.forward(*inputs), *kernel.backward(*inputs, upstream, output.to(dtype), totals)]
@@ -121,4 +133,6 @@ def fused_works(device: torch.device, dtype: torch.dtype, key_width: int, value_
         ]
     except RuntimeError:
         return False
+    for result in results:
+        result[1] = result[1].exp()  # or that row's HIDDEN would drown the others
     return all(agree(found.to(dtype), expected.to(dtype)) for found, expected in zip(*results, strict=True))

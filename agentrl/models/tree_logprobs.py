@@ -178,7 +178,7 @@ class _Results:
         policy = self._trunks[0]
         spans = tree.spans(row)
         targets = tree.targets(row)
-        plan = walks[0].plan(row)
+        plan = walks[0].plan(row, targets.rows)
         wanted = targets.temperatures, policy.banned_ids, targets.readers, targets.ids, targets.allowed
         logits_at_once = LOGITS_AT_ONCE * (1 if policy.device.type == "cpu" else 8)
         rows_at_once = max(1, logits_at_once // policy.model.config.get_text_config().vocab_size)
@@ -193,7 +193,7 @@ class _Results:
         outputs = {"logprobs": logprobs, "entropy": entropy}
         for walk in walks[1:]:
             own_routes = [replace(span, experts=()) for span in spans]
-            hidden = walk.policy.hidden(own_routes, targets.rows, walk.plan(row))
+            hidden = walk.policy.hidden(own_routes, targets.rows, walk.plan(row, targets.rows))
         if self._value_head:
             outputs["values"] = self._value_head(hidden.float())[upload(targets.readers, policy.device), 0]
         for name, output in outputs.items():

@@ -1,5 +1,6 @@
 """What a model carries from one piece of a tree to the next: a path's keys and values, and its recurrent states."""
 
+from collections.abc import Sequence
 from itertools import accumulate, takewhile
 from typing import Any, NamedTuple
 
@@ -7,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from agentrl.models.attention import TreePlan
+from agentrl.models.attention import ReadRows, TreePlan
 from agentrl.models.flex_kernel import FLEX_DEVICES
 from agentrl.models.lasting import Lasting
 from agentrl.models.path_attention import PiecePlan, Stack
@@ -101,12 +102,21 @@ class Walk:
         self._states = _PathStates()
         self._after: dict[int, State] = {}
         """What the last pass left at the end of its stem."""
+        if policy.last_layer:
+            policy.last_layer.install(policy.model)
 
-    def plan(self, row: PackedRow) -> TreePlan | None:
-        """For a pass over a piece that goes on from the end of the path."""
+    def plan(self, row: PackedRow, read: Sequence[int]) -> TreePlan | None:
+        """For a pass over a piece that goes on from the end of the path. Only the rows in `read` give an output."""
         policy = self.policy
         if policy.windows is None:
             return None
+        plan = self._plan(row)
+        if policy.last_layer and len(set(read)) < row.size:
+            plan.read = ReadRows.of(read, row.size, policy.last_layer.number, policy.device)
+        return plan
+
+    def _plan(self, row: PackedRow) -> TreePlan:
+        policy = self.policy
         paths = [(row.paths[limb], len(limb.keys)) for limb in row.limbs]
         slots = torch.arange(row.size, device=policy.device)
         last = row.stem - 1 if row.stem else None

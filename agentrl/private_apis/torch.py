@@ -50,14 +50,23 @@ def onednn_linear_plus(inputs: Tensor, packed: Tensor, bias: Tensor | None, adde
     return torch.ops.mkldnn._linear_pointwise.binary(inputs, addend, packed, bias, "add")
 
 
-def flash_forward(query: Tensor, key: Tensor, value: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """Unmasked attention on a CPU, on `[batch, head, token, dim]`. Unlike the public call, it gives the log-sum-exp."""
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, scale=scale)
+def flash_forward(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float
+) -> tuple[Tensor, Tensor]:
+    """Attention on a CPU, on `[batch, head, token, dim]`. Unlike the public call, it gives the log-sum-exp."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(query, key, value, attn_mask=mask, scale=scale)
 
 
 def flash_backward(
-    upstream: Tensor, query: Tensor, key: Tensor, value: Tensor, output: Tensor, totals: Tensor, scale: float
+    upstream: Tensor,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    output: Tensor,
+    totals: Tensor,
+    mask: Tensor | None,
+    scale: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The gradients of query, key and value. `totals` is the log-sum-exp."""
-    tensors = upstream, query, key, value, output, totals
-    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(*tensors, 0.0, False, scale=scale)
+    backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+    return backward(upstream, query, key, value, output, totals, 0.0, False, attn_mask=mask, scale=scale)

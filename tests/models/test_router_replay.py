@@ -153,6 +153,7 @@ async def test_in_bfloat16_the_experts_are_the_samplers_and_the_largest_gap_fall
     model = mixture(num_experts=32, num_hidden_layers=4, hidden_size=64)
     segments = await sampled(EmbeddedEngine(policy_in(model, torch.bfloat16)), 8, 40)
     trainer = policy_in(model, torch.bfloat16)
+    trainer.last_layer = None  # so that every router sees the prompt too
     differing = 0
     for segment in segments:
         assert (used_experts(trainer.model, lambda one=[segment]: logprobs(trainer, one)) == table(segment, 4)).all()

@@ -76,6 +76,14 @@ def test_attention_in_many_tiles(name, budget, monkeypatch):
     assert_matches_naive(model, policy_of(model), branching_segments(5), budget)
 
 
+def test_the_replies_to_one_prompt_hardly_attend_to_each_other():
+    root, _ = grow_tree([*[0] * 100, *[reply] * (90 + 5 * reply)] for reply in range(1, 9))
+    [piece] = cut_tree(root, 2000, [()] * 8)
+    seen = walk.PackedRow(piece, with_twigs=True).sight(torch.device("cpu"))
+    pairs = sum((tile.rows.stop - tile.rows.start) * len(tile.keys) for tile in seen.tiles(fused=True))
+    assert pairs < 1.5 * (seen.depths + 1).sum()
+
+
 @pytest.mark.parametrize("budget", [1, 3, 1000])
 def test_runs_of_one_token_avoid_a_mixers_decoding_path(budget):
     """Nemotron-H's decoding path writes in place, and does not clamp its step."""

@@ -7,9 +7,12 @@ from importlib.resources import files
 from pathlib import Path
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
-from agentrl.models.hardware import pick_dtype
+from agentrl.models.hardware import pick_device
+from agentrl.models.policy import Policy
+from agentrl.models.tree_logprobs import logprobs_by_tree
+from agentrl.trajectory import Segment
 from benchmarks.workloads import MODEL, TOOLS, lookup, staff_tasks
 
 STEPS, EPISODES_PER_STEP = 24, 6
@@ -34,8 +37,8 @@ def staff_model(base: str = MODEL) -> Path:
     templates = files("trl") / "chat_templates"
     marked = (templates / "qwen2_5_training.jinja").read_text()
     tokenizer = AutoTokenizer.from_pretrained(base)
-    model = AutoModelForCausalLM.from_pretrained(base, dtype=torch.float32)
-    model.to("cuda" if torch.cuda.is_available() else "cpu")
+    policy = Policy.load(base, pick_device())
+    model = policy.model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
     tasks = iter(staff_tasks(STEPS * EPISODES_PER_STEP, seed=1))
     for step in range(STEPS):
@@ -44,12 +47,10 @@ def staff_model(base: str = MODEL) -> Path:
             conversations, TOOLS, chat_template=marked, return_assistant_tokens_mask=True
         )
         trained_tokens, total = sum(map(sum, batch["assistant_masks"])), 0.0
-        for row, mask in zip(batch["input_ids"], batch["assistant_masks"], strict=True):
-            ids = torch.tensor(row, device=model.device)
-            trained = torch.tensor(mask, device=model.device).nonzero()[:, 0]
-            with torch.autocast(model.device.type, torch.bfloat16, enabled=pick_dtype(model.device) == torch.bfloat16):
-                logits = model(ids[None], logits_to_keep=trained - 1, use_cache=False).logits[0].float()
-            loss = torch.nn.functional.cross_entropy(logits, ids[trained], reduction="sum") / trained_tokens
+        rows = zip(batch["input_ids"], batch["assistant_masks"], strict=True)
+        # As a tree, which computes the tools' descriptions once for all.
+        for tree in logprobs_by_tree(policy, [Segment(ids=ids, mask=mask).fill() for ids, mask in rows], 2048):
+            loss = -tree.logprobs.sum() / trained_tokens
             loss.backward()
             total += loss.item()
         torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)

@@ -17,7 +17,8 @@ from pathlib import Path
 import torch
 
 from agentrl.models.hardware import pick_dtype
-from benchmarks.limits import Machine, count_parameters, distinct_depths
+from agentrl.models.pretrained import model_skeleton
+from benchmarks.limits import Machine, distinct_depths, forward_operations
 from benchmarks.workloads import GROUP_SIZE, GROUPS, MODEL, TOOLS, math_tasks, staff_tasks
 
 TURNS, TURN_TOKENS, MATH_TOKENS = 5, 64, 128
@@ -41,13 +42,15 @@ def time_agentrl(model: str, tasks: list[dict], staff: bool, device: str, out: s
     )
     rows, episodes = agentrl.train(recipe, out).metrics, list(read_episodes(Path(out, "store")))
     steps = [[each.trajectory for each in episodes if each.tags["step"] == row["step"]] for row in rows]
+    skeleton = model_skeleton(model)
     return {
         "seconds": [row["step_seconds"] for row in rows],
         "tokens": sum(row["tokens"] for row in rows),
         "update": [row["seconds/update"] for row in rows],
         "distinct": [len(distinct_depths(step)) for step in steps],
         "passes": [max(sum(sum(s.mask) for s in each.segments) for each in step) for step in steps],
-        "parameters": count_parameters(model),
+        "operations": [forward_operations(skeleton, (s for each in step for s in each.segments)) for step in steps],
+        "parameters": skeleton.num_parameters(),
     }
 
 
@@ -135,10 +138,10 @@ def compare(workload: str, arguments: argparse.Namespace) -> None:
         return result
 
     own, machine = run("agentrl", "agentrl", {}), Machine.measure(torch.device(arguments.device))
-    distinct, size = mean(own["distinct"]), own["parameters"]
-    least = machine.generation_seconds(distinct, mean(own["passes"]), size) + machine.update_seconds(distinct, size)
-    share = 6 * size * distinct / mean(own["update"]) / machine.flops
-    print(f"{machine}\n{workload}, limit: {least:.1f} s for {distinct:.0f} distinct tokens")
+    operations = mean(own["operations"])
+    least = machine.step_seconds(operations, mean(own["passes"]), own["parameters"])
+    share = 3 * operations / mean(own["update"]) / machine.flops
+    print(f"{machine}\n{workload}, limit: {least:.1f} s for {mean(own['distinct']):.0f} distinct tokens")
     print(f"{workload}, update: {mean(own['update']):.1f} s, {share:.0%} of the matrix rate", flush=True)
     if not arguments.alone:
         run("TRL", "trl", {})

@@ -26,6 +26,9 @@ class Product(Protocol):
 
     def __call__(self, inputs: Tensor, addend: Tensor | None) -> Tensor: ...
 
+    def write(self, weight: Tensor, bias: Tensor | None) -> None:
+        """Take new values in place. With a new block for each version, the heap would keep growing."""
+
     def unpacked(self) -> tuple[Tensor, Tensor | None]: ...
 
 
@@ -44,6 +47,10 @@ class OneDnnProduct:
             return onednn_linear(inputs, self.weight, self._bias)
         return onednn_linear_plus(inputs, self.weight, self._bias, addend)
 
+    def write(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight.copy_(onednn_pack(weight, TYPICAL_BATCH))
+        self._bias = bias
+
     def unpacked(self) -> tuple[Tensor, Tensor | None]:
         return self.weight.to_dense(), self._bias
 
@@ -55,11 +62,12 @@ class PackedLinear(Module):
         super().__init__()
         self.in_features = linears[0].in_features
         self.widths = [linear.out_features for linear in linears]
-        self._layout: Layout = OneDnnProduct
         self._dtype = linears[0].weight.dtype
         self._weights = [names[linear.weight] for linear in linears]
         self._biases = [names[linear.bias] for linear in linears if linear.bias is not None]
-        self.load({names[tensor]: tensor for linear in linears for tensor in linear.parameters()})
+        weights = {names[tensor]: tensor for linear in linears for tensor in linear.parameters()}
+        self._product: Product = OneDnnProduct(*self._joined(weights))
+        self._adapter: tuple[Tensor, Tensor] | None = None
 
     @property
     def weight(self) -> Tensor:
@@ -67,12 +75,15 @@ class PackedLinear(Module):
         return self._product.weight
 
     def load(self, weights: Mapping[str, Tensor]) -> None:
+        self._product.write(*self._joined(weights))
+        self._adapter = None
+
+    def _joined(self, weights: Mapping[str, Tensor]) -> tuple[Tensor, Tensor | None]:
         def joined(names: list[str]) -> Tensor:
             parts = [weights[name].detach().to("cpu", self._dtype) for name in names]
             return torch.cat(parts) if len(parts) > 1 else parts[0]
 
-        self._product = self._layout(joined(self._weights), joined(self._biases).clone() if self._biases else None)
-        self._adapter: tuple[Tensor, Tensor] | None = None
+        return joined(self._weights), joined(self._biases).clone() if self._biases else None
 
     def load_adapter(self, factors: Mapping[str, Tensor]) -> None:
         """The layers' adapters become one. They lie in one decoder layer, so all of them have one, or none has."""
@@ -83,7 +94,6 @@ class PackedLinear(Module):
             self._adapter = (a.to("cpu", self._dtype).T, b.to("cpu", self._dtype).T)
 
     def repack(self, layout: Layout) -> None:
-        self._layout = layout
         self._product = layout(*self._product.unpacked())
 
     def forward(self, inputs: Tensor) -> Tensor:

@@ -109,7 +109,11 @@ class Panels:
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._width, self._depth = weight.shape
-        self.weight = weight.unflatten(0, (-1, LANES)).mT.clone(memory_format=torch.contiguous_format)
+        self.weight = weight.new_empty(self._width // LANES, self._depth, LANES)
+        self.write(weight, bias)
+
+    def write(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.weight.copy_(weight.unflatten(0, (-1, LANES)).mT)
         self._bias = weight.new_zeros(self._width) if bias is None else bias.contiguous()
 
     @staticmethod

@@ -42,11 +42,11 @@ async def test_a_waiting_step_shows_only_the_groups_that_it_will_take():
     """After a resume, a group may come from the weights of a later step, and it is not due yet."""
     training, shown = Training(places=3), []
     async with serve(training.engine, feed=training.feed) as server:
+        slow = await begin(server, "slow")
         training.version = 1
         for _ in range(2):
             await play(server, "later")
         training.version = 0
-        slow = await begin(server, "slow")
         taking = asyncio.create_task(training.feed.take(1, shown.append))
         for group in ("quick", "quick", "slow"):
             await play(server, group)

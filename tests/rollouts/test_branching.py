@@ -6,10 +6,12 @@ import random
 import shutil
 from collections import Counter
 from dataclasses import asdict, replace
+from functools import partial
 
 import pytest
 
-from agentrl import AgentLoop, Step
+from agentrl import AgentLoop, Session, Step
+from agentrl.chat import ChatFormat
 from agentrl.engines.protocol import Generation
 from agentrl.rollouts.branching import warn_of_leaving_early
 from agentrl.rollouts.group import Group
@@ -20,6 +22,7 @@ from agentrl.settings import Settings
 from agentrl.store import Episodes, LocalStore
 from agentrl.tools import Workspace
 from agentrl.trajectory import Token
+from tests.chat.test_images import picture, qwen_vl
 from tests.envs.kit import contents, encode
 from tests.rollouts.test_outcomes import job
 from tests.rollouts.test_resume_turns import (
@@ -36,13 +39,15 @@ from tests.rollouts.test_resume_turns import (
 from tests.tools.workspace_kit import call
 
 
-async def play(world, agent, folder=None, budget=10**6, size=4, trained=True, **settings):
+async def play(world, agent, folder=None, budget=10**6, size=4, trained=True, chat=None, **settings):
     """The stored episodes of a group of which half are branches, by key. None if it was stopped."""
     world.budget, world.stuck = budget, asyncio.Event()
     async with await LocalStore.open(folder) as store:
         episodes = Episodes(store)
         config = Settings(**{"max_tokens": 4000, "branches": size // 2} | settings)
         worker = replace(worker_of(world, agent, episodes), config=config)
+        if chat:
+            worker = replace(worker, new_session=partial(Session, world, chat))
         group = replace(job(size, await stored_summaries(episodes), prompt="Go."), trained=trained)
         running = asyncio.create_task(worker.run_group(group))
         stuck = asyncio.create_task(world.stuck.wait())
@@ -185,6 +190,37 @@ async def test_a_branch_has_a_workspace_of_its_own_with_the_shared_commands_run(
     [branch] = branches_of(await play(Typist(), AgentLoop(tools=[Workspace()], max_turns=3), size=2))
     calls = [message["tool_calls"][0]["function"]["arguments"] for message in branch.trajectory.messages[1::2]]
     assert contents(branch.trajectory)[-1].split()[:3] == [text.split()[2] for text in calls]
+
+
+@pytest.mark.parametrize("repeats_itself", [True, False])
+async def test_a_branch_shares_the_turns_of_a_thinking_model_for_as_long_as_it_sees_the_same_images(repeats_itself):
+    chat = ChatFormat(qwen_vl("qwen3_5_think"))
+    lives = itertools.count()
+
+    class Thinker(World):
+        async def generate(self, request, on_token=None):
+            await self.work("sampled")
+            ids = chat.codec.encode(f"Hm.\n</think>\n\n{request.sampling.seed % 1000}<|im_end|>")
+            return Generation(tokens=[Token(each, -1.0, 0) for each in ids], finish="stop")
+
+    async def agent(session, task):
+        shade = 0 if repeats_itself else next(lives)
+        messages = []
+        for turn in range(4):
+            messages.append({"role": "user", "content": [{"type": "image", "image": picture((turn, turn * shade, 0))}]})
+            messages.append(await session.chat(messages))
+        return 1.0
+
+    world = Thinker()
+    found = await play(world, agent, size=8, chat=chat)
+    assert all(each.trajectory.counters["forks"] == 3 for each in found.values())
+    assert world.done["sampled"] == sum(not turn.shared for each in found.values() for turn in each.trajectory.turns)
+    for branch in branches_of(found):
+        at = branch.tags["shared_turns"]
+        assert replies(branch.trajectory)[:at] == replies(found[branch.tags["parent"]].trajectory)[:at]
+    assert (max(branch.tags["shared_turns"] for branch in branches_of(found)) > 1) == repeats_itself
+    third_screens = {each.trajectory.turns[2].observation for each in found.values()}
+    assert len(third_screens) == (1 if repeats_itself else 8)
 
 
 async def test_seats_branch_together():

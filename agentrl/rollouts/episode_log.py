@@ -24,7 +24,7 @@ from agentrl.store.json_codec import Encoder
 
 logger = logging.getLogger(__name__)
 _previous: ContextVar[str] = ContextVar("previous", default="")
-"""The key of the last reply or result that this asyncio task asked for. It tells an agent's branches apart."""
+"""The key of the last reply or result that this asyncio task asked for. It tells overlapping tasks apart."""
 
 
 class EpisodeLog:

@@ -14,8 +14,7 @@ def transcript_of(replies: Sequence[Node], final: list[Message]) -> list[Exchang
         return []
     exchanges: list[Exchange] = []
     turn_by_node: dict[Node, int] = {}
-    turn_by_gist: dict[Any, int] = {}
-    """A rewritten history holds copies of earlier replies, which only their gist tells."""
+    turn_by_gist: dict[Any, int] = {}  # A rewritten history holds copies of replies, which only their gist tells.
     seen: set[Node] = set()
     said: set[Any] = set()
     for turn, reply in enumerate(replies):

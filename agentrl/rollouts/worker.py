@@ -78,7 +78,7 @@ class AgentLoopWorker:
 
     async def _finish_group(self, job: Job) -> Group:
         kept = _kept_episodes(job)
-        summaries = {key: summary for seats in kept.values() for key, summary in seats.items()}
+        summaries = _all_seats(kept)
         if len(kept) == job.size and all(stored.get("reward") is not None for stored in summaries.values()):
             return Group(episodes=summaries)
         kept = {
@@ -88,7 +88,7 @@ class AgentLoopWorker:
             return await self._play_and_score(job, kept)
 
     async def _play_and_score(self, job: Job, kept: dict[str, dict[str, Summary]]) -> Group:
-        summaries = {key: summary for seats in kept.values() for key, summary in seats.items()}
+        summaries = _all_seats(kept)
         if stale := job.stored.keys() - summaries.keys():  # played again, an episode may take other seats
             await self.episodes.delete(stale)
         trajectories = {}
@@ -143,10 +143,7 @@ class AgentLoopWorker:
             group_seed=derive_seed(job.sampling.seed) % 2**31,  # numpy's legacy seeding takes no more
         )
         session.in_training = job.trained
-        if self.episodes.store.outlasts_a_kill or self._branches(job):
-            journal = await self.episodes.journals.open(job.keys[index])
-            journal.tags["group"] = job.group
-            session.log = EpisodeLog(journal, journal.earlier or (branch.begin(journal) if branch else ()))
+        session.log = await self._open_log(job, index, branch)
         has_rewards = not self.programs[job.program].rewards.is_empty
         try:
             async with holding(job.task, for_rewards=has_rewards) as holdings:
@@ -166,6 +163,16 @@ class AgentLoopWorker:
             for summary in attempt.summaries:
                 summary["needs_workspace"] = True
         return attempt
+
+    async def _open_log(self, job: Job, index: int, branch: Branch | None) -> EpisodeLog:
+        """It has a journal only if something may read that: a resumed run, or a branch."""
+        if not (self.episodes.store.outlasts_a_kill or self._branches(job)):
+            return EpisodeLog()
+        journal = await self.episodes.journals.open(job.keys[index])
+        journal.tags["group"] = job.group
+        if branch and not journal.earlier:
+            return EpisodeLog(journal, branch.begin(journal))
+        return EpisodeLog(journal, journal.earlier)
 
     async def _run_agent(self, job: Job, session: BaseSession) -> tuple[Any, Exception | None]:
         """What the agent returned, or the error that it raised."""
@@ -202,6 +209,10 @@ def _kept_episodes(job: Job) -> dict[str, dict[str, Summary]]:
         for key in job.keys
         if key in whole and not any(map(_runs_again, whole[key].values()))
     }
+
+
+def _all_seats(episodes: Mapping[str, Mapping[str, Summary]]) -> dict[str, Summary]:
+    return {key: summary for seats in episodes.values() for key, summary in seats.items()}
 
 
 def _runs_again(stored: Summary) -> bool:

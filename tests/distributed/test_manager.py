@@ -95,11 +95,13 @@ async def test_200_groups_leave_nothing_behind(cluster, tmp_path):
 
     for first in range(0, 200, 50):
         await asyncio.gather(*map(cycle, range(first, first + 50)))
-    assert await episodes.store.stats() == before
     assert not any(actor.load for actor in manager.workers + manager.engines)
     for worker in manager.workers:
         while await worker.handle.__ray_call__.remote(lambda actor: len(actor._running)):
             await asyncio.sleep(0.02)
+    for number in range(0, 200, 10):  # A journal outlasts a cancellation, so that a run can resume.
+        await episodes.journals.delete(job(tmp_path, f"cycle{number}")[0].keys)
+    assert await episodes.store.stats() == before
     assert all(Journal(tmp_path / f"cycle{number}").read("closed") for number in range(0, 200, 10))
 
 

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from io import FileIO
 from itertools import accumulate
 from typing import Any, Self
@@ -13,6 +14,8 @@ from agentrl.errors import AgentRLError
 LARGE_BYTES = 2**18
 _READ_BYTES = 2**30  # one read gives less than 2 GiB
 _HUGE_PAGE_BYTES = 2**22  # from this size numpy asks for huge pages, which makes a first write several times faster
+_THREADED_BYTES = 2**21  # of the mean cell
+_MOST_THREADS = 4
 
 Form = tuple[str, tuple[int, ...], bool]
 """The name of the dtype, the shape, and whether the column is ragged."""
@@ -73,9 +76,20 @@ def join(cells: Iterable[Cell]) -> Any:
     """A new, writable buffer that holds the cells back to back."""
     views = [view(cell) for cell in cells]
     if sum(map(len, views)) >= _HUGE_PAGE_BYTES:
-        return np.concatenate([np.frombuffer(part, np.uint8) for part in views])
+        return _concatenated([np.frombuffer(part, np.uint8) for part in views])
     data = bytearray().join(views)
     return data if len(data) < LARGE_BYTES else np.frombuffer(data, np.uint8)  # Ray moves arrays unpickled
+
+
+def _concatenated(parts: list[np.ndarray]) -> np.ndarray:
+    """Large parts are copied on several threads, since the first write to new memory is slow."""
+    *cuts, size = accumulate(map(len, parts))
+    if not cuts or size < _THREADED_BYTES * len(parts):
+        return np.concatenate(parts)
+    joined = np.empty(size, np.uint8)
+    with ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1)) as threads:
+        list(threads.map(np.copyto, np.split(joined, cuts), parts))
+    return joined
 
 
 def flatten(rows: list[Cells]) -> Any:

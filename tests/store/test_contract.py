@@ -23,6 +23,13 @@ async def test_rows_come_back_in_the_order_asked(store, scale):
     assert list((await store.get(keys, ["score"])).keys()) == ["score"]
 
 
+async def test_rows_the_size_of_images_come_back_in_the_order_asked(store):
+    keys, rows = names(4), [torch.rand(length, 1024) for length in (1500, 0, 700, 1100)]
+    await store.put(keys, ragged(pixels=rows))
+    got = await store.get(keys[::-1])
+    assert all(torch.equal(row, put) for row, put in zip(got["pixels"].unbind(), rows[::-1], strict=True))
+
+
 @pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.int64, torch.float16, torch.bfloat16, torch.float64])
 async def test_dtypes_shapes_and_strides_survive(store, dtype):
     cube = torch.arange(24).reshape(4, 3, 2).to(dtype)

@@ -5,6 +5,7 @@ import contextlib
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -62,9 +63,8 @@ class Trainer:
             start = time.perf_counter()
             experience = self._new_experience()
             replayed = await self._replayed_groups(experience)
-            async with self.overlap.early_passes(experience) as offer:
-                with experience.timed("rollout"):
-                    taken, kept = await self._take_groups(feed, offer, replayed)
+            wait = partial(self._take_groups, feed, experience, replayed)
+            taken, kept = await self.overlap.learn_during(wait, experience)
             experience.turn_to([*kept, *replayed])
             await uninterrupted(self._step(experience, taken, kept, feed, start))
             await self._evaluate_and_log()
@@ -123,7 +123,9 @@ class Trainer:
         if not self._mid_update:  # the weights would be those of no step
             await self.checkpoints.save(self.state)
 
-    async def _take_groups(self, feed: Feed, offer: Offer, replayed: list[Group]) -> tuple[list[Group], list[Group]]:
+    async def _take_groups(
+        self, feed: Feed, experience: Experience, replayed: list[Group], offer: Offer
+    ) -> tuple[list[Group], list[Group]]:
         """The groups taken, and those of them to train on. If refills run out, the step is smaller."""
         taken: list[Group] = []
         kept: list[Group] = []
@@ -138,7 +140,8 @@ class Trainer:
                 break
             if refill:
                 feed.open(missing)
-            groups = await feed.take(missing, lambda finished: offer(chain(replayed, kept, filter(keeps, finished))))
+            with experience.timed("rollout"):
+                groups = await feed.take(missing, lambda ended: offer(chain(replayed, kept, filter(keeps, ended))))
             taken += groups
             kept.extend(filter(keeps, groups))
         return taken, kept

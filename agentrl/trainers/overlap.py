@@ -5,17 +5,19 @@ The weights do not change meanwhile, so nothing is stale. Only the loss's denomi
 """
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
+from typing import Any, TypeVar
 
-from agentrl.concurrency import cancel_all
+from agentrl.concurrency import gather_or_cancel
 from agentrl.engines.pool import EnginePool
 from agentrl.rollouts.group import Group
 from agentrl.trainers.algorithm import Algorithm
 from agentrl.trainers.config import LoopConfig
 from agentrl.trainers.experience import Experience
 from agentrl.trainers.update import accumulate
+
+T = TypeVar("T")
 
 Offer = Callable[[Iterable[Group]], None]
 """Takes all the groups so far that the step is sure to train on, and returns at once."""
@@ -45,56 +47,37 @@ class Overlap:
     """None leaves it to the length of the last update."""
     _update_seconds: float = field(default=0.0, init=False)
 
-    @asynccontextmanager
-    async def early_passes(self, experience: Experience) -> AsyncIterator[Offer]:
-        """Learn from the groups that are offered during the block. At its end, those not begun are left to `update`."""
+    async def learn_during(self, wait: Callable[[Offer], Awaitable[T]], experience: Experience) -> T:
+        """Learn from the groups that `wait` offers, and return its result. `update` takes those not begun by then.
+
+        An error on either side ends the other at once.
+        """
         is_worthwhile = self.enabled is None and self._update_seconds >= WORTH_HIDING_SECONDS
         if not (self.enabled or is_worthwhile):
-            yield lambda groups: None
-            return
-        passes = _EarlyPasses(experience, self.algorithm, self.engines)
-        try:
-            yield passes.offer
-            await passes.finish()
-            experience.metrics["overlapped_groups"] = len(experience.accumulated)
-        finally:
-            await passes.cancel()
+            return await wait(lambda groups: None)
+        offers: asyncio.Queue[list[Group] | None] = asyncio.Queue()
+
+        async def wait_and_end_offers() -> T:
+            result = await wait(lambda groups: offers.put_nowait(list(groups)))
+            offers.put_nowait(None)
+            return result
+
+        work: list[Awaitable[Any]] = [wait_and_end_offers(), self._learn_from(offers, experience)]
+        result, _ = await gather_or_cancel(work)
+        experience.metrics["overlapped_groups"] = len(experience.accumulated)
+        return result
 
     def note_update(self, experience: Experience) -> None:
         """A step that had nothing to learn does not show how long an update takes."""
         if experience.metrics.get("computed_tokens"):
             self._update_seconds = experience.metrics["seconds/update"]
 
-
-class _EarlyPasses:
-    """Whenever the backend is free, it takes all the groups that wait as one batch, so that they share a tree."""
-
-    def __init__(self, experience: Experience, algorithm: Algorithm, engines: EnginePool) -> None:
-        self._experience = experience
-        self._algorithm = algorithm
-        self._engines = engines
-        self._offered: list[Group] = []
-        self._working: list[asyncio.Task[None]] = []
-
-    def offer(self, groups: Iterable[Group]) -> None:
-        self._offered = list(groups)
-        if self._working and self._working[0].done():
-            self._working.pop().result()  # an error need not wait for the slowest episode
-        if not self._working:
-            self._working.append(asyncio.create_task(self._work()))
-
-    async def finish(self) -> None:
-        self._offered = []
-        await asyncio.gather(*self._working)
-
-    async def cancel(self) -> None:
-        await cancel_all(self._working)
-
-    async def _work(self) -> None:
-        experience = self._experience
-        while groups := experience.not_accumulated(self._offered):
-            experience.turn_to(groups)
-            async with self._engines.trainer_turn():
-                await self._algorithm.prepare(experience)
-                with experience.timed("update"):
-                    await accumulate(experience, self._algorithm)
+    async def _learn_from(self, offers: asyncio.Queue[list[Group] | None], experience: Experience) -> None:
+        """Only the newest offer counts. Its new groups are one batch, so that they share a tree."""
+        while (offered := await offers.get()) is not None:
+            if offers.empty() and (groups := experience.not_accumulated(offered)):
+                experience.turn_to(groups)
+                async with self.engines.trainer_turn():
+                    await self.algorithm.prepare(experience)
+                    with experience.timed("update"):
+                        await accumulate(experience, self.algorithm)

@@ -38,6 +38,7 @@ from tests.trainers.kit import algorithm_of, torch_backend
 GROUPS = 5
 CASES = [
     *({"algorithm": name} for name in ALGORITHMS if algorithm_named(name).judges_groups_alone),
+    {"turn_credit": True},
     {"kl_coef": 0.1},
     {"kl_coef": 0.1, "lora_rank": 2},
     {"offload_optimizer": True, "max_grad_norm": 0.01},
@@ -87,11 +88,14 @@ async def one_step(settings, seed, arrivals):
     with closing(ComputeThread()) as compute:
         experience = Experience([], episodes, TorchLearner(backend, compute, ""), kl_coef=settings.kl_coef, updates=1)
         finished = []
-        async with Overlap(algorithm, EnginePool(None, compute), enabled=True).early_passes(experience) as offer:
+
+        async def arrive(offer):
             for arrival in arrivals:
                 finished.extend(groups[number] for number in arrival)
                 offer(finished)
                 await until(lambda: len(experience.accumulated) == len(finished))
+
+        await Overlap(algorithm, EnginePool(None, compute), enabled=True).learn_during(arrive, experience)
         experience.turn_to(groups)
         await algorithm.prepare(experience)
         await update(1, experience, algorithm, None, settings)
@@ -184,6 +188,21 @@ async def test_a_stop_during_an_early_pass_saves_the_last_step(toy, tmp_path):
     whole = await agentrl.atrain(uneven_recipe(toy, replay_steps=1, steps=1), tmp_path / "whole")
     files = [folder / "checkpoints/step-1/backend.safetensors" for folder in (tmp_path / "stopped", whole.folder)]
     torch.testing.assert_close(*map(load_file, files))
+
+
+async def test_a_pass_that_fails_does_not_wait_for_the_slowest_episode(toy, tmp_path):
+    async def agent(session, task):
+        await session.chat([{"role": "user", "content": task["prompt"]}])
+        if task["number"]:
+            await asyncio.Event().wait()
+        return random.Random(session.sampling.seed).random()
+
+    def loss(tokens):
+        raise MemoryError
+
+    recipe = uneven_recipe(toy, agent=agent, loss=loss, groups_per_step=6)
+    with pytest.raises(MemoryError):
+        await asyncio.wait_for(agentrl.atrain(recipe, tmp_path, overlap=True), 60)
 
 
 def test_keep_group_is_asked_once_about_each_group(toy, tmp_path):

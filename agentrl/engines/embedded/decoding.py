@@ -68,6 +68,12 @@ class Decoding:
         if self.matcher:
             self.matcher.advance(token)
 
+    def is_over(self, end_ids: frozenset[int]) -> bool:
+        """Whether the token just appended was the reply's last."""
+        last = self.ids[-1]
+        has_failed = bool(self.matcher and self.matcher.error)
+        return has_failed or last in end_ids or last in self.request.stop_ids or len(self.ids) == self.longest
+
     def span(self, path: np.ndarray, start: int) -> Span:
         images = self.request.images
         return Span(ids=self.ids, images=images, positions=self.positions, path=path, start=start, stage=self.stage)
@@ -89,6 +95,10 @@ class Decoder(Protocol):
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
         """Logits, and the row in them of each sequence that is ready to sample. No logits if all must wait."""
+        ...
+
+    def drafted_row(self, sequence: Decoding) -> int | None:
+        """The row of the last step's logits that follows the token just appended, if that step had guessed it."""
         ...
 
     def experts(self, sequences: list[Decoding]) -> list[tuple[bytes, ...]]:

@@ -129,7 +129,7 @@ class EmbeddedEngine:
                 continue
             if tokens is None:
                 await asyncio.sleep(POLL_SECONDS)
-            for sequence, token in (tokens or {}).items():
+            for sequence, token in tokens or ():
                 try:
                     self._deliver(sequence, token)
                 except Exception as error:
@@ -137,7 +137,7 @@ class EmbeddedEngine:
             self._open.report_unserved()
 
     @torch.no_grad()
-    def _step(self, batch: list[Decoding]) -> dict[Decoding, Token] | None:
+    def _step(self, batch: list[Decoding]) -> list[tuple[Decoding, Token]] | None:
         """The tokens that one pass samples, or None if there was nothing to compute."""
         for sequence in set(self._running).difference(batch):
             self.decoder.release(sequence)
@@ -149,8 +149,19 @@ class EmbeddedEngine:
             raise
         if logits is None:
             return None
-        if not rows:
-            return {}
+        sampled: list[tuple[Decoding, Token]] = []
+        while rows:
+            tokens = self._sample(logits, rows)
+            sampled += tokens.items()
+            if not all(math.isfinite(token.logprob) for token in tokens.values()):
+                self.decoder.clear()  # such values would spoil whoever has their pages next
+                break
+            going_on = [sequence for sequence in rows if not sequence.is_over(self._end_ids)]
+            rows = {each: row for each in going_on if (row := self.decoder.drafted_row(each)) is not None}
+        return sampled
+
+    def _sample(self, logits: Tensor, rows: dict[Decoding, int]) -> dict[Decoding, Token]:
+        """Draw one token for each sequence, and append it."""
         tokens = dict(zip(rows, sample(logits, rows, self.policy.banned_ids, self.version), strict=True))
         if self.policy.routers:
             for sequence, experts in zip(rows, self.decoder.experts(list(rows)), strict=True):
@@ -158,8 +169,6 @@ class EmbeddedEngine:
                 sequence.routes_from += len(experts)
         for sequence, token in tokens.items():
             sequence.append(token.id)
-        if not all(math.isfinite(token.logprob) for token in tokens.values()):
-            self.decoder.clear()  # such values would spoil whoever has their pages next
         return tokens
 
     def _deliver(self, sequence: Decoding, token: Token) -> None:

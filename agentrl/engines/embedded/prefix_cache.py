@@ -4,6 +4,7 @@ A page holds consecutive tokens of one branch, so attention can read it whole. A
 page goes on in a page of its own, and nothing is ever copied. Slot `page * page_size + offset` is one token's place.
 """
 
+import copy
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -110,6 +111,13 @@ class PrefixCache:
             page.keys += added
             self._add(path, page, len(added))
             done += len(added)
+
+    def ahead(self, path: Path, tokens: int) -> Path:
+        """A copy of `path` with at most so many of its page's free slots, which `grow` would take next."""
+        longer = copy.copy(path)
+        longer.table = path.table.copy()
+        longer.add(path.pages[-1], min(tokens, self._room_in_page(path)), self.page_size)
+        return longer
 
     def release(self, path: Path) -> None:
         for page in reversed(path.pages):

@@ -107,6 +107,9 @@ class RowDecoder:
         expected = self._forward(self.policy.probe(ids), None)[1]
         return agree(resumed - expected.mean(), expected - expected.mean())  # a common offset would hide a difference
 
+    def drafted_row(self, sequence: Decoding) -> int | None:
+        return None
+
     def experts(self, sequences: list[Decoding]) -> list[tuple[bytes, ...]]:
         return [sequence.state.experts[sequence.routes_from :] for sequence in sequences]
 

@@ -1,7 +1,7 @@
 """Decoding on a prefix tree, for attention, sliding, recurrent and convolution layers alike."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import numpy as np
@@ -10,13 +10,16 @@ from torch import Tensor
 from agentrl.engines.embedded.admission import MAX_BATCH
 from agentrl.engines.embedded.bag_attention import BagStore
 from agentrl.engines.embedded.decoding import Decoding
+from agentrl.engines.embedded.drafting import Drafter
 from agentrl.engines.embedded.flex_attention import PAGE_SIZE, FlexStore
 from agentrl.engines.embedded.model_passes import ModelPasses, exact_recorder, flex_works, measured, with_cpu_kernels
+from agentrl.engines.embedded.pages import PathPiece
 from agentrl.engines.embedded.prefix_cache import PrefixCache
-from agentrl.engines.embedded.scheduler import STATES_PER_EPISODE, Scheduler
+from agentrl.engines.embedded.scheduler import STATES_PER_EPISODE, Schedule, Scheduler
 from agentrl.models.attention_blocks import power_of_two
 from agentrl.models.policy import Policy
 from agentrl.models.pretrained import context_length
+from agentrl.models.routers import expert_count
 from agentrl.models.routes import Recording
 
 BAG_PAGE_SIZE = 64
@@ -82,27 +85,66 @@ class TreeDecoder:
         pool = self.passes.states
         self.cache = PrefixCache(pages, page_size, pool.forget if pool else lambda slots: None)
         self.scheduler = Scheduler(self.cache, pool, context_length(policy.model.config) or self.capacity)
+        self.drafter: Drafter | None = None
+        self._drafts: dict[Decoding, list[tuple[int, int]]] = {}
+        """Of the last step: each token that was guessed for a sequence, and the row of the logits after it."""
 
     def expect(self, tokens: int) -> None:
-        """So many more tokens are to come. Once they are worth it, passes on a CPU use compiled kernels."""
+        """So many more tokens are to come. Once they are worth it, passes on a CPU use compiled kernels, and guess."""
         if tokens < self._tokens_before_compiling:
             self._tokens_before_compiling -= tokens
             return
         self._tokens_before_compiling = math.inf
-        store = with_cpu_kernels(self.passes.policy, self.cache.page_size)
+        policy = self.passes.policy
+        store = with_cpu_kernels(policy, self.cache.page_size)
+        if store is BagStore:
+            return
         bags = self.passes.store
-        self.passes.store = store(self.cache.pages, self.cache.page_size, bags.device)
+        self.passes.store = store(self.cache.pages, self.cache.page_size, policy.device)
         self.passes.store.take_over(bags)
+        # A state cannot be taken back, a stage may end inside a draft, and in a mixture each guess reads more experts.
+        if not (policy.recurrent or policy.stages or expert_count(policy.model.config) > 1):
+            self.drafter = Drafter(policy.banned_ids)
 
     def step(self, sequences: list[Decoding]) -> tuple[Tensor | None, dict[Decoding, int]]:
         self.expect(sum(sequence.longest for sequence in sequences if sequence.state is None))
         schedule = self.scheduler.schedule(sequences, self.prefill_tokens)
         if not schedule.pieces:
             return None, {}
-        self.computed_tokens += sum(map(len, schedule.pieces))
         rows = {slot: row for row, slot in enumerate(dict.fromkeys(schedule.ready.values()))}
+        self._drafts = self._add_drafts(self.drafter, schedule, rows) if self.drafter else {}
+        self.computed_tokens += sum(map(len, schedule.pieces))
         logits = self.passes.logits(schedule.pieces, rows, self.scheduler.wanted_states())
         return logits, {sequence: rows[slot] for sequence, slot in schedule.ready.items()}
+
+    def _add_drafts(
+        self, drafter: Drafter, schedule: Schedule, rows: dict[int, int]
+    ) -> dict[Decoding, list[tuple[int, int]]]:
+        """Lengthen pieces by guessed tokens, and give those rows. The cache lists one only once it is sampled."""
+        by_slot = {}
+        sampled_rows = len(rows)
+        for place, piece in enumerate(schedule.pieces):
+            sequence = piece.sequence
+            if sequence not in schedule.ready:
+                continue
+            draft = drafter.draft(sequence, sampled_rows)[: sequence.longest - piece.end - 1]
+            if draft and len(path := self.cache.ahead(piece.path, len(draft))) > piece.end:
+                schedule.pieces[place] = PathPiece(
+                    replace(sequence, ids=sequence.ids + draft), path, piece.start, len(path)
+                )
+                guessed = zip(draft, path.slots[piece.end :].tolist(), strict=False)
+                by_slot[piece.last] = [(token, rows.setdefault(slot, len(rows))) for token, slot in guessed]
+        return {sequence: by_slot[slot] for sequence, slot in schedule.ready.items() if slot in by_slot}
+
+    def drafted_row(self, sequence: Decoding) -> int | None:
+        draft = self._drafts.pop(sequence, None)
+        if not draft or draft[0][0] != sequence.ids[-1]:
+            return None
+        self._drafts[sequence] = draft[1:]
+        path = sequence.state.path
+        self.cache.follow(path, sequence.keys)  # a sibling may have sampled it too
+        self.cache.grow(path, sequence.keys[len(path) :])
+        return draft[0][1]
 
     def experts(self, sequences: list[Decoding]) -> list[tuple[bytes, ...]]:
         assert self._routes
@@ -112,6 +154,8 @@ class TreeDecoder:
 
     def release(self, sequence: Decoding) -> None:
         self.scheduler.release(sequence)
+        if self.drafter:
+            self.drafter.finish(sequence)
 
     def clear(self) -> None:
         self.scheduler.clear()

@@ -151,7 +151,7 @@ def pack_linears(policy: Policy) -> list[PackedLinear]:
 def _sibling_groups(model: Module, inputs: Mapping[Linear, Tensor]) -> Iterator[list[Linear]]:
     for module in model.modules():
         for names in SIBLINGS:
-            group = [child for name in names if (child := getattr(module, name, None)) in inputs]
+            group = [getattr(module, name) for name in names if getattr(module, name, None) in inputs]
             if len(group) > 1 and len({(id(inputs[linear]), linear.bias is None) for linear in group}) == 1:
                 yield group
 

@@ -114,7 +114,7 @@ class PageStore(ABC):
         """Go on with the memory of a store whose pages have the same layout."""
         self.layers = other.layers
         self.allocated = other.allocated
-        self._zeroed = other._zeroed
+        self._zeroed: int = other._zeroed
 
     def clear(self) -> None:
         self._zeroed = 0

@@ -220,8 +220,8 @@ def _attend(job: _Attention) -> None:
                 while stop < last and job.pages[job.pieces[stop] * job.columns + column] == page:
                     stop += 1
                 if job.counts[job.pieces[start] * job.columns + column]:
-                    row = (start - first) * job.repeats
-                    room = at(queries, row * job.key_dim), at(states, row * state_size), scores, zeros
+                    before = (start - first) * job.repeats
+                    room = at(queries, before * job.key_dim), at(states, before * state_size), scores, zeros
                     _read_page(job, start, stop, column, key_head, room)
                 start = stop
 
@@ -253,7 +253,7 @@ class PagedAttention:
         self, query: Tensor, keys: Tensor, values: Tensor, scale: float, softcap: float = 0, s_aux: Any = None, **_: Any
     ) -> Tensor:
         tokens, heads, key_dim = query.shape
-        _, key_heads, page_size, value_dim = values.shape
+        key_heads, page_size, value_dim = values.shape[1:]
         if (heads, key_heads) not in self._groupings:
             self._groupings[heads, key_heads] = self._group(heads, key_heads)
         bounds, most_queries, no_sinks = self._groupings[heads, key_heads]
@@ -263,7 +263,8 @@ class PagedAttention:
         tensors = query, keys, values, output, sinks, *self._tokens, bounds, *self._table[:3]
         layout = bounds.numel() - 1, most_queries, self._table.pages.shape[1], self._window, page_size
         sizes = key_heads, heads // key_heads, key_dim, value_dim, *query.stride()[:2]
-        _attend(_Attention(*tensors, *layout, *sizes, scale, softcap), query.dtype, query.numel() * page_size)
+        job = _Attention._make((*tensors, *layout, *sizes, scale, softcap))
+        _attend(job, query.dtype, query.numel() * page_size)
         return output
 
     def _group(self, heads: int, key_heads: int) -> tuple[Tensor, int, Tensor]:

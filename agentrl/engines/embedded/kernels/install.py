@@ -32,7 +32,7 @@ def install_kernels(model: Module, undo: ExitStack) -> None:
         if stock := rotary_function(module):
             forward = forward_with_rotary(module, rotations.setdefault(stock, _Rotation(stock)))
         if forward:
-            module.forward = forward  # type: ignore[method-assign]
+            module.forward = forward
             undo.callback(delattr, module, "forward")
 
 

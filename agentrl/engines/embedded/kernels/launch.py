@@ -36,7 +36,7 @@ FEWEST_SHARED = 2**15
 """With fewer elements than this, waking the other threads costs more than they save."""
 _ELEMENTS = {torch.float32: types.float32, torch.bfloat16: types.uint16, torch.int32: types.int32}
 _NUMBERS = {int: (types.int64, ctypes.c_int64), float: (types.float32, ctypes.c_float)}
-_OPTIONS = {"error_model": "numpy", "_nrt": False}
+_OPTIONS: dict[str, Any] = {"error_model": "numpy", "_nrt": False}
 _SOURCES = zlib.crc32(b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))))
 _parallel = openmp_parallel()
 
@@ -102,7 +102,9 @@ class CpuKernel(Generic[Job]):
             fields[name] = (types.CPointer(_ELEMENTS[element]), ctypes.c_void_p) if element else _NUMBERS[hint]
             dtypes.append(element)
         record: Any = type("Record", (ctypes.Structure,), {"_fields_": [(name, c) for name, (_, c) in fields.items()]})
-        layout = [(name, {"type": kind, "offset": getattr(record, name).offset}) for name, (kind, _) in fields.items()]
+        layout: list[Any] = [
+            (name, {"type": kind, "offset": getattr(record, name).offset}) for name, (kind, _) in fields.items()
+        ]
         signature = types.void(_Record(layout, ctypes.sizeof(record), aligned=True))
         function = _named_for_cache(self._function, dtype)
         try:

@@ -72,7 +72,7 @@ def default_budget(device: str, dtype: torch.dtype) -> int:
     """The tokens of a pass on that kind of device. On a CPU, more would add much memory and no speed."""
     if device != "cpu":
         return 8192
-    return 512 if dtype == torch.float32 else 1024
+    return 384 if dtype == torch.float32 else 1024
 
 
 def logprobs_by_tree(

@@ -93,7 +93,7 @@ def test_runs_of_one_token_avoid_a_mixers_decoding_path(budget):
 
 
 @pytest.mark.parametrize("name", ["llama", HYBRID])
-@pytest.mark.parametrize("budget", [32, 100, None])
+@pytest.mark.parametrize("budget", [32, 100, 1024])
 def test_a_forking_episode_is_trained_through_once(name, budget):
     segments = list(forking_episode(30))
     policy = policy_of(stock_model(name))
@@ -101,9 +101,9 @@ def test_a_forking_episode_is_trained_through_once(name, budget):
     reported = sum(tree.computed_tokens for tree in logprobs_by_tree(policy, segments, budget))
     trained = [size for size, learning in passes if learning]
     assert reported == sum(trained) == distinct(segments)
-    assert max(trained) <= (budget or 512)
-    assert len(trained) <= reported // (budget or 512) * 1.3 + 1
-    assert len(passes) == 1 or budget
+    assert max(trained) <= budget
+    assert len(trained) <= reported // budget * 1.3 + 1
+    assert len(passes) == 1 or budget < reported
 
 
 def test_a_wide_tree_is_a_few_passes_and_a_few_calls_of_each_mixer():

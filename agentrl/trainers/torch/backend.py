@@ -78,7 +78,7 @@ class TorchBackend:
         for trunk in backend._trunks():
             sharding.compute_in(trunk, dtype)
         for trunk in filter(None, (policy, backend.critic)):
-            sum_vocabulary_in_place(trunk.model, backend.optimizer.unsharded_sums())
+            sum_vocabulary_in_place(trunk.model, backend.optimizer.unsharded_sums)
             if config.compile:
                 layers.compile_layers(trunk.model)
             if config.activation_checkpointing:

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Mapping
 from concurrent.futures import Future, ThreadPoolExecutor, wait
-from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from agentrl.runs.backend_state import Corner, read_state, write_state
 from agentrl.trainers.torch.config import TorchConfig
-from agentrl.trainers.torch.gradient_sums import move_gradient
+from agentrl.trainers.torch.gradient_sums import GradientSum
 from agentrl.trainers.torch.offload import Offload
 from agentrl.trainers.torch.sharding import Sharding
 
@@ -34,18 +33,17 @@ class MasterOptimizer:
         """Of each trained parameter, the part that this rank holds."""
         self.sums: dict[str, Tensor] = {}
         """Tensors on the device, whose `grad` is each master's gradient."""
+        self.unsharded_sums: dict[Tensor, GradientSum] = {}
+        """By parameter, for those that this process holds whole."""
         for name, parameter in self.working.items():
             part = sharding.part(parameter)
             self.masters[name] = part.to("cpu", copy=True) if config.offload_optimizer else part
             self.sums[name] = part.new_empty(()).expand(part.shape) if config.offload_optimizer else part
             if not sharding.is_sharded(parameter):
-                parameter.register_post_accumulate_grad_hook(partial(move_gradient, self.sums[name]))
+                self.unsharded_sums[parameter] = GradientSum(self.sums[name])
+                parameter.register_post_accumulate_grad_hook(self.unsharded_sums[parameter].take)
         masters = [{"params": [self.masters[name] for name in parameters]} for parameters, _ in groups]
         self.adamw = torch.optim.AdamW(masters, weight_decay=config.weight_decay, fused=True)
-
-    def unsharded_sums(self) -> dict[Tensor, Tensor]:
-        """`sums` by parameter, for those that this process holds whole."""
-        return {each: self.sums[name] for name, each in self.working.items() if not self._sharding.is_sharded(each)}
 
     def zero_grad(self) -> None:
         for total in self.sums.values():

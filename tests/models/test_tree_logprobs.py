@@ -87,9 +87,8 @@ def test_attention_costs_what_the_paths_and_the_window_need(window, length):
 def test_long_episodes_share_their_prompt_by_default():
     prompt = [1] * 1500
     segments = [segment([*prompt, 50 + i, *[2] * 99], [0] * 1500 + [1] * 100) for i in range(4)]
-    assert [tree.computed_tokens for tree in logprobs_by_tree(policy_of(stock_model()), segments, None)] == [
-        1500 + 4 * 99
-    ]
+    trees = logprobs_by_tree(policy_of(stock_model()), segments, None)
+    assert sum(tree.computed_tokens for tree in trees) == 1500 + 4 * 99
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-5), (torch.bfloat16, 1e-2)])

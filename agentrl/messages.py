@@ -66,4 +66,7 @@ def opening_messages(task: Task) -> list[Message]:
         return [{"role": "user", "content": opening}]
     if isinstance(opening, list) and opening:
         return list(opening)
-    raise TaskError(f"a task needs `prompt` (text) or `messages` (a list); this one has the keys {list(task)}")
+    raise TaskError(
+        f"a task needs `prompt` (text) or `messages` (a list); this one has the keys {list(task)}. "
+        "If one of those is the prompt, name it in Source(..., prompt_column=)"
+    )

@@ -2,7 +2,9 @@
 
 import difflib
 import importlib.util
+import inspect
 import os
+import re
 import sys
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -98,17 +100,28 @@ class Recipe(Settings):
             ]
             where = f"{path}, line {lines[-1]}" if lines else str(path)
             cause = error if isinstance(error, ConfigError) else f"{type(error).__name__}: {error}"
+            if unknown := re.match(r"Recipe\.__init__\(\) got an unexpected keyword argument '(\w+)'", str(error)):
+                cause = _no_such_field(unknown[1])
             raise ConfigError(f"{where}: {cause}") from error
         if not isinstance(recipe, Recipe):
             raise ConfigError(f"{path} must define `recipe = Recipe(...)`")
         return replace(recipe, import_folders=(*folders, *recipe.import_folders))
 
     def override(self, **changes: Any) -> Self:
-        names = [spec.name for spec in fields(self)]
-        for name in changes.keys() - names:
-            hint = "".join(f"; did you mean {close}?" for close in difflib.get_close_matches(name, names, 1))
-            raise ConfigError(f"a recipe has no field {name}{hint}")
+        for name in changes.keys() - {spec.name for spec in fields(self)}:
+            raise ConfigError(_no_such_field(name))
         return replace(self, **changes)
+
+
+def _no_such_field(name: str) -> str:
+    """The error for an unknown field, with what was probably meant."""
+    if name in inspect.signature(AgentLoop).parameters:
+        hint = f"give it to the agent, as in agent=AgentLoop({name}=...)"
+    elif close := difflib.get_close_matches(name, [spec.name for spec in fields(Recipe)], 1):
+        hint = f"did you mean {close[0]}?"
+    else:
+        hint = "`agentrl train --help` lists the settings"
+    return f"a recipe has no field {name}; {hint}"
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 import statistics
 import time
+from collections import Counter
 from dataclasses import replace
 from functools import partial
 from itertools import chain, groupby
@@ -104,9 +105,12 @@ async def _check_episodes(setup: Setup, runtime: TrainingRuntime, tasks: Plan) -
     for episode in await runtime.episodes.get(keys[:1]):
         trajectory = episode.trajectory
         _show_segments(trajectory.segments, setup)
-        _show("episode", f"{trajectory.num_turns} turns, {trajectory.stop_reason}, reward {trajectory.reward}")
+        parts = "".join(f", reward/{name} {value:g}" for name, value in episode.tags.get("rewards", {}).items())
+        _show("episode", f"{trajectory.num_turns} turns, {trajectory.stop_reason}, reward {trajectory.reward}{parts}")
     require_a_result(groups)
     played = [group for group in groups if not group.skipped]
+    stops = Counter(summary["stop_reason"] for group in played for summary in group.episodes.values())
+    _show("stop reasons", ", ".join(f"{count} {reason}" for reason, count in stops.most_common()))
     if failed := summarize(played)["failed_episodes"]:
         example = next((f", such as: {group.problem}" for group in played if group.problem), "")
         _show("failed episodes", f"{failed} of {len(played) * tasks.size}{example}")

@@ -1,5 +1,6 @@
 import asyncio
 import json
+import re
 import subprocess
 import sys
 from itertools import combinations
@@ -63,6 +64,8 @@ def test_rollout_eval_and_check(recipe_file, tmp_path, capsys):
     report = capsys.readouterr().out
     for expected in ("built-in text", "forks: never", "4 to 5 tokens", "1 reach the limit", "<bot>⟦", "gap: 0.0000"):
         assert expected in report
+    assert ", reward/reward " in report
+    assert sum(map(int, re.findall(r"\d+", re.search("stop reasons: (.*)", report)[1]))) == 4 * 8
 
 
 def test_check_says_whether_the_model_shares_prefixes(recipe_file, capsys, monkeypatch):
@@ -99,6 +102,9 @@ def test_a_damaged_line_of_metrics_is_reported_and_kept(recipe_file, tmp_path, c
         ("\nraise KeyError('mine')", [], "line 4: KeyError: 'mine'"),
         ("def (", [], "SyntaxError"),
         ("other = 1", [], "must define `recipe"),
+        ("Recipe(model=TOY, rewards=[])", [], "line 3: a recipe has no field rewards; did you mean reward?"),
+        ("Recipe(model=TOY, tools=[])", [], "as in agent=AgentLoop(tools=...)"),
+        ("Recipe(model=TOY, lr=1)", [], "no field lr; `agentrl train --help` lists the settings"),
         ("recipe = toy_recipe(TOY, tasks=[])", [], "holds no tasks"),
         ("recipe = toy_recipe(TOY, reward=None)", [], "has no reward"),
         ("recipe = toy_recipe(TOY)", ["--steps", "0"], "steps must be at least 1"),
@@ -108,7 +114,7 @@ def test_a_damaged_line_of_metrics_is_reported_and_kept(recipe_file, tmp_path, c
     ],
 )
 def test_bad_input_gets_one_message_and_leaves_no_run(source, flags, message, toy, tmp_path, capsys):
-    header = f"from agentrl import AgentLoop\nfrom tests.commands.toy import toy_recipe; TOY = {toy!r}\n"
+    header = f"from agentrl import AgentLoop, Recipe\nfrom tests.commands.toy import toy_recipe; TOY = {toy!r}\n"
     (tmp_path / "bad.py").write_text(header + source)
     assert main(["train", str(tmp_path / "bad.py"), "--out", str(tmp_path / "run"), *flags]) == 1
     [line] = capsys.readouterr().err.splitlines()

@@ -14,10 +14,12 @@ from pathlib import Path
 from types import ModuleType
 
 import pytest
+from transformers import AutoTokenizer
 
-from agentrl import Recipe, Run
+from agentrl import AgentLoop, ChatFormat, Recipe, Run, Session
 from agentrl.cli import build_parser, main
 from agentrl.settings import Settings
+from agentrl.testing import ScriptedEngine
 from tests.real_configs import config_folder
 
 ROOT = Path(__file__).parent.parent
@@ -68,6 +70,23 @@ async def test_the_examples_run(page, tiny_model, tmp_path, monkeypatch):
         result = eval(compile(block, page.name, "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), vars(module))
         if inspect.iscoroutine(result):
             await result
+
+
+@pytest.mark.parametrize(
+    ("env", "script", "reward"),
+    [
+        ("Parity", ["hmm", "even"], 0.5),
+        ("Shop", ['CALL buy {"item": "tea"}', "Done."], 1),
+        ("Shop", ['CALL buy {"item": "jam"}', "Done."], 0),
+    ],
+)
+async def test_the_envs_of_the_manual_give_their_rewards(env, script, reward):
+    defined = {}
+    exec("".join(block for block in blocks(ROOT / "docs/envs.md", "python") if "def step" in block), defined)
+    tokenizer = AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
+    replies = [[*tokenizer.encode(text), tokenizer.eos_token_id] for text in script]
+    session = Session(ScriptedEngine(replies), ChatFormat(tokenizer))
+    assert await AgentLoop(env=defined[env])(session, {"prompt": "Buy tea.", "item": "tea", "below": 1}) == reward
 
 
 @pytest.fixture

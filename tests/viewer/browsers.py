@@ -114,4 +114,5 @@ class Tab:
 
     def at(self, pattern):
         ready = "return document.readyState == 'complete' ? location.href : ''"
-        self.until(lambda: re.search(pattern, self.browser.execute_script(ready)))
+        # Firefox gives None while it leaves a page.
+        self.until(lambda: re.search(pattern, self.browser.execute_script(ready) or ""))

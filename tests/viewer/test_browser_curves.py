@@ -84,7 +84,7 @@ def test_any_step_of_a_long_run_is_reached_and_has_its_true_value(tab_on, long_r
 
     tab.open("curves")
     tab.press("/")
-    tab.press("195..205\n")
+    tab.press("195..205" + Keys.ENTER)
     tab.at(r"curves\?step=195..205")
     assert "means of" not in tab.text(REWARD)
     points = tab.each(f"{REWARD} polyline", "[...e.points].map(p => [p.x, p.y])")[0]

@@ -5,6 +5,7 @@ import shutil
 from collections import Counter, defaultdict
 
 import pytest
+from selenium.webdriver import Keys
 
 import agentrl
 from agentrl.store import Episodes, LocalStore, read_episodes
@@ -19,7 +20,7 @@ def test_the_table_filters_and_sorts_by_keyboard(tab, runs):
     tab.at("page=2")
     assert len(tab.each("[data-row]")) == 46
 
-    tab.press("/YES\n")
+    tab.press("/YES" + Keys.ENTER)
     tab.at(r"episodes\?run=first&text=YES$")
     saying = [each for each in stored if "yes" in each.trajectory.final_answer]
     assert saying and set(tab.each("[data-row]")) == {each.key for each in saying}
@@ -31,7 +32,7 @@ def test_the_table_filters_and_sorts_by_keyboard(tab, runs):
     rewards = sorted((each.trajectory.reward for each in stored if each.tags["step"] >= 2), reverse=True)
     assert [float(text) for text in tab.each("td.reward")] == rewards[:50]
     keys = tab.each("[data-row]")
-    tab.press("jjjk\n")
+    tab.press("jjjk" + Keys.ENTER)
     tab.at(r"episode\?")
     assert tab.find("h1").text == keys[1]
     tab.press("]")
@@ -48,7 +49,7 @@ def test_the_filters_agree_with_the_table_after_back(tab):
     tab.at("run=first$")
     tab.until(lambda: tab.each("[name=text], [name=stop]", "e.value") == ["", ""])
     assert tab.text("#count") == "96 episodes"
-    tab.find("[name=step]").send_keys("1\n")
+    tab.find("[name=step]").send_keys("1" + Keys.ENTER)
     tab.at(r"run=first&step=1$")
 
 
@@ -64,7 +65,7 @@ def test_tasks_are_listed_by_how_often_they_were_solved(tab, runs):
     assert cells == {place: f"{sum(each)} of {len(each)}" for place, each in solved.items()}
     rates = [int(text.rstrip("%")) for text in tab.each("td.rate")]
     assert rates == sorted(rates) and rates[0] < rates[-1]
-    tab.press("j\n")
+    tab.press("j" + Keys.ENTER)
     tab.at("task=")
     assert set(tab.each(".excerpt .note")) == {shown[0][0]}
 
@@ -113,7 +114,7 @@ def test_searches_and_numbers_mean_what_a_reader_expects(tab_on, messy_run):
         ("reward", "-1,500", troubles["costly"]),
     ]:
         tab.open("episodes")
-        tab.find(f"[name={name}]").send_keys(f"{typed}\n")
+        tab.find(f"[name={name}]").send_keys(typed + Keys.ENTER)
         tab.at(f"{name}=")
         assert tab.text("#count") == f"{count} episodes"
     assert troubles["none"] and set(tab.each("td.reward")) == {"-1,500"}

@@ -11,13 +11,13 @@ from pathlib import Path
 
 import agentrl
 
-CREDIT = {"turn_credit": True, "turn_discount": 0.9}
-# All but the first sample about half of its tokens, in the same number of steps as each other.
+CREDIT = {"turn_credit": True, "turn_discount": 0.5}
+# All but the first sample about half of its tokens, in as many steps.
 METHODS = {
     "grpo": {},
-    "branches": {"steps": 12, "branches": 12, **CREDIT},
-    "grpo-half": {"steps": 12, "group_size": 10},
-    "credit-half": {"steps": 12, "group_size": 10, **CREDIT},
+    "branches": {"group_size": 10, "branches": 5, **CREDIT},
+    "grpo-half": {"group_size": 8},
+    "credit-half": {"group_size": 8, **CREDIT},
 }
 
 

@@ -58,7 +58,7 @@ async def test_the_examples_run(page, tiny_model, tmp_path, monkeypatch):
     check = Recipe.__post_init__
 
     def shrink(recipe):
-        small = {"model": tiny_model, "steps": 1, "max_new_tokens": 4}
+        small = {"model": tiny_model, "steps": 1, "max_new_tokens": 4, "freeze_layers": 0}
         vars(recipe).update(small if str(recipe.model).startswith("HuggingFaceTB/") else {})
         check(recipe)
 

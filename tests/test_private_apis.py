@@ -29,6 +29,7 @@ DOCUMENTED_MODULES = {
     "torch.distributed.device_mesh",
     "torch.distributed.fsdp",
     "torch.distributed.tensor",
+    "torch.func",
     "torch.nn",
     "torch.nn.attention.flex_attention",
     "torch.nn.functional",

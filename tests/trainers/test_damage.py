@@ -100,9 +100,9 @@ def sampled(monkeypatch):
     """Counts the episodes that are started, held-out ones included."""
     started, real = Counter(), agentrl.AgentLoopWorker.run_episode
 
-    def run_episode(self, job, index):
+    def run_episode(self, job, *arguments):
         started[job.group.partition("-")[0]] += 1
-        return real(self, job, index)
+        return real(self, job, *arguments)
 
     monkeypatch.setattr(agentrl.AgentLoopWorker, "run_episode", run_episode)
     return started

@@ -33,7 +33,7 @@ WORTH_COMPILING = 10**12
 
 
 @dataclass(frozen=True, kw_only=True)
-class Room:
+class CacheBudget:
     """How the cache's bytes are divided between tokens and recurrent states."""
 
     total_bytes: int
@@ -67,19 +67,19 @@ class TreeDecoder:
         self._tokens_before_compiling = math.inf if on_gpu else WORTH_COMPILING / parameters
         sample = measured(policy)
         route_bytes = policy.routers.bytes_per_token if policy.routers else 0
-        self._room = Room(
+        self._budget = CacheBudget(
             total_bytes=cache_bytes,
             token_bytes=max(sample.store.bytes_per_slot, LEAST_TOKEN_BYTES) + route_bytes,
             state_bytes=sample.states.bytes_per_state if sample.states else 0,
         )
-        states = self._room.states(growth=0)
-        slots = self._room.slots(states)
+        states = self._budget.states(growth=0)
+        slots = self._budget.slots(states)
         flex = on_gpu and slots >= FEWEST_FLEX_PAGES * PAGE_SIZE and flex_works(policy, sample.store)
         page_size = PAGE_SIZE if flex else _bag_page_size(slots)
-        pages = self._room.pages(states, page_size)
+        pages = self._budget.pages(states, page_size)
         self.capacity = pages * page_size
         store = (FlexStore if flex else BagStore)(pages, page_size, policy.device)
-        most_slots = self._room.slots(0) + page_size
+        most_slots = self._budget.slots(0) + page_size
         self._routes = Recording(policy.routers, most_slots, policy.device) if policy.routers else None
         self.passes = ModelPasses(policy, store, states, exact_recorder(policy) if flex else None, self._routes)
         pool = self.passes.states
@@ -161,10 +161,10 @@ class TreeDecoder:
         self.scheduler.clear()
         self.passes.store.clear()
         pool = self.passes.states
-        states = self._room.states(self.scheduler.admission.usual_growth())
+        states = self._budget.states(self.scheduler.admission.usual_growth())
         if pool and states != pool.capacity:  # only an empty cache can be divided anew
             pool.resize(states)
-            self.cache.pages = self._room.pages(states, self.cache.page_size)
+            self.cache.pages = self._budget.pages(states, self.cache.page_size)
             self.passes.store.resize(self.cache.pages)
             if self.passes.graphs:
                 self.passes.graphs.clear()

@@ -24,13 +24,13 @@ def install_kernels(model: Module, undo: ExitStack) -> None:
         if isinstance(module, PackedLinear) and Panels.suits(module):
             module.repack(Panels)
             undo.callback(module.repack, OneDnnProduct)
-    rotations: dict[Callable[..., Any], _Rotation] = {}
+    rotations: dict[Callable[..., Any], _RotaryStandIn] = {}
     for module in model.modules():
         if "forward" in vars(module):
             continue
         forward = _norm_forward(module) or _gated_forward(module)
         if stock := rotary_function(module):
-            forward = forward_with_rotary(module, rotations.setdefault(stock, _Rotation(stock)))
+            forward = forward_with_rotary(module, rotations.setdefault(stock, _RotaryStandIn(stock)))
         if forward:
             module.forward = forward
             undo.callback(delattr, module, "forward")
@@ -89,7 +89,7 @@ def _gated_forward(module: Any) -> Callable[[Tensor], Tensor] | None:
     return None
 
 
-class _Rotation:
+class _RotaryStandIn:
     """Stands in for a family's `apply_rotary_pos_emb`, at the widths at which the kernel gives the same."""
 
     def __init__(self, stock: Callable[..., Any]) -> None:

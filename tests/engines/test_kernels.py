@@ -13,6 +13,7 @@ from torch.nn.functional import linear, silu
 
 from agentrl.engines.embedded.engine import EmbeddedEngine
 from agentrl.engines.embedded.kernels import pointwise
+from agentrl.engines.embedded.kernels.lanes import HAS_PAIR_PRODUCTS
 from agentrl.engines.embedded.kernels.launch import CpuKernel
 from agentrl.engines.embedded.kernels.products import Panels
 from agentrl.engines.embedded.kernels.store import KernelStore
@@ -57,12 +58,18 @@ def assert_rounded(found, exact):
     torch.testing.assert_close(found.double(), exact, rtol=rtol, atol=2e-5)
 
 
-@pytest.mark.parametrize("rows", [0, 1, 2, 3, 4, 5, 6, 7, 32, 211])
-def test_products_of_any_number_of_rows(rows, two_threads):
-    weight, bias, inputs = torch.randn(224, 151) / 10, torch.randn(224), torch.randn(1, 151, rows).mT
+@pytest.mark.parametrize("rows", [*range(10), 32, 211])
+@pytest.mark.parametrize(("dtype", "depth"), [(torch.float32, 151), (torch.bfloat16, 150)])
+def test_products_of_any_number_of_rows(dtype, depth, rows, two_threads):
+    if dtype == torch.bfloat16 and not HAS_PAIR_PRODUCTS:
+        pytest.skip("this processor does not multiply bfloat16")
+    drawn = torch.randn(224, depth) / 10, torch.randn(224), torch.randn(1, depth, rows).mT, torch.randn(1, rows, 224)
+    weight, bias, inputs, addend = (each.to(dtype) for each in drawn)
     panels = Panels(weight, bias)
-    assert_rounded(panels(inputs, None), linear(inputs.double(), weight.double(), bias.double()))
-    assert torch.equal(panels.unpacked()[0], weight)
+    exact = linear(inputs.double(), weight.double(), bias.double())
+    assert_rounded(panels(inputs, None), exact)
+    assert_rounded(panels(inputs, addend), exact + addend.double())
+    assert all(map(torch.equal, panels.unpacked(), (weight, bias)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -168,7 +175,7 @@ async def test_a_compiled_engine_is_exact_and_takes_new_weights(name):
 
 @pytest.mark.parametrize("by_onednn", [False, True])
 async def test_a_compiled_engine_takes_an_adapter(by_onednn, monkeypatch):
-    if by_onednn:  # as in bfloat16
+    if by_onednn:  # as in bfloat16, on a processor with matrix tiles
         monkeypatch.setattr(Panels, "suits", lambda linear: False)
     model, factors = wide_model(), {}
     engine = compiled_engine(model)

@@ -1,7 +1,11 @@
 """The memory that holds keys and values, and the tables that tell attention which pages to read."""
 
+import math
+import mmap
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
@@ -127,7 +131,8 @@ class PageStore(ABC):
         """Allocate memory for the pages that have come into use."""
         step = FIRST_SLOTS // self.page_size
         if highest_page >= self.allocated:
-            self.allocated = min(self._most, max(step, 2 * highest_page + 1))
+            doubled = min(self._most, max(step, 2 * highest_page + 1))
+            self.allocated = self._most if self.device.type == "cpu" else doubled
             for layer in self.layers:
                 for place, part in enumerate(layer):
                     layer[place] = part.new_empty(self.allocated, *part.shape[1:])
@@ -151,7 +156,7 @@ class PageStore(ABC):
         """A layer's tensors are made at its first write, which shows their shapes."""
         if layer == len(self.layers):
             shapes = self._page_shapes(key.shape[1], key.shape[2], value.shape[2])
-            self.layers.append([value.new_zeros(self.allocated, *shape) for shape in shapes])
+            self.layers.append([_zeros((self.allocated, *shape), value) for shape in shapes])
         return self.layers[layer]
 
     @abstractmethod
@@ -166,3 +171,14 @@ class PageStore(ABC):
 
     @abstractmethod
     def _prompt_kernel(self, pieces: Sequence[PathPiece], window: int | None) -> Kernel: ...
+
+
+def _zeros(shape: tuple[int, ...], like: Tensor) -> Tensor:
+    """On a CPU they take memory only where they are written. So a whole cache is made at once, and never copied."""
+    if not like.is_cpu or not math.prod(shape):
+        return like.new_zeros(shape)
+    mapping = mmap.mmap(-1, math.prod(shape) * like.itemsize, flags=mmap.MAP_PRIVATE)
+    if sys.platform == "linux":
+        with suppress(OSError):  # a kernel without huge pages
+            mapping.madvise(mmap.MADV_HUGEPAGE)
+    return torch.frombuffer(mapping, dtype=like.dtype).view(shape)

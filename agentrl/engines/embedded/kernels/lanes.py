@@ -8,10 +8,13 @@ from typing import Any
 from llvmlite import binding, ir
 from numba import types
 from numba.core import cgutils
+from numba.core.registry import cpu_target
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 32 if binding.get_host_cpu_features().get("avx512f") else 16
 """Two of the processor's registers."""
+HAS_PAIR_PRODUCTS = LANES == 32 and "+avx512bf16" in cpu_target.target_context.codegen().magic_tuple()[2]
+"""Whether Numba may use the instruction that multiplies two bfloat16 terms in each lane, and adds them to a float32."""
 LOG2_E = math.log2(math.e)
 
 _FLOAT, _INT, _SHORT = ir.FloatType(), ir.IntType(32), ir.IntType(16)
@@ -98,6 +101,25 @@ def store(builder: Any, pointer: Any, offset: Any, vector: Any) -> None:
     builder.store(vector, builder.bitcast(builder.gep(pointer, [offset]), vector.type.as_pointer()), align=2)
 
 
+@_instruction(lambda left: types.int64)
+def terms_at_once(builder: Any, left: Any) -> Any:
+    """How many of `left`'s elements `add_products` takes."""
+    return ir.IntType(64)(1 if left.type.pointee == _FLOAT else 2)
+
+
+@_instruction(lambda sums, left, right: _lanes)
+def add_products(builder: Any, sums: Any, left: Any, right: Any) -> Any:
+    """Add one float32 times a vector. Or add two bfloat16, each times a vector: those two vectors are interleaved."""
+    if left.type.pointee == _FLOAT:
+        product = builder.fmul(_spread(builder, builder.load(left)), load(builder, right, _INT(0)), flags=["contract"])
+        return builder.fadd(sums, product, flags=["contract"])
+    pair = _spread(builder, builder.load(builder.bitcast(left, _FLOAT.as_pointer()), align=2))
+    pairs = builder.load(builder.bitcast(right, _INTS.as_pointer()), align=2)
+    halves = zip(*(_halves(builder, each) for each in (sums, builder.bitcast(pair, _INTS), pairs)), strict=True)
+    low, high = (_call(builder, "llvm.x86.avx512bf16.dpbf16ps.512", half[0].type, *half) for half in halves)
+    return builder.shuffle_vector(low, high, _INTS(list(range(LANES))))
+
+
 @_instruction(lambda pointer, offset: types.none)
 def prefetch(builder: Any, pointer: Any, offset: Any) -> None:
     """Start to read a vector that is needed later. The address need not be valid."""
@@ -130,10 +152,15 @@ def total(builder: Any, vector: Any) -> Any:
 
 
 def _fold(builder: Any, vector: Any, join: Callable[[Any, Any], Any]) -> Any:
-    while half := vector.type.count // 2:
-        places = (ir.VectorType(_INT, half)(list(range(first, first + half))) for first in (0, half))
-        vector = join(*(builder.shuffle_vector(vector, vector, each) for each in places))
+    while vector.type.count > 1:
+        vector = join(*_halves(builder, vector))
     return builder.extract_element(vector, _INT(0))
+
+
+def _halves(builder: Any, vector: Any) -> list[Any]:
+    half = vector.type.count // 2
+    places = (ir.VectorType(_INT, half)(list(range(first, first + half))) for first in (0, half))
+    return [builder.shuffle_vector(vector, vector, each) for each in places]
 
 
 @_instruction(lambda vector: _lanes)

@@ -1,16 +1,26 @@
-"""Matrix products in float32 that read the next weights from memory while they multiply by these."""
+"""Matrix products that read the next weights from memory while they multiply by these."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from agentrl.engines.embedded.kernels.lanes import LANES, at, load, next_task, prefetch, store
-from agentrl.engines.embedded.kernels.launch import CpuKernel, Singles, helper, inlined
+from agentrl.engines.embedded.kernels.lanes import (
+    HAS_PAIR_PRODUCTS,
+    LANES,
+    add_products,
+    at,
+    load,
+    next_task,
+    prefetch,
+    store,
+    terms_at_once,
+)
+from agentrl.engines.embedded.kernels.launch import CpuKernel, Floats, Singles, helper, inlined
 from agentrl.engines.embedded.packed_linear import PackedLinear
 
-TILE_ROWS = 6
-"""Their sums fill 12 of the 16 registers that AVX2 has."""
+TILE_ROWS = 8 if LANES == 32 else 6
+"""Their sums fill 16 of the 32 registers that AVX-512 has, or 12 of AVX2's 16."""
 BLOCK_ROWS = 96
 """These inputs stay in the cache while the weights go by."""
 
@@ -27,17 +37,21 @@ def _tile(count: int, depth: int, left: Rows, right: Rows, start: Rows, output: 
     c = load(start[0], min(2, last) * start[1])
     d = load(start[0], min(3, last) * start[1])
     e = load(start[0], min(4, last) * start[1])
-    f = load(start[0], last * start[1])
-    for k in range(depth):
+    f = load(start[0], min(5, last) * start[1])
+    g = load(start[0], min(6, last) * start[1])
+    h = load(start[0], last * start[1])
+    for k in range(0, depth, terms_at_once(first)):
         prefetch(ahead[0], k * ahead[1])
-        vector = load(right[0], k * right[1])
-        a = a + first[k] * vector
-        b = b + first[k + min(1, last) * stride] * vector
-        c = c + first[k + min(2, last) * stride] * vector
-        d = d + first[k + min(3, last) * stride] * vector
-        e = e + first[k + min(4, last) * stride] * vector
-        f = f + first[k + last * stride] * vector
-    for row, sums in enumerate((a, b, c, d, e, f)):
+        vector = at(right[0], k * right[1])
+        a = add_products(a, at(first, k), vector)
+        b = add_products(b, at(first, k + min(1, last) * stride), vector)
+        c = add_products(c, at(first, k + min(2, last) * stride), vector)
+        d = add_products(d, at(first, k + min(3, last) * stride), vector)
+        e = add_products(e, at(first, k + min(4, last) * stride), vector)
+        f = add_products(f, at(first, k + min(5, last) * stride), vector)
+        g = add_products(g, at(first, k + min(6, last) * stride), vector)
+        h = add_products(h, at(first, k + last * stride), vector)
+    for row, sums in enumerate((a, b, c, d, e, f, g, h)):
         if row < count:
             store(output[0], row * output[1], sums)
 
@@ -48,7 +62,11 @@ def multiply_tile(count: int, depth: int, left: Rows, right: Rows, start: Rows, 
 
     Each branch is compiled for its own count, without the rows that it does not store.
     """
-    if count == 6:
+    if TILE_ROWS == 8 and count == 8:
+        _tile(8, depth, left, right, start, output, ahead)
+    elif TILE_ROWS == 8 and count == 7:
+        _tile(7, depth, left, right, start, output, ahead)
+    elif count == 6:
         _tile(6, depth, left, right, start, output, ahead)
     elif count == 5:
         _tile(5, depth, left, right, start, output, ahead)
@@ -63,10 +81,12 @@ def multiply_tile(count: int, depth: int, left: Rows, right: Rows, start: Rows, 
 
 
 class _Product(NamedTuple):
-    inputs: Singles
-    panels: Singles
-    bias: Singles
-    output: Singles
+    inputs: Floats
+    panels: Floats
+    start: Singles
+    """What the products are added to, before they are rounded."""
+    output: Floats
+    start_stride: int
     rows: int
     depth: int
     width: int
@@ -98,31 +118,39 @@ def _multiply(job: _Product) -> None:
                     depth,
                     (at(job.inputs, row * depth), depth),
                     (weights, LANES),
-                    (at(job.bias, panel * LANES), 0),
+                    (at(job.start, row * job.start_stride + panel * LANES), job.start_stride),
                     (at(job.output, row * job.width + panel * LANES), job.width),
                     (at(weights, depth * LANES + tile * depth * LANES // tiles), step),
                 )
 
 
 class Panels:
-    """A linear layer's weight in the order in which it is read: `[panel, input, lane]`."""
+    """A linear layer's weight in the order in which it is read: `[panel, input, lane, term]`. See `add_products`."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
         self._width, self._depth = weight.shape
-        self.weight = weight.new_empty(self._width // LANES, self._depth, LANES)
+        terms = 1 if weight.dtype == torch.float32 else 2
+        self.weight = weight.new_empty(self._width // LANES, self._depth // terms, LANES, terms)
         self.write(weight, bias)
 
     def write(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.weight.copy_(weight.unflatten(0, (-1, LANES)).mT)
-        self._bias = weight.new_zeros(self._width) if bias is None else bias.contiguous()
+        # Seen as float32, two bfloat16 move as one, which is faster.
+        grouped = weight.contiguous().view(torch.float32).unflatten(0, (-1, LANES))
+        self.weight.view(torch.float32).squeeze(3).copy_(grouped.mT)
+        self._bias = torch.zeros(self._width) if bias is None else bias.float().contiguous()
 
     @staticmethod
     def suits(linear: PackedLinear) -> bool:
-        """bfloat16 stays with oneDNN, which uses the processor's own instructions for it."""
-        return linear.weight.dtype == torch.float32 and sum(linear.widths) % LANES == 0
+        """Where the processor has matrix tiles, bfloat16 stays with oneDNN, which uses them."""
+        if sum(linear.widths) % LANES:
+            return False
+        if linear.weight.dtype == torch.float32:
+            return True
+        has_tiles = torch.cpu.get_capabilities().get("amx_tile")
+        return HAS_PAIR_PRODUCTS and not has_tiles and linear.in_features % 2 == 0
 
     def unpacked(self) -> tuple[Tensor, Tensor | None]:
-        return self.weight.mT.flatten(0, 1), self._bias
+        return self.weight.transpose(1, 2).reshape(self._width, self._depth), self._bias.to(self.weight.dtype)
 
     def __call__(self, inputs: Tensor, addend: Tensor | None) -> Tensor:
         *leading, depth = inputs.shape
@@ -132,12 +160,13 @@ class Panels:
         job = _Product(
             inputs=inputs.contiguous(),
             panels=self.weight,
-            bias=self._bias,
+            start=self._bias if addend is None else (addend + self._bias).contiguous(),
             output=output,
+            start_stride=0 if addend is None else self._width,
             rows=inputs.numel() // depth,
             depth=depth,
             width=self._width,
             shares=torch.get_num_threads(),
         )
-        _multiply(job, torch.float32, depth * self._width)
-        return output if addend is None else output.add_(addend)
+        _multiply(job, self.weight.dtype, depth * self._width)
+        return output

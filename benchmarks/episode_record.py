@@ -102,8 +102,11 @@ async def forking_cost(chat, turns, traced) -> tuple[float, int, int]:
             return seconds, (await store.stats()).bytes, peak
 
 
-async def screenshot_cost(steps: int = 40) -> None:
-    """Each step's episode is shown a new screenshot, and leaves memory as it does when it has been trained on."""
+async def screenshot_cost(grain: int, steps: int = 80) -> None:
+    """Each step's episode is shown a new screenshot, and leaves memory as it does when it has been trained on.
+
+    Memory is read over the last 20 steps, when the bounded cache of processed images is full.
+    """
     chat = ChatFormat(qwen_vl("qwen2_5_vl"))
     file_bytes = 0
     held = []
@@ -112,7 +115,7 @@ async def screenshot_cost(steps: int = 40) -> None:
             episodes = Episodes(store)
             tracemalloc.start()
             for step in map(str, range(steps)):
-                shot = Image.effect_noise((128, 128), 20).resize((512, 512), Image.Resampling.NEAREST)
+                shot = Image.effect_noise((grain, grain), 20).resize((512, 512), Image.Resampling.NEAREST)
                 file_bytes += len(file := png(shot.convert("RGB")))
                 session = Session(Saying(chat, "Done."), chat)
                 await session.chat([{"role": "user", "content": [url_part(file)]}])
@@ -139,7 +142,8 @@ async def main(turns: int, repeats: int, shards: int) -> None:
         rows.append((seconds, stored, peak))
         print(f"{count:>7}{seconds * 1e3:>10.0f}{stored / 1e3:>11.0f}{peak / 1e3:>10.0f}")
     print("  ratio{:>10.1f}{:>11.1f}{:>10.1f}".format(*(long / short for short, long in zip(*rows, strict=True))))
-    await screenshot_cost()
+    for grain in (128, 512):  # a plain page, and one as detailed as a photograph
+        await screenshot_cost(grain)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
 """Decoding under JSON schemas beside free decoding, on the embedded engine: 32 replies at once, at temperature 1.
 
-Each free reply gets the length of a constrained one, so both sides run batches of the same sizes. Every
-prompt is new. The constrained side's time includes making the replies' matchers and recording the allowed tokens.
+Each free reply gets the length of a constrained one, so both sides run batches of the same sizes. Drafting is off,
+since it speeds up JSON more than free text, and would hide the cost. Every prompt is new. The constrained side's time
+includes making the replies' matchers and recording the allowed tokens.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import torch
 
 from agentrl.chat import ChatFormat
 from agentrl.engines.embedded.engine import EmbeddedEngine
+from agentrl.engines.embedded.tree_decoder import WORTH_COMPILING
 from agentrl.engines.protocol import Request
 from agentrl.models.pretrained import load_processor
 from agentrl.models.process import tune_actor
@@ -56,6 +58,7 @@ SCHEMAS = [
 
 
 async def timed(engine: EmbeddedEngine, requests: list[Request]) -> tuple[list, float]:
+    engine.decoder.clear()  # or one side would pay for the new memory of both
     start = time.perf_counter()
     replies = await asyncio.gather(*map(engine.generate, requests))
     return replies, time.perf_counter() - start
@@ -65,6 +68,8 @@ async def compare(model: str, replies: int, rounds: int) -> None:
     tune_actor(torch.device("cpu"))  # as a run does
     engine = EmbeddedEngine.load(model)
     engine._end_ids = frozenset()
+    engine._compute.call(lambda: engine.decoder.expect(WORTH_COMPILING))
+    engine.decoder.drafter = None
     chat = ChatFormat(load_processor(model))
     rng = random.Random(0)
 

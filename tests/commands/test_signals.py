@@ -15,16 +15,18 @@ from agentrl.concurrency import ECHO_SECONDS
 RECIPE = """
 import signal
 import time
+from pathlib import Path
 
 from agentrl.trainers.torch.backend import TorchBackend
 from tests.commands.toy import toy_recipe
 
-def save_slowly(self, folder, save=TorchBackend.save):
+def save_when_let(self, folder, save=TorchBackend.save):
     print("saving", flush=True)
-    time.sleep({seconds})
+    while not Path({gate!r}).exists():
+        time.sleep(0.01)
     save(self, folder)
 
-TorchBackend.save = save_slowly
+TorchBackend.save = save_when_let
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 recipe = toy_recipe({model!r}, steps=10**6, checkpoint_every=10**6, eval_tasks=None)
 """
@@ -35,8 +37,9 @@ def wait_for(process, words):
 
 
 @contextmanager
-def training(toy, folder, save_seconds, *flags):
-    (folder / "recipe.py").write_text(RECIPE.format(model=toy, seconds=save_seconds))
+def training(toy, folder, *flags):
+    """A run whose saving lasts until `folder / "gate"` exists."""
+    (folder / "recipe.py").write_text(RECIPE.format(model=toy, gate=str(folder / "gate")))
     command = [sys.executable, "-m", "agentrl", "train", folder / "recipe.py", "--out", folder / "run", *flags]
     options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, "start_new_session": True}
     with subprocess.Popen(command, cwd=Path(__file__).parents[2], **options) as process:
@@ -56,19 +59,20 @@ def training(toy, folder, save_seconds, *flags):
     ],
 )
 def test_a_signal_to_the_process_and_then_its_group_saves(toy, tmp_path, number, flags):
-    with training(toy, tmp_path, 0.5, *flags) as process:
+    with training(toy, tmp_path, *flags) as process:
         process.send_signal(number)
         time.sleep(0.02)  # or the kernel may merge the two
         os.killpg(process.pid, number)
+        (tmp_path / "gate").touch()
         _, errors = process.communicate(timeout=120)
-    assert process.returncode == 128 + number
+    assert process.returncode == 128 + number, errors
     assert "Traceback" not in errors
     assert len(list(tmp_path.glob("run/checkpoints/step-*/progress.json"))) == 1
 
 
 @pytest.mark.slow
 def test_a_later_ctrl_c_stops_the_waiting(toy, tmp_path):
-    with training(toy, tmp_path, 600) as process:
+    with training(toy, tmp_path) as process:
         process.send_signal(signal.SIGINT)
         wait_for(process, "saving")
         time.sleep(ECHO_SECONDS + 0.2)

@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch
 from transformers import AutoTokenizer, LlamaConfig, LlamaForCausalLM
@@ -6,6 +8,17 @@ pytest.register_assert_rewrite("tests.engines.contract", "tests.vllm.recording")
 pytest_plugins = ["tests.ray_fixture"]
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off the imported libraries and the collected tests: a pass over them is slow."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)

@@ -89,7 +89,8 @@ class PiecePlan(TreePlan):
         return _TiledAttention.apply(query, key, value, extras.get("s_aux"), job).transpose(0, 1).flatten(1, 2)
 
     def _kind(self, layer: int) -> _Kind:
-        return _Kind(self.windows[layer], self.read is not None and layer == self.read.layer)
+        skips_unread = self.read is not None and layer == self.read.layer and not self.read.mask.all()
+        return _Kind(self.windows[layer], skips_unread)
 
     def _sight(self, kind: _Kind) -> Sight:
         reach = self.sight.reach.copy()

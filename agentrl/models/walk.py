@@ -111,7 +111,8 @@ class Walk:
         if policy.windows is None:
             return None
         plan = self._plan(row)
-        if policy.last_layer and len(set(read)) < row.size:
+        # Even if all rows are read: ranks whose graphs differ would start to recompute at different collectives.
+        if policy.last_layer:
             plan.read = ReadRows.of(read, row.size, policy.last_layer.number, policy.device)
         return plan
 

@@ -95,6 +95,13 @@ def test_a_layout_gives_the_gradient_of_one_process_and_the_checkpoints_names(fo
     assert_same_step(group, alone, [ONE_TOKEN])
 
 
+@pytest.mark.parametrize("name", MIXED)
+def test_ranks_recompute_in_step_though_only_one_has_tokens_that_predict_nothing(folders, on_ranks, name):
+    options = {"activation_checkpointing": True, "token_budget": 8}
+    group, alone = on_ranks(folders(name), (2, 2, 1), **options), single(folders(name), replace(BASE, **options))
+    assert_same_step(group, alone, [segment(range(60, 85), [0] + [1] * 24), QUIET_START], tolerance=1e-3)
+
+
 @pytest.mark.parametrize("name", OTHERS)
 def test_the_plans_of_other_families_give_that_gradient_too(folders, on_ranks, name):
     assert_same_step(on_ranks(folders(name), (2, 1, 2)), single(folders(name)), UNEQUAL[:3], tolerance=1e-3)

@@ -155,7 +155,7 @@ def branching_segments(seed, count=9, longest=12):
 
 
 def assert_same_gradients(gradients, model):
-    expected = {name: parameter.grad for name, parameter in model.named_parameters() if parameter.grad is not None}
+    expected = {name: each.grad.float() for name, each in model.named_parameters() if each.grad is not None}
     assert gradients.keys() == expected.keys()
     scale = max(gradient.abs().max() for gradient in expected.values())
     assert scale > 0

@@ -26,7 +26,7 @@ from tests.architectures import (
 
 
 def assert_matches_naive(model, policy, segments, budget):
-    expected = naive_sampled_logprobs(model, segments)
+    expected = naive_sampled_logprobs(model, segments).float()
     weights = torch.randn(len(expected), generator=torch.Generator().manual_seed(0))
     (expected * weights).sum().backward()
     found = torch.full_like(expected, torch.nan)

@@ -63,6 +63,8 @@ def test_every_family_shares_and_matches_at_any_budget(name, budget):
     model = stock_model(name)
     policy = policy_of(model)
     assert policy.shares_prefixes == (name not in ROWS)
+    if name.startswith("gemma4"):  # in float32, the naive gradient's own rounding takes most of the tolerance
+        model.double()
     assert_matches_naive(model, policy, branching_segments(budget, longest=90 if budget > 100 else 12), budget)
 
 

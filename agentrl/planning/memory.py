@@ -16,7 +16,7 @@ MASTER_BYTES = 3 * FLOAT32
 """A master weight and AdamW's two moments."""
 BACKWARD_WORK = 0.4
 """While the backward pass is in a layer, its gradients take about this share of what the layer kept."""
-HEAP_GAPS = 0.6
+HEAP_GAPS = 0.35
 """On a CPU, freed tensors leave holes between the activations, of about this share of them."""
 DISTRIBUTIONS = 4
 """The float32 copies of a chunk of logits that exist at once."""

@@ -59,11 +59,12 @@ def test_logprobs_are_the_models_own(tiny_model, tmp_path):
 
 
 async def test_finished_sessions_survive_restarts_and_are_trained_once(tiny_model, tmp_path):
-    async with serving(tiny_model, tmp_path, train=True, steps=2, **SMALL) as server:
+    options = SMALL | {"dtype": "float32"}  # bfloat16's rounding would hide a small gap
+    async with serving(tiny_model, tmp_path, train=True, steps=2, **options) as server:
         first = [await play(server.url, "a", reward) for reward in (0, 1)]
         second = [await play(server.url, "b", 1)]  # waits for the weights of step 1
         ungrouped = await play(server.url, None, 1)
-    async with serving(tiny_model, tmp_path, train=True, steps=2, **SMALL) as server:
+    async with serving(tiny_model, tmp_path, train=True, steps=2, **options) as server:
         second.append(await play(server.url, "b", 0))
         await server.training
         late = [await play(server.url, "c", reward) for reward in (0, 1)]
@@ -75,10 +76,10 @@ async def test_finished_sessions_survive_restarts_and_are_trained_once(tiny_mode
     assert found == {key: step_and_version for step_and_version, keys in expected.items() for key in keys}
     rows = metrics(tmp_path)
     assert [(row["step"], row["lag"], row["reward"]) for row in rows] == [(1, 0, 0.5), (2, 0, 0.5)]
-    assert all(row["logprob_gap"] < 0.01 and row["grad_norm"] > 0 for row in rows)
+    assert all(row["logprob_gap"] < 1e-3 and row["grad_norm"] > 0 for row in rows)
     assert (tmp_path / "model" / "config.json").exists()
     with pytest.raises(ConfigError, match="different run"):  # it would serve the untrained model
-        await serving(tiny_model, tmp_path, **SMALL).__aenter__()
+        await serving(tiny_model, tmp_path, **options).__aenter__()
 
 
 async def test_health_follows_the_weights_that_vllm_was_sent(tmp_path):

@@ -123,12 +123,16 @@ def test_the_lower_bounds_of_the_core(venv, wheel):
     venv.install(wheel, *lowest(PROJECT["dependencies"]), *PYTEST)
     venv.train_and_view()
     # With this transformers SmolVLM is refused, and its schemas, which one test compares with ours, lack enums.
-    venv.test([*CORE_TESTS, "-k", "not test_pictures.py and not schema_equals_that_of_transformers"])
+    venv.test([*CORE_TESTS, "-k", "not test_images.py and not schema_equals_that_of_transformers"])
+    # Each torchvision needs its own torch, so the oldest belongs here and not with the other extras.
+    venv.install(*lowest(PROJECT["optional-dependencies"]["vision"]))
+    venv.run("pytest", "-q", "--tb=short", "tests/commands/test_images.py")
 
 
 def test_the_lower_bounds_of_the_extras(venv, wheel):
     """Beside the newest core that they allow. `make test-vllm` runs the oldest vLLM."""
-    extras = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name not in ("test", "vllm")}
+    elsewhere = ("test", "vllm", "vision")
+    extras = {name: needs for name, needs in PROJECT["optional-dependencies"].items() if name not in elsewhere}
     pins = [pin for needs in extras.values() for pin in lowest(needs)]
     torch = re.search(r"torch==\S+", (ROOT / "constraints.txt").read_text())[0]
     venv.install(torch, wheel, *pins, *PYTEST, "anthropic", "nbclient", "openenv==0.4.1", "trl==1.21.0")

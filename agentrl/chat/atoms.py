@@ -9,7 +9,8 @@ from agentrl.chat.syntax import CALL_ID, INDEX, KEY, NAME
 TAG = re.compile(r"<[^<>\n]{1,80}>|\[/?[A-Za-z][^\[\](){},\n]{0,60}\]|[◁⟦【«][^\n▷⟧】»]{1,80}[▷⟧】»]")
 SPACE = r"\s{0,200}+"
 """Repeats are bounded, so that a pattern which waits for more text never looks far back."""
-NEVER = r"[^\s\S]"
+NEVER = r"[^\x00-\U0010ffff]"
+"""Matches nothing. The usual class for that, neither a space nor a non-space, matches anything in older `regex`."""
 NAME_PATTERN = r"(?P<name>[\w.:-]{1,128})"
 """A tool's name."""
 

@@ -151,7 +151,7 @@ async def test_one_picture_in_any_form_is_processed_once_and_off_the_event_loop(
 def test_the_cache_is_bounded(monkeypatch):
     processor = qwen_vl("qwen2_5_vl")
     red, green, blue = (url_part(png(picture(colour)))["image_url"]["url"] for colour in ("red", "green", "blue"))
-    monkeypatch.setattr(images, "CACHE_BYTES", 2 * images.ImageCache(processor).expand(red).nbytes)
+    monkeypatch.setattr(images, "CACHE_BYTES", 2.5 * images.ImageCache(processor).expand(red).nbytes)
     cache = images.ImageCache(processor)
     first = cache.expand(red)
     second = cache.expand(green)

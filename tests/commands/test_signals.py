@@ -17,16 +17,16 @@ import signal
 import time
 from pathlib import Path
 
-from agentrl.trainers.torch.backend import TorchBackend
+from agentrl.runs.folder import RunFolder
 from tests.commands.toy import toy_recipe
 
-def save_when_let(self, folder, save=TorchBackend.save):
+def save_when_let(*arguments, save=RunFolder.save_checkpoint):
     print("saving", flush=True)
     while not Path({gate!r}).exists():
         time.sleep(0.01)
-    save(self, folder)
+    return save(*arguments)
 
-TorchBackend.save = save_when_let
+RunFolder.save_checkpoint = save_when_let
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
 recipe = toy_recipe({model!r}, steps=10**6, checkpoint_every=10**6, eval_tasks=None)
 """

@@ -11,11 +11,13 @@ import transformers as tf
 import agentrl
 from agentrl import ChatFormat, Recipe, tool
 from agentrl.chat.normalise import plain_messages
+from agentrl.models.pretrained import load_model
 from agentrl.recipes.calculator import calculator
 from tests.architectures import SIZES
 from tests.chat.kit import call, tokenizer_for, user
 from tests.chat.test_exported import CHATML
 from tests.commands import plain_transformers
+from tests.commands.toy import toy_recipe
 
 TOOLS = [tool(calculator).schema]
 
@@ -61,3 +63,15 @@ def test_the_trained_calculator_answers_its_held_out_problems_without_agentrl(tm
 def test_the_calculator_learns_at_top_p_09(tmp_path):
     agentrl.train(Recipe.load("calculator"), out=tmp_path, top_p=0.9)
     assert held_out_score(tmp_path / "model") >= 0.9
+
+
+@pytest.mark.parametrize(
+    ("settings", "loaded_as"),
+    [({"dtype": "bfloat16"}, torch.bfloat16), ({"dtype": "bfloat16", "lora_rank": 2}, torch.float32)],
+    ids=str,
+)
+def test_a_model_loads_as_the_policy_that_was_evaluated_and_keeps_its_exact_weights(settings, loaded_as, toy, tmp_path):
+    agentrl.train(toy_recipe(toy, steps=1, eval_tasks=None, **settings), out=tmp_path)
+    assert tf.AutoModelForCausalLM.from_pretrained(tmp_path / "model").dtype == loaded_as
+    weight = load_model(str(tmp_path / "model")).model.layers[0].mlp.up_proj.weight
+    assert weight.dtype == torch.float32 and not weight.equal(weight.bfloat16().float())

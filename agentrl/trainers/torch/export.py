@@ -104,7 +104,9 @@ class TrainedModel:
         try:
             if self.sharding.rank == 0:
                 write_checkpoint(folder, self._as_published(blocks))
-                _save_configs(self.model, folder)
+                # Loading follows the config's type. The policy that sampled and was evaluated is the rounded one,
+                # and its masters can act quite differently. Adapters were never rounded into their base.
+                _save_configs(self.model, folder, torch.float32 if self.lora else self.dtype)
         finally:
             deque(blocks, maxlen=0)  # every rank gathers every block
 
@@ -156,10 +158,10 @@ class TrainedModel:
         return {name: found[tensor] for name, tensor in tensors.items() if tensor in found}
 
 
-def _save_configs(model: Any, folder: Path) -> None:
+def _save_configs(model: Any, folder: Path, dtype: torch.dtype) -> None:
     # `save_pretrained` refuses generation configs that load well, such as a temperature without `do_sample`.
     model.generation_config.to_json_file(folder / "generation_config.json")
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    config.dtype = config.get_text_config().dtype = torch.float32
+    config.dtype = config.get_text_config().dtype = dtype
     config.save_pretrained(folder)

@@ -167,9 +167,11 @@ async def test_no_reasoning_gym_data_set_pays_for_junk():
 
     faults = []
     for name in sorted(set(DATASETS) - {"composite"}):
+        np.random.seed(0)
         task, entry = problem(name)
         right = entry["answer"]
         faults += [(name, answer) for answer in JUNK if answer != right and await marks(task, answer)]
+        np.random.seed(0)  # some of codeio's programs draw their answer from it
         if right is not None and await marks(task, right) != 1:
             faults.append((name, right))
     assert faults == []

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +11,7 @@ from typing import Any
 
 import ray
 from ray.exceptions import OutOfMemoryError, RayActorError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from agentrl.concurrency import cancel_all, gather_or_cancel
 from agentrl.errors import AgentRLError
@@ -89,6 +91,7 @@ class Supervisor:
 
     def __init__(self) -> None:
         self._actors: list[Actor] = []
+        self._spawned: Counter[type[Watched]] = Counter()
         self._watchers: list[asyncio.Task[None]] = []
         self._waiting_since: list[float] = []
         self._failure: Exception | None = None
@@ -96,10 +99,19 @@ class Supervisor:
     def spawn(self, name: str, kind: type[Watched], start: Callable[[Any], Any], gpus: int = 0, **place: Any) -> Actor:
         """Start an actor, without waiting for it. `place` has Ray's options."""
         options = {"max_restarts": -1, "max_concurrency": 10**6, "scheduling_strategy": "SPREAD", "num_gpus": gpus}
+        if not gpus and not place:
+            # Ray puts an actor that asks for nothing on a random node, whatever its strategy. So ask for one byte.
+            place = {"memory": 1, "scheduling_strategy": self._next_node(kind)}
         actor = Actor(name=name, handle=ray.remote(num_cpus=0, **options | place)(kind).remote(), start=start)
         self._actors.append(actor)
         self._watchers.append(asyncio.create_task(self._watch(actor)))
         return actor
+
+    def _next_node(self, kind: type[Watched]) -> NodeAffinitySchedulingStrategy:
+        """Actors of a kind take the nodes in turn. If its node dies, an actor moves to another."""
+        nodes = sorted(node["NodeID"] for node in ray.nodes() if node["Alive"])
+        self._spawned[kind] += 1
+        return NodeAffinitySchedulingStrategy(nodes[self._spawned[kind] % len(nodes)], soft=True)
 
     async def persist(self, actor: Actor, attempt: Callable[[int], Any]) -> Any:
         """Await `attempt(0)`, and after each death of the actor the next attempt."""

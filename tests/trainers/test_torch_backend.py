@@ -84,7 +84,7 @@ def test_small_updates_add_up_under_bfloat16_across_save_load_and_export(tmp_pat
         backend.update(batch, weighted)
     assert backend.weights()[name].dtype == torch.bfloat16
     backend.export(tmp_path / "model")
-    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model", dtype=torch.float32)
     assert (exported.get_parameter(name) - 1).abs().median().item() == pytest.approx(1e-4, rel=0.1)
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
 

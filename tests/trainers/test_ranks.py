@@ -246,7 +246,7 @@ def test_ranks_hold_half_of_float32_masters_and_compute_in_bfloat16(both, tmp_pa
     assert_same_step(group, alone, UNEQUAL, tolerance=0.05)
     assert {tensor.dtype for tensor in group.weights().values()} == {torch.bfloat16}
     group.export(tmp_path / "end")
-    exported = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "end")
+    exported = tf.AutoModelForCausalLM.from_pretrained(tmp_path / "end", dtype=torch.float32)
     assert (exported.model.norm.weight - 1).abs().median().item() == pytest.approx(1e-6, rel=0.1)
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
     assert exported.config.architectures == ["LlamaForCausalLM"]
